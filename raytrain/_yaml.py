@@ -1,0 +1,82 @@
+"""YAML as job files need it: `1e-5` is a number, and a repeated key is an error."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raytrain._errors import UserError
+
+_MAX_KEYS = 10_000
+_SCIENTIFIC = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _resolver in (_Loader, _Dumper):
+    _resolver.add_implicit_resolver("tag:yaml.org,2002:float", _SCIENTIFIC, list("-+.0123456789"))
+# No key takes a date, and `name: 2026-01-31` is a fine name for a run.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not an override; write key=value, as in train.epochs=2")
+    try:
+        return key, yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        if text.startswith("*"):  # A glob, which YAML takes for an alias.
+            return key, text
+        raise UserError(f"{override}: the value is not YAML: {getattr(error, 'problem', error)}") from None
+
+
+def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's mapping, and the `file:line` of each dotted key in it."""
+    try:
+        content = path.read_bytes()
+        places = _key_places(yaml.compose(content, _Loader), path)
+        mapping = yaml.load(content, _Loader)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the job file: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path}: the job file is not UTF-8 text") from None
+    if not isinstance(mapping, dict):
+        raise UserError(f"{path}:1: a job file holds keys and values, such as 'name: my-run'")
+    return mapping, places
+
+
+def _key_places(root: yaml.Node | None, path: Path) -> dict[str, str]:
+    places: dict[str, str] = {}
+    pending = [("", root)]
+    while pending:
+        prefix, node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            children = [(str(index), item, item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            children = [(str(key.value), key, value) for key, value in node.value]
+        else:
+            continue
+        for name, marked, value in children:
+            key, place = prefix + name, f"{path}:{marked.start_mark.line + 1}"
+            if key in places:
+                raise UserError(f"{place}: '{key}' is already set at {places[key]}")
+            if len(places) == _MAX_KEYS:
+                raise UserError(f"{place}: more than {_MAX_KEYS:,} values once aliases are expanded")
+            places[key] = place
+            pending.append((key + ".", value))
+    return places

@@ -1,0 +1,47 @@
+"""`TorchTrainer` for an embedded Ray. Ray's controller imports this file, so it stays light."""
+
+import os
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
+
+# The first needs the dashboard, and says so in the log every second. The second serves `datasets=`.
+_IDLE_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+
+
+class LocalTrainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if type(callback).__name__ not in _IDLE_CALLBACKS]
+
+
+@dataclass
+class LocalConfig(TorchConfig):
+    """The workers meet through a file, since torch's TCP store listens on every interface."""
+
+    meeting_folder: Path = Path()
+
+    @property
+    def backend_cls(self) -> type:
+        return _LocalBackend
+
+
+class _LocalBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        size = len(worker_group)
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        meeting = f"file://{backend_config.meeting_folder / uuid.uuid4().hex}"
+        timeout = timedelta(seconds=backend_config.timeout_s)
+
+        def join(rank: int) -> None:
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+            torch.distributed.init_process_group(backend, meeting, timeout, size, rank)
+
+        ray.get([worker_group.execute_single_async(rank, join, rank) for rank in range(size)])

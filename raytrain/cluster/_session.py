@@ -1,0 +1,92 @@
+"""Connecting to Ray: the caller's connection, the cluster in `RAY_ADDRESS`, or an embedded one."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+EMBEDDED_LABEL = "raytrain/embedded"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, binds to loopback on Linux too.
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_niceness": "0",  # By default Ray's own processes outrank the training.
+    "RAY_enable_metrics_collection": "0",  # No dashboard is there to show them.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_COLOR_PREFIX": "0",
+}
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+    elif os.environ.get("RAY_ADDRESS"):
+        with ray.init():
+            yield
+    else:
+        with _embedded():
+            yield
+
+
+@contextmanager
+def _embedded() -> Iterator[None]:
+    others = set(psutil.Process().children(recursive=True))
+    with ExitStack() as stack:
+        # Ray asks cloud metadata services where it runs, even with usage statistics off, unless it
+        # finds this file in the home folder. So its own processes get a home of their own.
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        real_home = str(Path.home())
+        stack.enter_context(_environment(_EMBEDDED_ENVIRONMENT))
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
+        stack.enter_context(_environment({"RAY_AUTH_TOKEN": _TOKEN}))
+        stack.callback(_shut_down, others)
+        with _environment({"HOME": str(home)}):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                labels={EMBEDDED_LABEL: "true"},
+                logging_level=logging.INFO,
+                runtime_env={"env_vars": {"HOME": real_home}},
+            )
+        yield
+
+
+# Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
+_TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+
+
+def _shut_down(others: set[psutil.Process]) -> None:
+    started = set(psutil.Process().children(recursive=True)) - others
+    ray.shutdown()
+    for process in started:  # Workers outlive `shutdown` by some seconds.
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

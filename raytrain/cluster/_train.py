@@ -1,0 +1,92 @@
+"""One run, on a Ray Train worker group."""
+
+import signal
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray.train
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+
+from raytrain._errors import TrainingError, UserError
+from raytrain._files import remove
+from raytrain.cluster._data import feed_from_pool
+from raytrain.cluster._launch import launch
+from raytrain.cluster._local_trainer import LocalConfig, LocalTrainer
+from raytrain.cluster._mailbox import relayed_to
+from raytrain.cluster._resources import Placement
+from raytrain.job import Job
+from raytrain.reporting._terminal import Terminal
+from raytrain.training._checkpoint import Checkpoints
+from raytrain.training._finish import finish
+from raytrain.training._journal import Report
+from raytrain.training._loop import Trainer
+from raytrain.training._run import Run
+from raytrain.training._world import World, use_cores
+
+
+def run_training(job: Job) -> dict[str, Any]:
+    return launch("train", job, _train)
+
+
+def _train(run: Run, placement: Placement, terminal: Terminal) -> dict[str, Any]:
+    resumed = Checkpoints(run.folder).latest().step
+    terminal.say(
+        f"Training {run.steps:,} steps on {placement}" + (f", from step {resumed:,}" if resumed else "")
+    )
+    with (
+        terminal.training_progress(run.steps, resumed, run.selection_metric()) as show,
+        relayed_to(show) as report,
+    ):
+        return _fit(run, placement, report)
+
+
+def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
+    def train_on_worker() -> dict[str, Any]:
+        context = ray.train.get_context()
+        world = World(get_device(), context.get_world_rank(), context.get_world_size())
+        use_cores(placement.threads)
+        Trainer(run, world, report).fit(feed_from_pool(run, world.rank, placement.collators))
+        return finish(run, world)
+
+    # Ray's own state is of no use afterwards: a run resumes from its checkpoints.
+    scratch = run.folder.path / ".ray"
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as private, _interruptible():
+        trainer = (LocalTrainer if placement.embedded else TorchTrainer)(
+            train_on_worker,
+            torch_config=LocalConfig(meeting_folder=Path(private)) if placement.embedded else TorchConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=placement.workers,
+                use_gpu=placement.on_gpu,
+                resources_per_worker=placement.resources,
+            ),
+            run_config=ray.train.RunConfig(
+                name=f"{run.job.name}-{uuid.uuid4().hex[:8]}", storage_path=str(scratch)
+            ),
+        )
+        try:
+            return dict(trainer.fit().return_value or {})
+        except ray.train.WorkerGroupError as error:
+            for failure in error.worker_failures.values():
+                if isinstance(failure, UserError | TrainingError):
+                    raise failure from None
+            raise
+        finally:
+            remove(scratch)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """On Ctrl-C, `fit` stops its workers and exits with status 0, and it never restores the handler."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as exit:
+        raise (exit if exit.code else KeyboardInterrupt()) from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,1 @@
+"""From files to the rows of a step: reading, preparing, storing and planning."""

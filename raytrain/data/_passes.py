@@ -1,0 +1,102 @@
+"""The two passes of preparation, as pure functions of one shard that can run anywhere.
+
+They are two because a row's length depends on the labels of the whole corpus.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from raytrain._errors import RowError
+from raytrain._files import json_line
+from raytrain.data._jsonl import ByteRange, decode_record, read_lines
+from raytrain.data._store import Shard, place, read_rows, write_lengths, write_rows
+
+FAULTS_SHOWN = 5
+
+
+class Measure(NamedTuple):
+    tokens: int
+    truncated: bool
+    lost_labels: Sequence[tuple[str, str]]
+    """The reason and the label, for each label that the model cannot learn."""
+
+
+class Measurer(Protocol):
+    def measure(self, row: Any) -> Measure: ...
+
+
+class RowFormat(Protocol):
+    """The part of a task that preparation needs; see `Task` for each method."""
+
+    def signature(self) -> Any: ...
+    def parse(self, record: dict[str, Any]) -> Any: ...
+    def gather_labels(self, rows: Iterable[Any]) -> Any: ...
+    def merge_labels(self, parts: Iterable[Any]) -> Any: ...
+    def collator(self, labels: Any, *, training: bool) -> Measurer: ...
+
+
+class Scanned(NamedTuple):
+    rows: int
+    lines: int
+    labels: Any
+    digest: str
+    rejected: int
+
+
+class Measured(NamedTuple):
+    truncated: int
+    lost_labels: Counter[str]
+    faults: list[str]
+    fault_count: int
+
+
+def scan(task: RowFormat, part: ByteRange, shard: Path) -> Scanned:
+    """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
+    records, lines, rows = [], [], []
+    digest = hashlib.sha256()
+    line = rejected = 0
+    with shard.with_suffix(".rejected").open("wb") as rejections:
+        for line, record in enumerate(read_lines(part), 1):
+            if not record:
+                continue
+            try:
+                rows.append(task.parse(decode_record(record)))
+            except RowError as error:
+                rejected += 1
+                text = record.decode(errors="backslashreplace")
+                rejections.write(json_line({"line": line, "reason": str(error), "row": text}))
+            else:
+                records.append(record)
+                lines.append(line)
+                digest.update(record)
+    write_rows(shard, records, lines)
+    return Scanned(len(rows), line, task.gather_labels(rows), digest.hexdigest(), rejected)
+
+
+def measure(task: RowFormat, folder: Path, shard: Shard, labels: Any, training: bool) -> Measured:
+    """Write a shard's index of lengths, and list beside it what the model's limits cost."""
+    path = folder / shard.name
+    collator = task.collator(labels, training=training)
+    lengths, faults = [], []
+    truncated = 0
+    lost_labels: Counter[str] = Counter()
+    with path.with_suffix(".losses").open("wb") as losses:
+        for stored in read_rows(path).slice(0, shard.rows).to_pylist():
+            where = place(shard, stored["line"])
+            try:
+                measured = collator.measure(task.parse(decode_record(stored["record"])))
+            except RowError as error:
+                faults.append(f"{where}: {error}")
+                continue
+            lengths.append(measured.tokens)
+            if measured.truncated:
+                truncated += 1
+                losses.write(json_line({"at": where, "reason": "text cut by model.max_length"}))
+            for reason, label in measured.lost_labels:
+                lost_labels[reason] += 1
+                losses.write(json_line({"at": where, "reason": reason, "label": label}))
+    write_lengths(path, lengths)
+    return Measured(truncated, lost_labels, faults[:FAULTS_SHOWN], len(faults))

@@ -1,0 +1,98 @@
+"""A prepared corpus on disk: Arrow shards of opaque rows, an index of their lengths, and a manifest."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+Ids = NDArray[np.int64]
+
+MANIFEST = "manifest.json"
+REJECTED = "rejected.jsonl"
+LOSSES = "losses.jsonl"
+_OPEN_SHARDS = 128
+
+
+class Shard(BaseModel):
+    name: str
+    rows: int
+    source: str
+    lines_before: int
+
+
+class Split(BaseModel):
+    shards: list[Shard]
+    labels: Any
+    """The task's summary of the labels in this split and in the training split."""
+    digest: str
+    """Changes with the rows' content, and not with where or when their files were written."""
+    rejected: int
+    truncated: int = 0
+    lost_labels: dict[str, int] = {}
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+
+class Corpus(BaseModel):
+    folder: Path
+    splits: dict[str, Split]
+
+    def counts(self) -> dict[str, dict[str, Any]]:
+        counted = {"rejected", "truncated", "lost_labels"}
+        return {
+            name: {"rows": split.rows, **split.model_dump(include=counted)}
+            for name, split in self.splits.items()
+        }
+
+
+def write_rows(shard: Path, records: Sequence[bytes], lines: Sequence[int]) -> None:
+    table = pa.table({"record": pa.array(records, pa.large_binary()), "line": pa.array(lines, pa.int64())})
+    with pa.ipc.new_file(str(shard.with_suffix(".arrow")), table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_rows(shard: Path) -> Any:
+    return pa.ipc.open_file(pa.memory_map(str(shard.with_suffix(".arrow")))).read_all()
+
+
+def write_lengths(shard: Path, lengths: Sequence[int]) -> None:
+    np.save(shard.with_suffix(".npy"), np.array(lengths, np.int32))
+
+
+class SplitReader:
+    """Random access to a split by row id, which counts from 0 through its shards."""
+
+    def __init__(self, corpus: Corpus, split: str) -> None:
+        self._shards = corpus.splits[split].shards
+        self._first_ids = np.cumsum([0, *(shard.rows for shard in self._shards)])
+        paths = [corpus.folder / shard.name for shard in self._shards]
+        self._rows = lru_cache(_OPEN_SHARDS)(lambda shard: read_rows(paths[shard]))
+        self._lengths = lru_cache(_OPEN_SHARDS)(lambda shard: np.load(paths[shard].with_suffix(".npy")))
+
+    def lengths(self, ids: Ids) -> Ids:
+        return np.array([self._lengths(shard)[row] for shard, row in self._locate(ids)], np.int64)
+
+    def records(self, ids: Ids) -> list[bytes]:
+        return [self._rows(shard)["record"][row].as_py() for shard, row in self._locate(ids)]
+
+    def places(self, ids: Ids) -> list[str]:
+        """The `file:line` of each row."""
+        return [
+            place(self._shards[shard], self._rows(shard)["line"][row].as_py())
+            for shard, row in self._locate(ids)
+        ]
+
+    def _locate(self, ids: Ids) -> list[tuple[int, int]]:
+        shards = np.searchsorted(self._first_ids, ids, side="right") - 1
+        return list(zip(shards.tolist(), (ids - self._first_ids[shards]).tolist(), strict=True))
+
+
+def place(shard: Shard, line: int) -> str:
+    return f"{shard.source}:{shard.lines_before + line}"

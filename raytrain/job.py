@@ -1,0 +1,271 @@
+"""The typed job: every key, its default and its help text."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from raytrain import _keys, _yaml
+from raytrain._errors import UserError, did_you_mean
+
+__all__ = ["Augment", "Data", "Dimension", "Extraction", "Job", "Model", "Scaling", "Train", "Tune"]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) or type(value) in (int, float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+_Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+_Sources = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_list)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+_Share = Annotated[float, Field(ge=0, lt=1)]
+_NonNegative = Annotated[float, Field(ge=0)]
+_Range = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class Model(_Section):
+    name: _Text = "fastino/gliner2-base-v1"
+    """A hub id or a folder: a GLiNER2 checkpoint, or a plain encoder, which gets fresh heads."""
+    max_length: PositiveInt = 512
+    """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
+    dropout: _Share | None = None
+    """Overrides every dropout, heads included."""
+
+
+class Data(_Section):
+    train: _Sources
+    """A JSONL file, a glob or a folder, or a list of them."""
+    validation: _Sources | None = None
+    """Selects the best checkpoint. Without it, the last step is exported."""
+    test: _Sources | None = None
+    """Scored once, with the exported model."""
+    limit: PositiveInt | None = None
+    """Train on the first this many rows."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
+
+
+class Augment(_Section):
+    enabled: bool = True
+    """`false` trains on each row's plain prompt, whatever the keys below say."""
+    shuffle_tasks: _Probability = 1.0
+    """Chance that the tasks in a prompt change places."""
+    hide_descriptions: _Probability = 0.5
+    """Chance that a task's label descriptions are left out."""
+    hide_examples: _Probability = 0.5
+    """Chance that a classification's examples are left out."""
+    drop_entities: _Probability = 0.0
+    """Chance that the entity task is left out."""
+    drop_entity_type: _Probability = 0.0
+    """Chance, for each entity type, that it is left out."""
+    shuffle_entity_types: _Probability = 0.0
+    """Chance that the entity types change places."""
+    rename_entity_types: _Probability = 0.2
+    """Chance that the types become `entity 1`, `entity 2`, ...; only if each has a description."""
+    drop_structure: _Probability = 0.2
+    """Chance, for each structure type, that it is left out."""
+    drop_field: _Probability = 0.2
+    """Chance, for each field of a structure, that it is left out."""
+    shuffle_fields: _Probability = 1.0
+    """Chance that a structure's fields change places."""
+    shuffle_choices: _Probability = 1.0
+    """Chance that a field's choices change places."""
+    rename_fields: _Probability = 0.2
+    """Chance that the fields become `field 1`, `field 2`, ..., explained by their descriptions or names."""
+    add_absent_structure: _Probability = 1.0
+    """Chance that a row is also asked for one structure type that it lacks."""
+    drop_relation: _Probability = 0.2
+    """Chance, for each relation type, that it is left out."""
+    swap_head_tail: _Probability = 0.2
+    """Chance that a relation's two roles change places in the prompt."""
+    add_absent_relation: _Probability = 1.0
+    """Chance that a row is also asked for one relation type that it lacks."""
+    drop_classification: _Probability = 0.0
+    """Chance, for each classification, that it is left out."""
+    drop_labels: _Probability = 0.5
+    """A share of a classification's labels, drawn between 0 and this, is left out."""
+    keep_true_label: _Probability = 0.5
+    """Chance that true labels are spared by `drop_labels`."""
+    shuffle_labels: _Probability = 1.0
+    """Chance that a classification's labels change places."""
+    rename_labels: _Probability = 0.5
+    """Chance that the labels become `label 1`, `label 2`, ..., explained by their descriptions or names."""
+
+
+class Extraction(_Section):
+    counting_layer: Literal["count_lstm", "count_lstm_moe", "count_lstm_v2"] | None = None
+    """For fresh heads, where the default is `count_lstm`. A checkpoint has its own."""
+    max_width: PositiveInt | None = None
+    """The longest mention, in words. By default the checkpoint's, or 8 for fresh heads."""
+    word_splitter: Literal["whitespace", "char"] = "whitespace"
+    """`char` suits text without spaces, such as Chinese."""
+    unlisted: Literal["absent", "unknown"] = "absent"
+    """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
+    drop_negative_spans: _Share = 0.5
+    """The share of wrong spans that the training loss ignores."""
+    gliner2_targets: bool = False
+    """Use gliner2's exact targets: no count loss for entities or absent types; choices once per instance."""
+    augment: Augment = Augment()
+
+
+class Train(_Section):
+    epochs: PositiveInt = 3
+    """Passes over the training rows."""
+    max_steps: PositiveInt | None = None
+    """Optimizer steps, in place of `epochs`. They may span epochs."""
+    batch_size: PositiveInt = 32
+    """Rows per optimizer step, over all workers."""
+    max_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 4,096 on CPU, 8,192 on GPU."""
+    encoder_lr: _NonNegative = 1e-5
+    """The encoder's peak learning rate."""
+    head_lr: _NonNegative = 5e-4
+    """The peak learning rate of everything outside the encoder."""
+    warmup: _Share | PositiveInt = 0.1
+    """Linear warm-up: a share of the steps if below 1, else a number of steps."""
+    weight_decay: _NonNegative = 0.01
+    """AdamW's weight decay."""
+    clip_norm: PositiveFloat | None = 1.0
+    """The largest gradient norm; `null` does not clip."""
+    metric: str = "auto"
+    """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
+    eval_every: PositiveInt | Literal["epoch"] = "epoch"
+    """Steps between evaluations. The last step is always evaluated."""
+    save_every: PositiveInt | Literal["epoch"] = "epoch"
+    """Steps between checkpoints. The last step and each new best are always saved."""
+    log_every: PositiveInt = 10
+    """Steps between lines of `metrics.jsonl`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
+
+
+class Scaling(_Section):
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs if the cluster has any."""
+    accelerator_type: str | None = None
+    """A Ray accelerator type, such as `A100`, that each worker must have."""
+    resources: dict[str, PositiveFloat] = {}
+    """Ray resources for each worker, such as `{CPU: 8}`."""
+    workers: PositiveInt | Literal["auto"] = "auto"
+    """`auto`: one per GPU, or one per 16 cores of each node, and no more than `train.batch_size`."""
+    strategy: Literal["ddp"] = "ddp"
+    """How the workers share the model."""
+    collators: PositiveInt | Literal["auto"] = "auto"
+    """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU."""
+
+
+class Dimension(_Section):
+    """The values that a sweep may give one key."""
+
+    log_uniform: _Range | None = None
+    uniform: _Range | None = None
+    choice: Annotated[list[Any], Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_kind(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        kinds = [kind for kind in value if value[kind] is not None] if isinstance(value, dict) else []
+        if len(kinds) != 1 or kinds[0] not in cls.model_fields:
+            raise ValueError(f"give one of {', '.join(cls.model_fields)}, as in {{uniform: [0, 0.2]}}")
+        return value
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        bounds = self.log_uniform or self.uniform
+        if bounds and bounds[0] >= bounds[1]:
+            raise ValueError("a range is [low, high], with low below high")
+        if self.log_uniform and self.log_uniform[0] <= 0:
+            raise ValueError("a log_uniform range lies above 0")
+        return self
+
+
+class Tune(_Section):
+    trials: PositiveInt = 12
+    """How many settings to try."""
+    space: dict[str, Dimension] = {}
+    """Dotted keys, each with `log_uniform`, `uniform` or `choice`. By default, the two learning rates."""
+
+
+class Job(_Section):
+    """Everything that decides a run."""
+
+    name: _Text = "run"
+    """`<storage>/<name>` is the run's folder. The same name resumes it."""
+    storage: _Text = "runs"
+    """A folder that every node sees."""
+    task: Literal["extraction"] = "extraction"
+    """What is learnt."""
+    model: Model = Model()
+    data: Data
+    extraction: Extraction = Extraction()
+    train: Train = Train()
+    scaling: Scaling = Scaling()
+    tune: Tune = Tune()
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if "/" in name or "\\" in name or name.startswith("."):
+            raise ValueError("a name has no slash and no leading dot; choose the folder with 'storage'")
+        return name
+
+    @model_validator(mode="after")
+    def _check_searched_keys(self) -> Self:
+        valid = [key for key, _ in _keys.dotted_fields(Job)]
+        for key in self.tune.space:
+            if key not in valid:
+                raise ValueError(f"tune.space: unknown key '{key}'; {did_you_mean(key, valid)}")
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Self:
+        """The job in a YAML file, with `key=value` overrides applied. Either is enough by itself."""
+        mapping, places = _yaml.read_mapping(Path(path)) if path else ({}, {})
+        return cls._build(mapping, dict(map(_yaml.parse_override, overrides)), places)
+
+    def replace(self, values: Mapping[str, Any]) -> Self:
+        """A copy with dotted keys changed, as in `job.replace({"train.epochs": 1})`."""
+        return self._build(self.model_dump(), values, {})
+
+    def to_yaml(self) -> str:
+        return _yaml.dump(self.model_dump())
+
+    @classmethod
+    def _build(cls, mapping: dict[str, Any], values: Mapping[str, Any], places: dict[str, str]) -> Self:
+        mapping.setdefault("data", {})  # So that the error names `data.train`.
+        for key, value in values.items():
+            _keys.assign(mapping, key, value)
+            places.pop(key, None)
+        try:
+            return cls.model_validate(mapping)
+        except ValidationError as error:
+            raise UserError(_keys.explain(error, cls, places)) from None

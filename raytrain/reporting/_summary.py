@@ -1,0 +1,56 @@
+"""The lines that end a command: scores, a few predictions, and where the model is."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from raytrain._run_folder import RunFolder
+
+_PREDICTIONS_SHOWN = 3
+_TEXT_SHOWN = 300
+
+
+def summarise(result: dict[str, Any]) -> Iterator[str]:
+    folder = RunFolder(Path(result["model"]).parent)
+    if folder.predictions.exists():
+        with folder.predictions.open("rb") as file:
+            for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
+                yield _shortened(row["input"])
+                yield "  -> " + _shortened(_brief(row["prediction"]))
+    if best := result.get("best"):
+        values = " ".join(f"{key}={format_value(value)}" for key, value in best["values"].items())
+        yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
+        yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
+    for split in ("validation", "test"):
+        if scores := result[split]:
+            shown = [name for name in scores if name.endswith(("_f1", "accuracy")) and "macro" not in name]
+            figures = "  ".join(
+                f"{name} {scores[name]:.4f}"
+                for name in dict.fromkeys([result["metric"], *shown])
+                if name in scores
+            )
+            yield f"{split.capitalize()} ({scores['rows']:,} rows): {figures}"
+    yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
+
+
+def format_value(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _brief(prediction: Any) -> Any:
+    """Without offsets, confidences and what was not found."""
+    if isinstance(prediction, list):
+        return [_brief(item) for item in prediction]
+    if not isinstance(prediction, dict):
+        return prediction
+    if isinstance(prediction.get("confidence"), float):
+        return prediction.get("text", prediction.get("label"))
+    return {key: brief for key, value in prediction.items() if (brief := _brief(value))}
+
+
+def _shortened(value: Any) -> str:
+    text = orjson.dumps(value).decode()  # JSON escapes the control characters that a terminal would obey.
+    return text if len(text) <= _TEXT_SHOWN else text[: _TEXT_SHOWN - 3] + "..."

@@ -1,0 +1,1 @@
+"""What is learnt: the task contract, and the tasks that fulfil it."""

@@ -1,0 +1,1 @@
+"""Hugging Face encoders, run over tokens packed end to end."""

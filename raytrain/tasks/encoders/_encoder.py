@@ -1,0 +1,70 @@
+"""One way to call any Hugging Face encoder: packed tokens in, the wanted tokens' states out."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from raytrain._errors import UserError
+from raytrain.tasks.encoders._layers import BertLayer, DistilBertLayer, ModernBertLayer, PackedLayer
+from raytrain.tasks.encoders._packing import Packed
+
+# Where each family keeps its layers, and what runs them without padding.
+_PACKED_FAMILIES: dict[str, tuple[str, type[PackedLayer]]] = {
+    "bert": ("encoder.layer", BertLayer),
+    "roberta": ("encoder.layer", BertLayer),
+    "xlm-roberta": ("encoder.layer", BertLayer),
+    "camembert": ("encoder.layer", BertLayer),
+    "distilbert": ("transformer.layer", DistilBertLayer),
+    "modernbert": ("layers", ModernBertLayer),
+}
+_POSITIONS_FOLLOW_PADDING_ID = {"roberta", "xlm-roberta", "camembert", "mpnet"}
+
+
+def needs_padding(config: Any) -> bool:
+    return config.model_type not in _PACKED_FAMILIES or bool(getattr(config, "is_decoder", False))
+
+
+def check_max_length(config: Any, max_length: int) -> None:
+    positions = getattr(config, "max_position_embeddings", None)
+    relative = not getattr(config, "position_biased_input", True)  # DeBERTa-v3 takes any length.
+    if positions and not relative and max_length > (limit := positions - _first_position(config)):
+        raise UserError(f"model.max_length: {max_length} is more than the encoder's {limit} positions")
+
+
+def _first_position(config: Any) -> int:
+    return int(config.pad_token_id) + 1 if config.model_type in _POSITIONS_FOLLOW_PADDING_ID else 0
+
+
+def adapt(encoder: Any) -> None:
+    """Ready `encoder` for `encode`. Its own forward pass may no longer work; its weights are as before."""
+    if isinstance(getattr(encoder, "pooler", None), nn.Module):
+        encoder.pooler.requires_grad_(False)  # Never run, so DDP must not wait for its gradient.
+    if not needs_padding(encoder.config):
+        path, packed_layer = _PACKED_FAMILIES[encoder.config.model_type]
+        layers = encoder.get_submodule(path)
+        for index, layer in enumerate(layers):
+            layers[index] = packed_layer(layer, encoder.config)
+
+
+def encode(encoder: Any, packed: Packed) -> Tensor:
+    """[len(packed.outputs), hidden size]"""
+    config = encoder.config
+    if needs_padding(config):
+        grid = packed.grid
+        token_ids = grid.pad(packed.token_ids).masked_fill(~grid.filled, config.pad_token_id or 0)
+        padded: Tensor = encoder(input_ids=token_ids, attention_mask=grid.filled.long()).last_hidden_state
+        return padded.flatten(0, 1).index_select(0, grid.cells.index_select(0, packed.outputs))
+
+    layers = encoder.get_submodule(_PACKED_FAMILIES[config.model_type][0])
+    token_ids, positions = packed.token_ids[None], packed.positions[None] + _first_position(config)
+    rotary = config.model_type == "modernbert"
+    states: Tensor = encoder.embeddings(input_ids=token_ids, **{} if rotary else {"position_ids": positions})[
+        0
+    ]
+    angles = {
+        kind: [table[0, :, None] for table in encoder.rotary_emb(states, positions, kind)]
+        for kind in (sorted(set(config.layer_types)) if rotary else ())
+    }
+    for layer in layers:
+        states = layer(states, packed, layer is layers[-1], *angles[layer.attention_type] if rotary else ())
+    return encoder.final_norm(states) if rotary else states

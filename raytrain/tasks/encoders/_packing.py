@@ -1,0 +1,63 @@
+"""Rows of tokens laid end to end, with the indices that lead to and from a padded grid."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def indices(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values, np.int64))
+
+
+class Grid(NamedTuple):
+    """How packed items map to the rows of a rectangle."""
+
+    items: Tensor
+    """[rows, width]: the item in each cell; item 0 stands in for padding."""
+    filled: Tensor
+    """[rows, width]: false for padding."""
+    cells: Tensor
+    """[items]: each item's place in the flattened rectangle."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], order: ArrayLike | None = None) -> "Grid":
+        """`order` lists the items row by row; by default they already stand in that order."""
+        filled = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        placed = np.arange(sum(lengths)) if order is None else np.asarray(order)
+        items = np.zeros(filled.shape, np.int64)
+        items[filled] = placed
+        cells = np.empty_like(placed)
+        cells[placed] = np.flatnonzero(filled)
+        return cls(indices(items), torch.from_numpy(filled), indices(cells))
+
+    def pad(self, packed: Tensor) -> Tensor:
+        return select(packed, self.items)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.cells)
+
+
+class Packed(NamedTuple):
+    token_ids: Tensor
+    positions: Tensor
+    lengths: list[int]
+    grid: Grid
+    outputs: Tensor
+    """The tokens whose final states are wanted. The last layer skips the others."""
+
+
+def pack(rows: Sequence[Sequence[int]], outputs: ArrayLike) -> Packed:
+    lengths = [len(row) for row in rows]
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    return Packed(
+        indices(np.concatenate(rows)), indices(positions), lengths, Grid.of(lengths), indices(outputs)
+    )
+
+
+def select(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, through `index_select`, whose backward pass is much the faster."""
+    return values.index_select(0, index.flatten()).unflatten(0, index.shape)

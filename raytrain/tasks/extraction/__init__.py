@@ -1,0 +1,1 @@
+"""GLiNER2 schema extraction: entities, structures, relations and classifications."""

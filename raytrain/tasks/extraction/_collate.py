@@ -1,0 +1,165 @@
+"""From rows to the tensors of a micro-batch, with every target built here and not in the step."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from raytrain._errors import RowError
+from raytrain.data._passes import Measure
+from raytrain.job import Job
+from raytrain.tasks._task import Batch, Collator
+from raytrain.tasks.encoders._packing import Packed, indices, pack
+from raytrain.tasks.extraction._augment import Augmenter
+from raytrain.tasks.extraction._example import Example
+from raytrain.tasks.extraction._gliner2 import Source
+from raytrain.tasks.extraction._layout import Asked, SpanLayout, lay_out, valid_spans
+from raytrain.tasks.extraction._rows import MAX_INSTANCES, Question, Row
+from raytrain.tasks.extraction._schema import Schema
+
+IGNORED = -1
+
+
+class Inputs(NamedTuple):
+    packed: Packed
+    output_sizes: list[int]
+    """`packed.outputs` holds the words' tokens, then the markers of fields, of counts and of class labels."""
+    token_words: Tensor
+    """The word that each of the words' tokens belongs to."""
+    word_counts: list[int]
+    asked: list[Asked]
+    layout: SpanLayout
+    span_targets: Tensor
+    """[tiles, tile size, queries], of 1, 0 and `IGNORED`."""
+    count_targets: Tensor
+    label_targets: Tensor
+
+
+class ExtractionCollator(Collator[Row]):
+    def __init__(self, job: Job, source: Source, schema: Schema, *, training: bool) -> None:
+        self._settings = job.extraction
+        self._max_length = job.model.max_length
+        self._prompter = source.prompter
+        self._max_width: int = source.config.max_width
+        self._pools_tokens = source.config.token_pooling in ("mean", "max")
+        self._pads = source.pads
+        self._schema = schema
+        self._training = training
+
+    def measure(self, row: Row) -> Measure:
+        example = self._encode(row, self._questions(row))
+        if not example.words.tokens:
+            raise RowError(
+                f"the schema prompt leaves no room for the text in model.max_length={self._max_length}; "
+                "raise it, or ask each row only for the entity types it lists with extraction.unlisted=unknown"
+            )
+        lost = list(example.lost_labels(self._max_width))
+        return Measure(len(example.prompt.token_ids), example.truncated, lost)
+
+    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
+        if self._training and self._settings.augment.enabled:
+            examples = [self._augment(row, random) for row, random in zip(rows, randoms, strict=True)]
+        else:
+            examples = [self._encode(row, self._questions(row)) for row in rows]
+        inputs = self._inputs(examples, randoms)
+        lengths = [len(example.prompt.token_ids) for example in examples]
+        padding = len(rows) * max(lengths, default=0) - sum(lengths) if self._pads else 0
+        return Batch(inputs, len(rows), len(rows), sum(lengths), padding, () if self._training else examples)
+
+    def _questions(self, row: Row) -> list[Question]:
+        return self._schema.for_training(row) if self._training else self._schema.for_evaluation(row)
+
+    def _encode(self, row: Row, questions: list[Question]) -> Example:
+        with_choices = [question for question in questions if question.choices]
+        if self._training and self._settings.gliner2_targets:
+            with_choices = [question for question in with_choices for _ in question.instances or [None]]
+        choice_words = self._prompter.choice_words(with_choices)
+        return Example.encode(self._prompter, row.text, questions, choice_words, self._max_length)
+
+    def _augment(self, row: Row, random: Random) -> Example:
+        questions = self._questions(row)
+        varied = Augmenter(self._settings.augment, self._schema, random).vary(questions, row.labelled)
+        example = self._encode(row, varied)
+        if not example.truncated:
+            return example
+        # Augmentation must not cut more of the text than preparation has reported.
+        return max(example, self._encode(row, questions), key=lambda encoded: len(encoded.words.tokens))
+
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Inputs:
+        token_rows = [example.prompt.token_ids for example in examples]
+        words: list[range] = []
+        field_markers: list[int] = []
+        count_markers: list[int] = []
+        label_markers: list[int] = []
+        label_targets: list[bool] = []
+        word_counts, asked, span_questions = [], [], []
+        for row, (example, start) in enumerate(
+            zip(examples, accumulate(map(len, token_rows), initial=0), strict=False)
+        ):
+            for question, (own, *fields) in zip(example.questions, example.prompt.markers, strict=True):
+                if question.kind == "classification":
+                    label_markers += [start + marker for marker in fields]
+                    label_targets += [label in question.true_labels for label in question.fields]
+                else:
+                    field_markers += [start + marker for marker in fields]
+                    count_markers.append(start + own)
+                    asked.append(Asked(row, len(fields), min(len(question.instances), MAX_INSTANCES)))
+                    span_questions.append(question)
+            has_spans = bool(asked) and asked[-1].row == row
+            word_counts.append(example.word_count if has_spans else 0)
+            words += self._word_tokens(example, start) if has_spans else ()
+        if not asked:  # What the layout's stand-in points at.
+            words, field_markers, word_counts = [range(1)], [0], [1]
+
+        layout, blocks = lay_out(asked, word_counts, self._max_width)
+        span_targets = np.full((layout.first_words.numel(), layout.tile_queries.shape[1]), IGNORED, np.int8)
+        for question, (row, _, instances), block in zip(span_questions, asked, blocks, strict=True):
+            if instances:
+                span_targets[block] = self._span_targets(
+                    examples[row], question, randoms[row] if randoms else None
+                )
+
+        outputs = [[token for word in words for token in word], field_markers, count_markers, label_markers]
+        return Inputs(
+            pack(token_rows or [[0]], np.concatenate(outputs)),
+            list(map(len, outputs)),
+            indices(np.repeat(np.arange(len(words)), list(map(len, words)))),
+            word_counts,
+            asked,
+            layout,
+            torch.from_numpy(span_targets).unflatten(0, layout.first_words.shape),
+            indices(list(map(self._count_target, span_questions))),
+            torch.tensor(label_targets, dtype=torch.float32),
+        )
+
+    def _word_tokens(self, example: Example, start: int) -> Iterator[range]:
+        for first, stop in pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)]):
+            yield range(start + first, start + (max(stop, first + 1) if self._pools_tokens else first + 1))
+
+    def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
+        """[spans, instances * fields]"""
+        instances = question.instances[:MAX_INSTANCES]
+        gold = np.zeros((example.word_count, self._max_width, len(instances), len(question.fields)), np.int8)
+        for number, instance in enumerate(instances):
+            for column, field in enumerate(question.fields):
+                for mention in instance.get(field, ()):
+                    for first, last in example.spans(question, field, mention):
+                        if last < example.word_count and last - first < self._max_width:
+                            gold[first, last - first, number, column] = 1
+        targets = gold[valid_spans(example.word_count, self._max_width)].reshape(-1, gold[0, 0].size)
+        if random and self._settings.drop_negative_spans:
+            draws = np.random.default_rng(random.getrandbits(64)).random(targets.shape, np.float32)
+            targets[(draws < self._settings.drop_negative_spans) & (targets == 0)] = IGNORED
+        return targets
+
+    def _count_target(self, question: Question) -> int:
+        # gliner2 trains neither count, yet its decoder gives no entity when that count comes out as 0,
+        # and a type that was never absent in training is always found.
+        if self._settings.gliner2_targets and (question.kind == "entity" or not question.instances):
+            return IGNORED
+        return min(len(question.instances), MAX_INSTANCES)

@@ -1,0 +1,257 @@
+"""All that touches gliner2: its checkpoints, its prompt format and its decoder.
+
+Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gliner2 import ExtractorConfig, GLiNER2
+from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
+from gliner2.models.base import load_extractor_tokenizer
+from gliner2.processor import SchemaTransformer
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+
+from raytrain._errors import UserError
+from raytrain.job import Extraction
+from raytrain.tasks.encoders._encoder import needs_padding
+from raytrain.tasks.extraction._rows import Kind, Question
+
+RESERVED_TOKENS = frozenset(SchemaTransformer.SPECIAL_TOKENS)
+THRESHOLD = 0.5
+_MARKERS: dict[Kind, str] = {
+    "entity": SchemaTransformer.E_TOKEN,
+    "structure": SchemaTransformer.C_TOKEN,
+    "relation": SchemaTransformer.R_TOKEN,
+    "classification": SchemaTransformer.L_TOKEN,
+}
+_DECODER = ExtractorRuntimeMixin()
+
+
+class Source:
+    """A GLiNER2 checkpoint, or a plain encoder that is to get fresh heads."""
+
+    def __init__(self, name: str, settings: Extraction) -> None:
+        self.name = str(Path(name).expanduser()) if name.startswith("~") else name
+        self._word_splitter = settings.word_splitter
+        stored = self._read_config()
+        self._has_heads = stored.get("model_type") == "extractor"
+        if self._has_heads:
+            self.config = ExtractorConfig.from_dict(stored)
+            self._check_checkpoint(settings)
+            stored = self._read_config(subfolder="encoder_config")
+        else:
+            self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
+        if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
+            self.config.max_width = self.config.span_head["max_width"] = settings.max_width
+        if "auto_map" in stored:  # gliner2 would run that code without asking.
+            raise UserError(f"model.name: '{name}' brings code of its own, which raytrain does not run")
+        try:
+            self.encoder_config = AutoConfig.for_model(**stored | {"dtype": "float32"})
+        except (TypeError, ValueError):
+            raise UserError(f"model.name: transformers does not know the model type of '{name}'") from None
+        if getattr(self.encoder_config, "is_encoder_decoder", False):
+            raise UserError(f"model.name: '{name}' is an encoder-decoder; extraction needs an encoder")
+        self.pads = needs_padding(self.encoder_config)
+
+    def _read_config(self, subfolder: str = "") -> dict[str, Any]:
+        try:
+            stored, _ = PreTrainedConfig.get_config_dict(self.name, subfolder=subfolder)
+        except OSError as error:
+            raise UserError(f"model.name: cannot load '{self.name}': {str(error).splitlines()[0]}") from None
+        if not stored:
+            raise UserError(f"model.name: '{self.name}' has no {Path(subfolder, 'config.json')}")
+        return stored
+
+    def _check_checkpoint(self, settings: Extraction) -> None:
+        if self.config.architecture != "span":
+            raise UserError(
+                f"model.name: '{self.name}' is a {self.config.architecture} checkpoint; only span ones train"
+            )
+        if settings.counting_layer not in (None, self.config.counting_layer):
+            raise UserError(
+                f"extraction.counting_layer: '{self.name}' has {self.config.counting_layer}, which cannot change"
+            )
+
+    @cached_property
+    def prompter(self) -> "Prompter":
+        try:
+            tokenizer = load_extractor_tokenizer(self.name)
+        except (OSError, ValueError) as error:
+            raise UserError(f"model.name: cannot load the tokenizer of '{self.name}': {error}") from None
+        return Prompter(SchemaTransformer(tokenizer=tokenizer, word_splitter=self._word_splitter))
+
+    def load(self) -> Any:
+        try:
+            if self._has_heads:
+                return GLiNER2.from_pretrained(self.name, config=self.config, use_flashdeberta=False)
+            return GLiNER2(self.config, use_flashdeberta=False)
+        except OSError as error:
+            raise UserError(f"model.name: cannot load the weights of '{self.name}': {error}") from None
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        tokenizer = load_extractor_tokenizer(self.name)
+        model = GLiNER2(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
+        model.load_state_dict(weights)
+        model.save_pretrained(str(folder))
+
+
+class Words(NamedTuple):
+    text: str
+    """With the full stop that gliner2 adds to a text that lacks one."""
+    tokens: list[str]
+    starts: list[int]
+    ends: list[int]
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    markers: list[list[int]]
+    """For each question, the position of its own marker, then those of its fields."""
+    word_positions: list[int]
+    """The first token of each word."""
+
+
+class Prompter:
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._processor.tokenizer.get_vocab())
+
+    def words(self, text: str) -> Words:
+        text = self._processor._normalize_text(text)
+        tokens, starts, ends = zip(*self._processor.word_splitter(text, lower=True), strict=True)
+        return Words(text, list(tokens), list(starts), list(ends))
+
+    def split(self, mention: str) -> list[str]:
+        return list(self._processor._tokenize_text(mention))
+
+    def choice_words(self, questions: Sequence[Question]) -> list[str]:
+        """The words put before the text, at which a field with choices points."""
+        structures = [
+            {
+                question.name: {
+                    field: {"value": "", "choices": offered} for field, offered in question.choices.items()
+                }
+            }
+            for question in questions
+        ]
+        return list(self._processor._build_classification_prefix({"json_structures": structures}))
+
+    def prompt(self, questions: Sequence[Question], words: list[str]) -> Prompt:
+        tasks = [
+            self._processor._transform_schema(
+                question.name,
+                question.fields,
+                _MARKERS[question.kind],
+                prompt=question.prompt,
+                examples=question.examples,
+                label_descriptions=question.descriptions,
+            )
+            for question in questions
+        ]
+        encoded = self._processor._format_input_with_mapping(tasks, words)
+        return Prompt(
+            encoded["input_ids"], encoded["schema_special_positions"], encoded["text_word_first_positions"]
+        )
+
+
+def decode_labels(question: Question, logits: Tensor) -> list[tuple[str, float]]:
+    decoded: dict[str, Any] = {}
+    probabilities = logits.sigmoid() if question.multi_label else logits.softmax(-1)
+    config = {"labels": question.fields, "multi_label": question.multi_label, "cls_threshold": THRESHOLD}
+    _DECODER._decode_classification_probabilities(decoded, "labels", config, probabilities)
+    return list(decoded["labels"]) if question.multi_label else [decoded["labels"]]
+
+
+def decode_spans(
+    question: Question, probabilities: Tensor, words: Words, choice_words: list[str]
+) -> list[dict[str, Any]]:
+    """The instances in `probabilities`, which is [instances, fields, words, widths]."""
+    if not len(probabilities):
+        return []
+    paths = {field: f"{question.name}.{field}" for field in question.fields}
+    decoded: dict[str, Any] = {}
+    _DECODER._decode_span_probabilities(
+        results=decoded,
+        schema_name=question.name,
+        task_type="relations" if question.kind == "relation" else question.kind,
+        field_names=question.fields,
+        span_scores=probabilities,
+        raw_logits=None,
+        pred_count=len(probabilities),
+        text_len=len(words.tokens),
+        text_tokens=choice_words + words.tokens,
+        original_text=words.text,
+        start_mapping=words.starts,
+        end_mapping=words.ends,
+        threshold=THRESHOLD,
+        metadata={
+            "field_metadata": {path: {"dtype": _dtype(question, field)} for field, path in paths.items()}
+        },
+        cls_fields={paths[field]: choices for field, choices in question.choices.items()},
+        include_confidence=True,
+        include_spans=True,
+    )
+    return list(decoded[question.name])
+
+
+def format_prediction(questions: Sequence[Question], answers: Sequence[list[Any]]) -> dict[str, Any]:
+    """As `GLiNER2.extract` returns it with `include_spans` and `include_confidence`."""
+    results = {
+        question.name: answer[0] if question.kind == "classification" and not question.multi_label else answer
+        for question, answer in zip(questions, answers, strict=True)
+    }
+    relations = [question.name for question in questions if question.kind == "relation"]
+    classifications = [question.name for question in questions if question.kind == "classification"]
+    return dict(format_results(results, True, relations, classifications))
+
+
+def portable_schema(questions: Sequence[Question]) -> dict[str, Any]:
+    """The questions as `gliner2.Schema.from_dict` takes them."""
+
+    def of_kind(kind: Kind) -> Iterator[Question]:
+        return (question for question in questions if question.kind == kind)
+
+    def described(description: str | None) -> dict[str, str]:
+        return {"description": description} if description else {}
+
+    def structure_field(question: Question, name: str) -> dict[str, Any]:
+        choices = {"choices": question.choices[name]} if name in question.choices else {}
+        return {
+            "name": name,
+            "dtype": _dtype(question, name),
+            **choices,
+            **described(question.descriptions.get(name)),
+        }
+
+    def classification(question: Question) -> dict[str, Any]:
+        labels: Any = question.fields
+        if question.descriptions:
+            labels = {label: question.descriptions.get(label, label) for label in labels}
+        given = {"prompt": question.prompt, "examples": question.examples}
+        optional = {key: value for key, value in given.items() if value}
+        return {"task": question.name, "labels": labels, "multi_label": question.multi_label, **optional}
+
+    schema = {
+        "structures": {
+            question.name: {"fields": [structure_field(question, name) for name in question.fields]}
+            for question in of_kind("structure")
+        },
+        "entities": {
+            name: described(question.descriptions.get(name))
+            for question in of_kind("entity")
+            for name in question.fields
+        },
+        "relations": {question.name: described(question.prompt) for question in of_kind("relation")},
+        "classifications": [classification(question) for question in of_kind("classification")],
+    }
+    return {key: value for key, value in schema.items() if value}
+
+
+def _dtype(question: Question, field: str) -> str:
+    return "list" if field in question.list_fields else "str"

@@ -1,0 +1,73 @@
+"""The extraction model: gliner2's weights under gliner2's names, with a batched forward pass."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raytrain.tasks._task import TaskModel, move
+from raytrain.tasks.encoders._encoder import adapt, encode
+from raytrain.tasks.extraction._collate import IGNORED, Inputs
+from raytrain.tasks.extraction._heads import COUNTERS, SpanScorer
+from raytrain.tasks.extraction._layout import Asked, Block, lay_out
+
+
+class Scores(NamedTuple):
+    loss: Tensor
+    label_logits: Tensor
+    span_logits: Tensor
+    asked: list[Asked]
+    """With the number of instances that the model predicts."""
+    blocks: list[Block]
+
+
+class ExtractionModel(TaskModel):
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        adapt(original.encoder)
+        self.encoder = original.encoder
+        self.span_rep = SpanScorer(original.span_rep)
+        self.classifier = original.classifier
+        self.count_pred = original.count_pred
+        self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
+        self._max_width: int = original.max_width
+        self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
+
+    def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Scores:
+        """Every head runs once, in one order, whatever the rows ask: ranks must not differ in that."""
+        words, fields, counts, labels = encode(self.encoder, inputs.packed).split(inputs.output_sizes)
+        if self._pooling:
+            pooled = words.new_zeros(sum(inputs.word_counts), words.shape[1])
+            index = inputs.token_words[:, None].expand_as(words)
+            words = pooled.scatter_reduce(0, index, words, self._pooling, include_self=False)
+        label_logits = self.classifier(labels).squeeze(-1).float()
+        count_logits = self.count_pred(counts).float()
+
+        layouts = [inputs.layout]
+        if predict:
+            asked = _with_predicted_counts(inputs.asked, count_logits)
+            predicted_layout, blocks = lay_out(asked, inputs.word_counts, self._max_width)
+            layouts.append(move(predicted_layout, words.device))
+        span_logits = self.span_rep(
+            words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts)
+        )
+
+        targets = inputs.span_targets
+        loss = (
+            _binary_loss(span_logits[0].float(), (targets == 1).float(), (targets != IGNORED).float())
+            + _binary_loss(label_logits, inputs.label_targets)
+            + functional.cross_entropy(
+                count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum"
+            )
+        )
+        return Scores(loss, label_logits, span_logits[1].flatten(0, 1), asked, blocks) if predict else loss
+
+
+def _binary_loss(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+
+
+def _with_predicted_counts(asked: list[Asked], count_logits: Tensor) -> list[Asked]:
+    counts = torch.argmax(count_logits, dim=1).tolist()
+    return [question._replace(instances=count) for question, count in zip(asked, counts, strict=True)]

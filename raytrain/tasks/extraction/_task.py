@@ -1,0 +1,83 @@
+"""The extraction task, as the loop sees it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import orjson
+from torch import Tensor, nn
+
+from raytrain._files import write_json
+from raytrain.tasks._task import Batch, Counts, Task
+from raytrain.tasks.encoders._dropout import configure_dropout
+from raytrain.tasks.encoders._encoder import check_max_length
+from raytrain.tasks.extraction import _scoring
+from raytrain.tasks.extraction._collate import ExtractionCollator
+from raytrain.tasks.extraction._gliner2 import Source, format_prediction, portable_schema
+from raytrain.tasks.extraction._model import ExtractionModel
+from raytrain.tasks.extraction._parse import parse_row
+from raytrain.tasks.extraction._predict import decode
+from raytrain.tasks.extraction._rows import Question, Row
+from raytrain.tasks.extraction._schema import Schema, summarise
+
+
+class ExtractionTask(Task[Row]):
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self.job.model.name, self.job.extraction)
+
+    @property
+    def pads(self) -> bool:
+        return self._source.pads
+
+    def signature(self) -> Any:
+        check_max_length(self._source.encoder_config, self.job.model.max_length)
+        vocabulary = orjson.dumps(self._source.prompter.vocabulary(), option=orjson.OPT_SORT_KEYS)
+        return [
+            self.job.model.model_dump(include={"name", "max_length"}),
+            self.job.extraction.model_dump(include={"word_splitter", "unlisted", "gliner2_targets"}),
+            self._source.config.max_width,
+            hashlib.sha256(vocabulary).hexdigest(),
+        ]
+
+    def parse(self, record: dict[str, Any]) -> Row:
+        return parse_row(record)
+
+    def gather_labels(self, rows: Iterable[Row]) -> Any:
+        return summarise(question for row in rows for question in row.questions)
+
+    def merge_labels(self, parts: Iterable[Any]) -> Any:
+        return summarise(Question(**known) for labels in parts for known in labels)
+
+    def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
+        schema = Schema(labels, unlisted_is_absent=self.job.extraction.unlisted == "absent")
+        return ExtractionCollator(self.job, self._source, schema, training=training)
+
+    def build_model(self, labels: Any, export: Path | None = None) -> ExtractionModel:
+        source = Source(str(export), self.job.extraction) if export else self._source
+        model = ExtractionModel(source.load())
+        configure_dropout(model, self.job.model.dropout)
+        return model
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
+        scores = model(batch.inputs, predict=True)
+        predictions, counts = [], Counts()
+        decoded = decode(batch.references, scores, self._source.config.max_width)
+        for example, answers in zip(batch.references, decoded, strict=True):
+            predictions.append(
+                {"input": example.text, "prediction": format_prediction(example.questions, answers)}
+            )
+            counts.update(_scoring.count_row(example.questions, answers))
+        return scores.loss, predictions, counts
+
+    def metric_names(self, labels: Any) -> list[str]:
+        return _scoring.metric_names({known["kind"] for known in labels})
+
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+        return _scoring.metrics(counts, {known["kind"] for known in labels})
+
+    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+        self._source.export(weights, folder)
+        write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels]))

@@ -1,0 +1,1 @@
+"""The training loop and its parts. Nothing here knows Ray or a particular task."""

@@ -1,0 +1,72 @@
+"""What every rank and collator knows of a run, and what follows from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from raytrain._errors import UserError, did_you_mean
+from raytrain._run_folder import RunFolder
+from raytrain.data._plan import Dealer, Plan
+from raytrain.data._store import Corpus
+from raytrain.job import Job
+from raytrain.tasks._task import Task
+
+# By whether the device is a GPU.
+_AUTO_MAX_TOKENS = {False: 4096, True: 8192}
+_PADDING_WORTH_A_PASS = {False: 128, True: 2048}
+
+
+@dataclass(frozen=True)
+class Run:
+    task: Task[Any]
+    corpus: Corpus
+    folder: RunFolder
+    workers: int
+    on_gpu: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def job(self) -> Job:
+        return self.task.job
+
+    @property
+    def labels(self) -> Any:
+        return self.corpus.splits["train"].labels
+
+    @cached_property
+    def plan(self) -> Plan:
+        shard_rows = [shard.rows for shard in self.corpus.splits["train"].shards]
+        return Plan(shard_rows, self.job.train.batch_size, self.job.train.seed)
+
+    @cached_property
+    def dealer(self) -> Dealer:
+        max_tokens = self.job.train.max_tokens
+        return Dealer(
+            self.workers,
+            _AUTO_MAX_TOKENS[self.on_gpu] if max_tokens == "auto" else max_tokens,
+            _PADDING_WORTH_A_PASS[self.on_gpu] if self.task.pads else None,
+        )
+
+    @property
+    def steps(self) -> int:
+        return self.job.train.max_steps or self.job.train.epochs * self.plan.steps_per_epoch
+
+    def is_due(self, step: int, every: int | str) -> bool:
+        interval = every if isinstance(every, int) else self.plan.steps_per_epoch
+        return step % interval == 0 or step == self.steps
+
+    def selection_metric(self) -> str:
+        labels = self.corpus.splits.get("validation", self.corpus.splits["train"]).labels
+        names, chosen = [*self.task.metric_names(labels), "loss"], self.job.train.metric
+        if chosen not in ("auto", *names):
+            raise UserError(
+                f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}"
+            )
+        return names[0] if chosen == "auto" else chosen
+
+    def merit(self, validation: dict[str, Any]) -> float:
+        """The selection metric, signed so that higher is better."""
+        metric = self.selection_metric()
+        return float(-validation[metric] if metric == "loss" else validation[metric])

@@ -1,0 +1,48 @@
+"""The processes that train together, seen from one of them."""
+
+import ctypes
+import sys
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        gathered: list[Any] = [None] * self.size
+        distributed.all_gather_object(gathered, value)
+        return gathered
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+
+def use_cores(threads: int) -> None:
+    """Ready this process for heavy work on the CPU."""
+    torch.set_num_threads(threads)
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)
