@@ -23,7 +23,7 @@ class _Dumper(yaml.SafeDumper):
 for _resolver in (_Loader, _Dumper):
     _resolver.add_implicit_resolver("tag:yaml.org,2002:float", _SCIENTIFIC, list("-+.0123456789"))
 # No key takes a date, and `name: 2026-01-31` is a fine name for a run.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def dump(value: Any) -> str:

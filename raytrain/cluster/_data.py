@@ -67,11 +67,7 @@ class _CollatorActor:
     def __call__(self, spans: dict[str, Any]) -> Any:
         steps = chain.from_iterable(map(range, spans["start"], spans["stop"]))
         return pa.table(
-            {
-                "step": pa.array(
-                    [_dumps(self._collator.collate_step(step)) for step in steps], pa.large_binary()
-                )
-            }
+            {"step": pa.array([_dumps(self._collator.collate_step(step)) for step in steps], pa.large_binary())}
         )
 
 

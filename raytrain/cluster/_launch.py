@@ -1,7 +1,9 @@
 """What `train` and `tune` do alike, before and after their own work."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from raytrain._files import read_json, write_json
@@ -19,7 +21,7 @@ from raytrain.training._run import Run
 Work = Callable[[Run, Placement, Terminal], dict[str, Any]]
 
 
-def launch(command: str, job: Job, work: Work) -> dict[str, Any]:
+def launch(command: str, job: Job, work: Work, check: Callable[[Run], object] = Run.selection_metric) -> dict[str, Any]:
     folder, task = RunFolder.of(job), create_task(job)
     with folder.locked(), output_sent_to(folder.log) as terminal, ExitStack() as connection:
 
@@ -29,7 +31,7 @@ def launch(command: str, job: Job, work: Work) -> dict[str, Any]:
 
         # Ray starts only when it is needed, so that a fault in a small corpus is told at once.
         corpus = prepare(job.data, task, folder.cache, parallel_map)
-        Run(task, corpus, folder, workers=1, on_gpu=False).selection_metric()
+        check(Run(task, corpus, folder, workers=1, on_gpu=False))
         folder.begin(command, job, {name: split.digest for name, split in corpus.splits.items()})
         folder.copy_findings(corpus.folder / REJECTED, corpus.folder / LOSSES)
         terminal.show_data(corpus.counts(), folder.path)
@@ -41,3 +43,16 @@ def launch(command: str, job: Job, work: Work) -> dict[str, Any]:
             run = Run(task, corpus, folder, placement.workers, placement.on_gpu)
             write_json(folder.result, work(run, placement, terminal))
     return dict(read_json(folder.result))
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """On Ctrl-C, `fit` stops its workers and exits with status 0, and it never restores the handler."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as exit:
+        raise (exit if exit.code else KeyboardInterrupt()) from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)

@@ -9,8 +9,9 @@ from typing import Any
 
 import ray
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
 from ray.train.torch.config import _TorchBackend
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 # The first needs the dashboard, and says so in the log every second. The second serves `datasets=`.
 _IDLE_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")

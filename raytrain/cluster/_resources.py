@@ -65,24 +65,24 @@ def place(job: Job, nodes: Sequence[Mapping[str, Any]]) -> Placement:
             f"the cluster has room for {sum(capacities):g}"
         )
     if "CPU" not in needs:
-        needs["CPU"] = _cores_each(
-            offers, capacities, workers, _CORES_PER_GPU_WORKER if "GPU" in needs else math.inf
-        )
+        needs["CPU"] = _cores_each(offers, capacities, workers, _CORES_PER_GPU_WORKER if "GPU" in needs else math.inf)
     collators = scaling.collators if scaling.collators != "auto" else 2 if "GPU" in needs else 1
-    return Placement(
-        workers, needs, collators, all(EMBEDDED_LABEL in node.get("Labels", ()) for node in nodes)
-    )
+    return Placement(workers, needs, collators, all(EMBEDDED_LABEL in node.get("Labels", ()) for node in nodes))
+
+
+def place_trials(job: Job, nodes: Sequence[Mapping[str, Any]]) -> Placement:
+    """One worker for each trial that runs at a time: at most half of them, so the rest learn from those."""
+    alone = place(job.replace({"scaling.workers": 1}), nodes)
+    needs = alone.resources if alone.on_gpu or "CPU" in job.scaling.resources else alone.resources | {"CPU": 1}
+    room = sum(_capacity(node["Resources"], needs) for node in nodes)
+    return place(job.replace({"scaling.workers": int(min(room, math.ceil(job.tune.trials / 2)))}), nodes)
 
 
 def _capacity(offer: Mapping[str, float], needs: Mapping[str, float]) -> float:
-    return min(
-        (math.floor(offer.get(name, 0) / amount + 1e-6) for name, amount in needs.items()), default=math.inf
-    )
+    return min((math.floor(offer.get(name, 0) / amount + 1e-6) for name, amount in needs.items()), default=math.inf)
 
 
-def _cores_each(
-    offers: Sequence[Mapping[str, float]], capacities: Sequence[float], workers: int, most: float
-) -> float:
+def _cores_each(offers: Sequence[Mapping[str, float]], capacities: Sequence[float], workers: int, most: float) -> float:
     """The largest equal share of cores with which all the workers fit. It may be a fraction of one."""
     shares = [
         offer["CPU"] / together

@@ -25,6 +25,7 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # By default Ray's own processes outrank the training.
     "RAY_enable_metrics_collection": "0",  # No dashboard is there to show them.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_COLOR_PREFIX": "0",
 }
 

@@ -1,11 +1,7 @@
 """One run, on a Ray Train worker group."""
 
-import signal
 import tempfile
-import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +11,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from raytrain._errors import TrainingError, UserError
 from raytrain._files import remove
 from raytrain.cluster._data import feed_from_pool
-from raytrain.cluster._launch import launch
+from raytrain.cluster._launch import interruptible, launch
 from raytrain.cluster._local_trainer import LocalConfig, LocalTrainer
 from raytrain.cluster._mailbox import relayed_to
 from raytrain.cluster._resources import Placement
@@ -35,9 +31,7 @@ def run_training(job: Job) -> dict[str, Any]:
 
 def _train(run: Run, placement: Placement, terminal: Terminal) -> dict[str, Any]:
     resumed = Checkpoints(run.folder).latest().step
-    terminal.say(
-        f"Training {run.steps:,} steps on {placement}" + (f", from step {resumed:,}" if resumed else "")
-    )
+    terminal.say(f"Training {run.steps:,} steps on {placement}" + (f", from step {resumed:,}" if resumed else ""))
     with (
         terminal.training_progress(run.steps, resumed, run.selection_metric()) as show,
         relayed_to(show) as report,
@@ -55,8 +49,9 @@ def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
 
     # Ray's own state is of no use afterwards: a run resumes from its checkpoints.
     scratch = run.folder.path / ".ray"
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as private, _interruptible():
-        trainer = (LocalTrainer if placement.embedded else TorchTrainer)(
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as private, interruptible():
+        trainer_class: Any = LocalTrainer if placement.embedded else TorchTrainer
+        trainer = trainer_class(
             train_on_worker,
             torch_config=LocalConfig(meeting_folder=Path(private)) if placement.embedded else TorchConfig(),
             scaling_config=ray.train.ScalingConfig(
@@ -64,12 +59,10 @@ def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
                 use_gpu=placement.on_gpu,
                 resources_per_worker=placement.resources,
             ),
-            run_config=ray.train.RunConfig(
-                name=f"{run.job.name}-{uuid.uuid4().hex[:8]}", storage_path=str(scratch)
-            ),
+            run_config=ray.train.RunConfig(name=f"{run.job.name}-{uuid.uuid4().hex[:8]}", storage_path=str(scratch)),
         )
         try:
-            return dict(trainer.fit().return_value or {})
+            return dict(trainer.fit().return_value)
         except ray.train.WorkerGroupError as error:
             for failure in error.worker_failures.values():
                 if isinstance(failure, UserError | TrainingError):
@@ -77,16 +70,3 @@ def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
             raise
         finally:
             remove(scratch)
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """On Ctrl-C, `fit` stops its workers and exits with status 0, and it never restores the handler."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as exit:
-        raise (exit if exit.code else KeyboardInterrupt()) from None
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)

@@ -51,9 +51,7 @@ class Plan:
 
     def _shuffle_window(self, epoch: int, window: int) -> Ids:
         shards = self._windows(epoch)[0][window]
-        ids = np.concatenate(
-            [self._first_ids[shard] + np.arange(self._shard_rows[shard]) for shard in shards]
-        )
+        ids = np.concatenate([self._first_ids[shard] + np.arange(self._shard_rows[shard]) for shard in shards])
         return np.random.RandomState([self._seed, epoch, window + 1]).permutation(ids)
 
 

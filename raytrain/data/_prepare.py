@@ -52,18 +52,14 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
 
 
-def _build(
-    data: Data, files: dict[str, list[Path]], task: RowFormat, folder: Path, run: Starmap
-) -> dict[str, Split]:
+def _build(data: Data, files: dict[str, list[Path]], task: RowFormat, folder: Path, run: Starmap) -> dict[str, Split]:
     parts = [
         (split, part._replace(path=file.resolve()), str(file))
         for split, paths in files.items()
         for file in paths
         for part in split_file(file, RANGE_BYTES)
     ]
-    scans = list(
-        run(scan, [(task, part, folder / f"{index:06d}") for index, (_, part, _) in enumerate(parts)])
-    )
+    scans = list(run(scan, [(task, part, folder / f"{index:06d}") for index, (_, part, _) in enumerate(parts)]))
     shards = list(_number_lines(parts, scans))
 
     rejected = sum(scanned.rejected for scanned in scans)

@@ -46,10 +46,7 @@ class Corpus(BaseModel):
 
     def counts(self) -> dict[str, dict[str, Any]]:
         counted = {"rejected", "truncated", "lost_labels"}
-        return {
-            name: {"rows": split.rows, **split.model_dump(include=counted)}
-            for name, split in self.splits.items()
-        }
+        return {name: {"rows": split.rows, **split.model_dump(include=counted)} for name, split in self.splits.items()}
 
 
 def write_rows(shard: Path, records: Sequence[bytes], lines: Sequence[int]) -> None:
@@ -84,10 +81,7 @@ class SplitReader:
 
     def places(self, ids: Ids) -> list[str]:
         """The `file:line` of each row."""
-        return [
-            place(self._shards[shard], self._rows(shard)["line"][row].as_py())
-            for shard, row in self._locate(ids)
-        ]
+        return [place(self._shards[shard], self._rows(shard)["line"][row].as_py()) for shard, row in self._locate(ids)]
 
     def _locate(self, ids: Ids) -> list[tuple[int, int]]:
         shards = np.searchsorted(self._first_ids, ids, side="right") - 1

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from raytrain._run_folder import RunFolder
+from raytrain.reporting._trials import format_values
 
 _PREDICTIONS_SHOWN = 3
 _TEXT_SHOWN = 300
@@ -21,23 +22,17 @@ def summarise(result: dict[str, Any]) -> Iterator[str]:
                 yield _shortened(row["input"])
                 yield "  -> " + _shortened(_brief(row["prediction"]))
     if best := result.get("best"):
-        values = " ".join(f"{key}={format_value(value)}" for key, value in best["values"].items())
+        values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
     for split in ("validation", "test"):
         if scores := result[split]:
             shown = [name for name in scores if name.endswith(("_f1", "accuracy")) and "macro" not in name]
             figures = "  ".join(
-                f"{name} {scores[name]:.4f}"
-                for name in dict.fromkeys([result["metric"], *shown])
-                if name in scores
+                f"{name} {scores[name]:.4f}" for name in dict.fromkeys([result["metric"], *shown]) if name in scores
             )
             yield f"{split.capitalize()} ({scores['rows']:,} rows): {figures}"
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
-
-
-def format_value(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def _brief(prediction: Any) -> Any:

@@ -30,18 +30,14 @@ class Terminal:
         self.say("Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in counts.items()))
         for name, split in counts.items():
             if split["rejected"]:
-                self.say(
-                    f"Warning: {name}: {split['rejected']:,} bad rows left out; see {folder / 'rejected.jsonl'}"
-                )
+                self.say(f"Warning: {name}: {split['rejected']:,} bad rows left out; see {folder / 'rejected.jsonl'}")
             losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
             losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
             if losses:
                 self.say(f"Warning: {name}: {', '.join(losses)}; see {folder / 'losses.jsonl'}")
 
     @contextmanager
-    def training_progress(
-        self, steps: int, done: int, metric: str
-    ) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def training_progress(self, steps: int, done: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:
         """A function that shows a line of `metrics.jsonl`: on a bar, or as text where there is no terminal."""
         columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}")
         live = self._console.is_terminal
@@ -73,9 +69,7 @@ class Terminal:
 def output_sent_to(log_path: Path) -> Iterator[Terminal]:
     """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
     with ExitStack() as stack:
-        log = stack.enter_context(
-            log_path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
-        )
+        log = stack.enter_context(log_path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
         screen = sys.stderr
         for descriptor in (1, 2):
             saved = stack.enter_context(os.fdopen(os.dup(descriptor), "w", errors="backslashreplace"))

@@ -11,9 +11,7 @@ _SCORES = ("f1", "precision", "recall")
 Table = dict[str, dict[str, float]]
 
 
-def count_outcomes(
-    counts: Counts, group: str, gold: Set[tuple[Any, ...]], found: Set[tuple[Any, ...]]
-) -> None:
+def count_outcomes(counts: Counts, group: str, gold: Set[tuple[Any, ...]], found: Set[tuple[Any, ...]]) -> None:
     """Each item is a tuple that begins with its label."""
     for outcome, items in zip(_OUTCOMES, (gold & found, found - gold, gold - found), strict=True):
         counts.update((group, item[0], outcome) for item in items)
@@ -34,9 +32,7 @@ def summary_names(prefix: str) -> list[str]:
 
 def precision_recall_f1(table: Table, prefix: str) -> dict[str, float]:
     micro = _scores(*(sum(row[outcome] for row in table.values()) for outcome in _OUTCOMES))
-    macro = {
-        f"macro_{name}": _ratio(sum(row[name] for row in table.values()), len(table)) for name in _SCORES
-    }
+    macro = {f"macro_{name}": _ratio(sum(row[name] for row in table.values()), len(table)) for name in _SCORES}
     return {prefix + name: score for name, score in (micro | macro).items()}
 
 

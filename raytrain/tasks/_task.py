@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +68,12 @@ class Collator(ABC, Generic[RowT]):
 class Task(ABC, Generic[RowT]):
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    def for_job(self, job: Job) -> Self:
+        """The task of a job with the same signature, sharing what this one has loaded."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), job=job)
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task travels as its job, and loads its tokenizer again where it lands."""

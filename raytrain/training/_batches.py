@@ -33,9 +33,7 @@ class SplitCollator:
         return self._run.dealer.deal(ids, self._reader.lengths(ids))[self._rank]
 
     def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
-        rows: list[Any] = [
-            self._run.task.parse(decode_record(record)) for record in self._reader.records(ids)
-        ]
+        rows: list[Any] = [self._run.task.parse(decode_record(record)) for record in self._reader.records(ids)]
         seed = self._run.job.train.seed
         randoms = [] if epoch is None else [Random(f"{seed}/{epoch}/{row}") for row in ids.tolist()]
         return self._collator.collate(rows, randoms)
@@ -73,6 +71,4 @@ class Prefetcher:
         if self._device.type != "cuda":
             return batches
         torch.cuda.set_device(self._device)  # The current device is per thread.
-        return [
-            replace(batch, inputs=map_tensors(batch.inputs, torch.Tensor.pin_memory)) for batch in batches
-        ]
+        return [replace(batch, inputs=map_tensors(batch.inputs, torch.Tensor.pin_memory)) for batch in batches]

@@ -23,9 +23,7 @@ def collate_split(run: Run, split: str, world: World) -> Iterator[Chunk]:
     collator = SplitCollator(run, split, world.rank)
     rows, size = run.corpus.splits[split].rows, _ROWS_PER_RANK * world.size
     for start in range(0, rows, size):
-        yield [
-            (ids, collator.collate(ids)) for ids in collator.share(np.arange(start, min(start + size, rows)))
-        ]
+        yield [(ids, collator.collate(ids)) for ids in collator.share(np.arange(start, min(start + size, rows)))]
 
 
 @torch.no_grad()

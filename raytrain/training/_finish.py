@@ -35,9 +35,7 @@ def _test(run: Run, world: World) -> dict[str, Any]:
     model = run.task.build_model(run.labels, run.folder.model).to(world.device)
     with ExitStack() as stack:
         file = (
-            stack.enter_context(stack.enter_context(atomic(run.folder.predictions)).open("wb"))
-            if world.leads
-            else None
+            stack.enter_context(stack.enter_context(atomic(run.folder.predictions)).open("wb")) if world.leads else None
         )
 
         def write(predictions: list[dict[str, Any]]) -> None:

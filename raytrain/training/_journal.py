@@ -17,9 +17,7 @@ def open_journal(folder: RunFolder, resumed_step: int, report: Report) -> Report
     # What follows the last line feed is empty, or a line that a kill cut short.
     lines = path.read_bytes().split(b"\n")[:-1] if resumed_step and path.exists() else []
     with atomic(path) as draft:
-        draft.write_bytes(
-            b"".join(line + b"\n" for line in lines if orjson.loads(line)["step"] <= resumed_step)
-        )
+        draft.write_bytes(b"".join(line + b"\n" for line in lines if orjson.loads(line)["step"] <= resumed_step))
 
     def write(line: dict[str, Any]) -> None:
         with path.open("ab") as file:

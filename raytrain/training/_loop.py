@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Generator
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from raytrain._errors import TrainingError
 from raytrain.tasks._task import Batch
 from raytrain.training._batches import Feed, Prefetcher
-from raytrain.training._checkpoint import Checkpoints, Progress
+from raytrain.training._checkpoint import Checkpoints
 from raytrain.training._evaluation import Chunk, collate_split, evaluate
 from raytrain.training._journal import Report, open_journal
 from raytrain.training._meter import Meter
@@ -34,17 +34,22 @@ class Trainer:
         self.progress = self._checkpoints.latest()
         self._log = open_journal(run.folder, self.progress.step, report) if world.leads else lambda line: None
 
-    def fit(self, feed: Feed, probes: Collection[int] = ()) -> Progress:
-        """`probes` are further steps to evaluate at, which have no say in the best checkpoint."""
-        run, train = self._run, self._run.job.train
+    def fit(self, feed: Feed) -> None:
+        for _ in self.fit_in_stages(feed, probes=()):
+            pass
+
+    def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[dict[str, Any], None, None]:
+        """Pauses at each of the steps in `probes` with its validation metrics, which select nothing."""
+        run = self._run
         steps = range(self.progress.step + 1, run.steps + 1)
         if not steps:
-            return self.progress
+            return
         # Started first, so that the collators come up while the model loads.
         with closing(Prefetcher(feed(steps), self._world.device)) as prefetcher:
             self.strategy = self._load()
             prefetcher.wait_for_first()  # Start-up is not part of any step.
             meter = Meter(run, self._world)
+            train = run.job.train
             for step in steps:
                 asked = time.perf_counter()
                 batches = prefetcher.take()
@@ -55,12 +60,12 @@ class Trainer:
                 saves = run.is_due(step, train.save_every)
                 if selects or saves or step in probes or run.is_due(step, train.log_every):
                     self._log_training(step, meter.read(step))
-                    if selects or step in probes:
-                        saves |= self._validate(step, selects)
-                    if saves:
+                    metrics = self._validate(step) if selects or step in probes else {}
+                    if (selects and self._select(step, metrics)) or saves:
                         self._save()
+                    if step in probes:
+                        yield metrics
                     meter.restart()
-        return self.progress
 
     def _load(self) -> DataParallel:
         run, step = self._run, self.progress.step
@@ -81,9 +86,7 @@ class Trainer:
         losses = []
         for index, batch in enumerate(batches):
             _seed_dropout(train.seed, step, world.rank, index)
-            losses.append(
-                self.strategy.backward(batch.to(world.device).inputs, weight, last=batch is batches[-1])
-            )
+            losses.append(self.strategy.backward(batch.to(world.device).inputs, weight, last=batch is batches[-1]))
         return torch.stack(losses).sum(), self.strategy.step(learning_rates(train, step, self._run.steps))
 
     def _log_training(self, step: int, figures: dict[str, Any]) -> None:
@@ -96,19 +99,21 @@ class Trainer:
     def _validation_chunks(self) -> list[Chunk]:
         return list(collate_split(self._run, "validation", self._world))
 
-    def _validate(self, step: int, selects: bool) -> bool:
-        """Whether this step is the new best."""
-        run, best = self._run, self.progress.best_validation
-        metrics = evaluate(run, "validation", self._validation_chunks, self.strategy.model, self._world)
+    def _validate(self, step: int) -> dict[str, Any]:
+        metrics = evaluate(self._run, "validation", self._validation_chunks, self.strategy.model, self._world)
         self.strategy.model.train()
         if not math.isfinite(metrics["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {metrics['loss']}")
         self._log({"step": step, "validation": metrics})
-        # A tie goes to the later step: scores are often 0 while fresh heads are still learning.
-        improved = selects and (best is None or run.merit(metrics) >= run.merit(best))
-        if improved:
-            self.progress.best_step, self.progress.best_validation = step, metrics
-        return improved
+        return metrics
+
+    def _select(self, step: int, metrics: dict[str, Any]) -> bool:
+        """Whether this step is the new best. A tie goes to it, since fresh heads score 0 for a while."""
+        best = self.progress.best_validation
+        if best is not None and self._run.merit(metrics) < self._run.merit(best):
+            return False
+        self.progress.best_step, self.progress.best_validation = step, metrics
+        return True
 
     def _save(self) -> None:
         weights, moments = self.strategy.full_state()

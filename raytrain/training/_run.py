@@ -61,9 +61,7 @@ class Run:
         labels = self.corpus.splits.get("validation", self.corpus.splits["train"]).labels
         names, chosen = [*self.task.metric_names(labels), "loss"], self.job.train.metric
         if chosen not in ("auto", *names):
-            raise UserError(
-                f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}"
-            )
+            raise UserError(f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}")
         return names[0] if chosen == "auto" else chosen
 
     def merit(self, validation: dict[str, Any]) -> float:

@@ -24,9 +24,7 @@ class DataParallel:
         self._world = world
         self._wrapped: nn.Module = model
         if world.size > 1:
-            self._wrapped = DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            self._wrapped = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def backward(self, inputs: Any, weight: Tensor, *, last: bool) -> Tensor:
         """Add `weight` times the loss's gradient to the sum over ranks. Returns the weighted loss."""

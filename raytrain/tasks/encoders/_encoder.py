@@ -58,9 +58,7 @@ def encode(encoder: Any, packed: Packed) -> Tensor:
     layers = encoder.get_submodule(_PACKED_FAMILIES[config.model_type][0])
     token_ids, positions = packed.token_ids[None], packed.positions[None] + _first_position(config)
     rotary = config.model_type == "modernbert"
-    states: Tensor = encoder.embeddings(input_ids=token_ids, **{} if rotary else {"position_ids": positions})[
-        0
-    ]
+    states: Tensor = encoder.embeddings(input_ids=token_ids, **{} if rotary else {"position_ids": positions})[0]
     angles = {
         kind: [table[0, :, None] for table in encoder.rotary_emb(states, positions, kind)]
         for kind in (sorted(set(config.layer_types)) if rotary else ())

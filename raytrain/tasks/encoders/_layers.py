@@ -43,9 +43,7 @@ def _wanted(states: Tensor, packed: Packed, last: bool) -> Tensor:
 class BertLayer(PackedLayer):
     def forward(self, states: Tensor, packed: Packed, last: bool) -> Any:
         inner = self.attention.self
-        mixed = self._attend(
-            [inner.query(states), inner.key(states), inner.value(states)], packed, inner.dropout
-        )
+        mixed = self._attend([inner.query(states), inner.key(states), inner.value(states)], packed, inner.dropout)
         states = self.attention.output(_wanted(mixed, packed, last), _wanted(states, packed, last))
         return self.output(self.intermediate(states), states)
 
@@ -53,12 +51,8 @@ class BertLayer(PackedLayer):
 class DistilBertLayer(PackedLayer):
     def forward(self, states: Tensor, packed: Packed, last: bool) -> Any:
         inner = self.attention
-        mixed = self._attend(
-            [inner.q_lin(states), inner.k_lin(states), inner.v_lin(states)], packed, inner.dropout
-        )
-        states = self.sa_layer_norm(
-            inner.out_lin(_wanted(mixed, packed, last)) + _wanted(states, packed, last)
-        )
+        mixed = self._attend([inner.q_lin(states), inner.k_lin(states), inner.v_lin(states)], packed, inner.dropout)
+        states = self.sa_layer_norm(inner.out_lin(_wanted(mixed, packed, last)) + _wanted(states, packed, last))
         return self.output_layer_norm(self.ffn(states) + states)
 
 
@@ -69,9 +63,7 @@ class ModernBertLayer(PackedLayer):
         self.reach: int | None = config.sliding_window if self.attention_type == "sliding_attention" else None
 
     def forward(self, states: Tensor, packed: Packed, last: bool, cos: Tensor, sin: Tensor) -> Any:
-        query, key, value = (
-            self.attn.Wqkv(self.attn_norm(states)).unflatten(-1, (3, self.heads, -1)).unbind(1)
-        )
+        query, key, value = self.attn.Wqkv(self.attn_norm(states)).unflatten(-1, (3, self.heads, -1)).unbind(1)
         rate = self.attn.attention_dropout if self.training else 0.0
         mixed = attend(_rotate(query, cos, sin), _rotate(key, cos, sin), value, packed, rate, self.reach)
         update = self.attn.out_drop(self.attn.Wo(_wanted(mixed.flatten(1), packed, last)))

@@ -53,11 +53,9 @@ class Packed(NamedTuple):
 def pack(rows: Sequence[Sequence[int]], outputs: ArrayLike) -> Packed:
     lengths = [len(row) for row in rows]
     positions = np.concatenate([np.arange(length) for length in lengths])
-    return Packed(
-        indices(np.concatenate(rows)), indices(positions), lengths, Grid.of(lengths), indices(outputs)
-    )
+    return Packed(indices(np.concatenate(rows)), indices(positions), lengths, Grid.of(lengths), indices(outputs))
 
 
 def select(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, through `index_select`, whose backward pass is much the faster."""
-    return values.index_select(0, index.flatten()).unflatten(0, index.shape)
+    return values.index_select(0, index.flatten()).view(*index.shape, *values.shape[1:])

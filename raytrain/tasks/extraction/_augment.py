@@ -55,9 +55,7 @@ class Augmenter:
 
     def _entities(self, question: Question) -> Question:
         rates = self._rates
-        types = self._shuffled(
-            self._thinned(question.fields, rates.drop_entity_type), rates.shuffle_entity_types
-        )
+        types = self._shuffled(self._thinned(question.fields, rates.drop_entity_type), rates.shuffle_entity_types)
         question = replace(question, fields=types)
         if set(types) <= set(question.descriptions) and self._chance(rates.rename_entity_types):
             return self._renamed(question, "entity")
@@ -73,11 +71,7 @@ class Augmenter:
             if field in question.choices
         }
         question = replace(question, fields=fields, choices=choices, instances=distinct_instances(kept))
-        return (
-            self._renamed(question, "field")
-            if self._chance(rates.rename_fields)
-            else self._described(question)
-        )
+        return self._renamed(question, "field") if self._chance(rates.rename_fields) else self._described(question)
 
     def _relation(self, question: Question) -> Question:
         if len(question.fields) == 2 and self._chance(self._rates.swap_head_tail):
@@ -90,16 +84,10 @@ class Augmenter:
         dropped = set(self._random.sample(question.fields, count))
         if self._chance(rates.keep_true_label):
             dropped -= set(question.true_labels)
-        labels = self._shuffled(
-            [label for label in question.fields if label not in dropped], rates.shuffle_labels
-        )
+        labels = self._shuffled([label for label in question.fields if label not in dropped], rates.shuffle_labels)
         examples = [] if self._chance(rates.hide_examples) else self._shuffled(question.examples, 1)
         question = replace(question, fields=labels, examples=examples)
-        return (
-            self._renamed(question, "label")
-            if self._chance(rates.rename_labels)
-            else self._described(question)
-        )
+        return self._renamed(question, "label") if self._chance(rates.rename_labels) else self._described(question)
 
     def _described(self, question: Question) -> Question:
         shown = [] if self._chance(self._rates.hide_descriptions) else list(question.descriptions.items())
@@ -111,9 +99,7 @@ class Augmenter:
         return replace(
             question,
             fields=list(names.values()),
-            descriptions={
-                names[old]: question.descriptions.get(old, old) for old in self._shuffled([*names], 1)
-            },
+            descriptions={names[old]: question.descriptions.get(old, old) for old in self._shuffled([*names], 1)},
             examples=[[text, names[label]] for text, label in question.examples if label in names],
             choices={names[field]: choices for field, choices in question.choices.items()},
             instances=[

@@ -77,7 +77,7 @@ class ExtractionCollator(Collator[Row]):
     def _encode(self, row: Row, questions: list[Question]) -> Example:
         with_choices = [question for question in questions if question.choices]
         if self._training and self._settings.gliner2_targets:
-            with_choices = [question for question in with_choices for _ in question.instances or [None]]
+            with_choices = [question for question in with_choices for _ in question.instances or [{}]]
         choice_words = self._prompter.choice_words(with_choices)
         return Example.encode(self._prompter, row.text, questions, choice_words, self._max_length)
 
@@ -120,9 +120,7 @@ class ExtractionCollator(Collator[Row]):
         span_targets = np.full((layout.first_words.numel(), layout.tile_queries.shape[1]), IGNORED, np.int8)
         for question, (row, _, instances), block in zip(span_questions, asked, blocks, strict=True):
             if instances:
-                span_targets[block] = self._span_targets(
-                    examples[row], question, randoms[row] if randoms else None
-                )
+                span_targets[block] = self._span_targets(examples[row], question, randoms[row] if randoms else None)
 
         outputs = [[token for word in words for token in word], field_markers, count_markers, label_markers]
         return Inputs(

@@ -51,9 +51,7 @@ class Example:
     def spans(self, question: Question, field: str, mention: Mention) -> list[tuple[int, int]]:
         """The first and last word of each place where the mention stands, in the uncut text."""
         if field in question.choices:
-            return [
-                (at, at) for at, word in enumerate(self.choice_words) if word.lower() == mention.text.lower()
-            ]
+            return [(at, at) for at, word in enumerate(self.choice_words) if word.lower() == mention.text.lower()]
         shift = len(self.choice_words)
         if mention.offsets:
             start, end = mention.offsets
@@ -81,9 +79,7 @@ class Example:
                         if reason := self._obstacle(question, number, field, mention, max_width):
                             yield reason, f"{question.name}.{field}: {mention.text}"
 
-    def _obstacle(
-        self, question: Question, number: int, field: str, mention: Mention, max_width: int
-    ) -> str | None:
+    def _obstacle(self, question: Question, number: int, field: str, mention: Mention, max_width: int) -> str | None:
         spans = self.spans(question, field, mention)
         inside_word = mention.offsets and not (
             mention.offsets[0] in self.uncut.starts and mention.offsets[1] in self.uncut.ends

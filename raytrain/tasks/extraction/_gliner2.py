@@ -133,11 +133,7 @@ class Prompter:
     def choice_words(self, questions: Sequence[Question]) -> list[str]:
         """The words put before the text, at which a field with choices points."""
         structures = [
-            {
-                question.name: {
-                    field: {"value": "", "choices": offered} for field, offered in question.choices.items()
-                }
-            }
+            {question.name: {field: {"value": "", "choices": offered} for field, offered in question.choices.items()}}
             for question in questions
         ]
         return list(self._processor._build_classification_prefix({"json_structures": structures}))
@@ -155,9 +151,7 @@ class Prompter:
             for question in questions
         ]
         encoded = self._processor._format_input_with_mapping(tasks, words)
-        return Prompt(
-            encoded["input_ids"], encoded["schema_special_positions"], encoded["text_word_first_positions"]
-        )
+        return Prompt(encoded["input_ids"], encoded["schema_special_positions"], encoded["text_word_first_positions"])
 
 
 def decode_labels(question: Question, logits: Tensor) -> list[tuple[str, float]]:
@@ -190,9 +184,7 @@ def decode_spans(
         start_mapping=words.starts,
         end_mapping=words.ends,
         threshold=THRESHOLD,
-        metadata={
-            "field_metadata": {path: {"dtype": _dtype(question, field)} for field, path in paths.items()}
-        },
+        metadata={"field_metadata": {path: {"dtype": _dtype(question, field)} for field, path in paths.items()}},
         cls_fields={paths[field]: choices for field, choices in question.choices.items()},
         include_confidence=True,
         include_spans=True,

@@ -49,9 +49,7 @@ class Counter(Adopting):
             candidate = torch.tanh(step_new + torch.sigmoid(step_reset + reset) * new)
             state = candidate + torch.sigmoid(step_update + update) * (state - candidate)
             states.append(state)
-        return self._project(
-            torch.cat(states), torch.cat([fields[:size] for size in queries.per_instance]), queries
-        )
+        return self._project(torch.cat(states), torch.cat([fields[:size] for size in queries.per_instance]), queries)
 
     def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
         return self.projector(torch.cat([states, fields], dim=1))

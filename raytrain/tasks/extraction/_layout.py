@@ -60,9 +60,7 @@ def valid_spans(words: int, max_width: int) -> NDArray[np.bool_]:
     return np.arange(words)[:, None] + np.arange(max_width) < words
 
 
-def lay_out(
-    asked: Sequence[Asked], word_counts: Sequence[int], max_width: int
-) -> tuple[SpanLayout, list[Block]]:
+def lay_out(asked: Sequence[Asked], word_counts: Sequence[int], max_width: int) -> tuple[SpanLayout, list[Block]]:
     if not any(question.instances for question in asked):
         # The heads run on a stand-in, so that every parameter gets a gradient on every rank.
         return lay_out([Asked(0, 1, 1)], [1], 1)[0], [Block(slice(0), slice(0))] * len(asked)
@@ -75,19 +73,13 @@ def lay_out(
         row_queries[question.row] += own.ravel().tolist()
         columns.append(slice(start, start + own.size))
 
-    valid = [
-        valid_spans(words if own else 0, max_width)
-        for words, own in zip(word_counts, row_queries, strict=True)
-    ]
+    valid = [valid_spans(words if own else 0, max_width) for words, own in zip(word_counts, row_queries, strict=True)]
     span_counts = np.array([mask.sum() for mask in valid])
     width = max(map(len, row_queries))
     tile = _cheapest_tile(span_counts, width)
     tile_counts = -(-span_counts // tile)
     offsets = (np.cumsum(tile_counts) - tile_counts) * tile
-    rows = [
-        slice(offset, offset + count)
-        for offset, count in zip(offsets.tolist(), span_counts.tolist(), strict=True)
-    ]
+    rows = [slice(offset, offset + count) for offset, count in zip(offsets.tolist(), span_counts.tolist(), strict=True)]
 
     first_words, last_words = np.zeros((2, tile_counts.sum() * tile), np.int64)
     padded_queries = np.zeros((len(word_counts), width), np.int64)
@@ -115,9 +107,7 @@ def _order_queries(asked: Sequence[Asked]) -> tuple[Queries, list[Integers]]:
     per_instance = (instances > np.arange(instances.max())[:, None]).sum(axis=1)
     first_queries = np.cumsum(per_instance) - per_instance
     ranks = np.split(np.argsort(order), np.cumsum(field_counts)[:-1])
-    own = [
-        first_queries[: question.instances, None] + rank for question, rank in zip(asked, ranks, strict=True)
-    ]
+    own = [first_queries[: question.instances, None] + rank for question, rank in zip(asked, ranks, strict=True)]
     sizes = [question.fields for question in asked for _ in range(question.instances)]
     grid = Grid.of(sizes, np.concatenate([queries.ravel() for queries in own]))
     return Queries(indices(order), per_instance.tolist(), grid), own

@@ -49,17 +49,13 @@ class ExtractionModel(TaskModel):
             asked = _with_predicted_counts(inputs.asked, count_logits)
             predicted_layout, blocks = lay_out(asked, inputs.word_counts, self._max_width)
             layouts.append(move(predicted_layout, words.device))
-        span_logits = self.span_rep(
-            words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts)
-        )
+        span_logits = self.span_rep(words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts))
 
         targets = inputs.span_targets
         loss = (
             _binary_loss(span_logits[0].float(), (targets == 1).float(), (targets != IGNORED).float())
             + _binary_loss(label_logits, inputs.label_targets)
-            + functional.cross_entropy(
-                count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum"
-            )
+            + functional.cross_entropy(count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum")
         )
         return Scores(loss, label_logits, span_logits[1].flatten(0, 1), asked, blocks) if predict else loss
 

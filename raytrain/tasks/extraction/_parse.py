@@ -69,9 +69,7 @@ class _MentionReader:
             return Mention(mention)
         text, start, end = item.get("text"), item.get("start"), item.get("end")
         if not isinstance(text, str) or type(start) is not int or type(end) is not int:
-            raise RowError(
-                f"a span of {owner} needs 'text' and whole numbers 'start' and 'end': {_show(item)}"
-            )
+            raise RowError(f"a span of {owner} needs 'text' and whole numbers 'start' and 'end': {_show(item)}")
         covered = self._text[start:end] if 0 <= start < end <= len(self._text) else ""
         if covered != text or not text.strip():
             raise RowError(f"offsets {start} to {end} of {owner} cover {_show(covered)}, not {_show(text)}")
@@ -141,9 +139,7 @@ def _relations(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Que
             if any(instance.values()) and not all(instance.values()):
                 raise RowError(f"relation '{name}' has an empty role: {_show(fields)}")
             instances.append(instance)
-        yield Question(
-            "relation", name, roles, prompt=descriptions.get(name), instances=distinct_instances(instances)
-        )
+        yield Question("relation", name, roles, prompt=descriptions.get(name), instances=distinct_instances(instances))
 
 
 def _classifications(output: dict[str, Any]) -> Iterator[Question]:
@@ -180,9 +176,7 @@ def _classifications(output: dict[str, Any]) -> Iterator[Question]:
 def distinct_instances(instances: list[Instance]) -> list[Instance]:
     """Without repeats, and without those that have no value at all."""
     filled = [{field: values for field, values in instance.items() if values} for instance in instances]
-    keyed = {
-        frozenset((field, *values) for field, values in instance.items()): instance for instance in filled
-    }
+    keyed = {frozenset((field, *values) for field, values in instance.items()): instance for instance in filled}
     return [instance for instance in keyed.values() if instance]
 
 

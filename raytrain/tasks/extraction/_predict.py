@@ -28,7 +28,5 @@ def decode(examples: Sequence[Example], scores: Scores, max_width: int) -> Itera
             dense = torch.zeros(*valid.shape, instances, fields)
             if instances:
                 dense[valid] = probabilities[block].unflatten(1, (instances, fields))
-            answers.append(
-                decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words)
-            )
+            answers.append(decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words))
         yield answers

@@ -36,8 +36,7 @@ class Schema:
         self._unlisted_is_absent = unlisted_is_absent
         self._questions = {question.key: question for question in (Question(**known) for known in labels)}
         self._by_kind = {
-            kind: [question for question in self._questions.values() if question.kind == kind]
-            for kind in KINDS
+            kind: [question for question in self._questions.values() if question.kind == kind] for kind in KINDS
         }
 
     def of_kind(self, kind: Kind) -> list[Question]:
@@ -82,8 +81,6 @@ class Schema:
             question,
             fields=known.fields,
             descriptions=known.descriptions | question.descriptions,
-            choices={
-                field: choices for field, choices in known.choices.items() if field not in question.fields
-            }
+            choices={field: choices for field, choices in known.choices.items() if field not in question.fields}
             | question.choices,
         )

@@ -41,9 +41,7 @@ class _Matcher:
         return {
             (
                 field,
-                self._value(
-                    field, Mention(span["text"], (span["start"], span["end"]) if "start" in span else None)
-                ),
+                self._value(field, Mention(span["text"], (span["start"], span["end"]) if "start" in span else None)),
             )
             for field, spans in instance.items()
             for span in (spans if isinstance(spans, list) else [spans])
@@ -63,16 +61,12 @@ def _count_relations(counts: Counts, question: Question, answer: list[dict[str, 
         return {
             (question.name, *values)
             for instance in instances
-            for values in product(
-                *([value for field, value in instance if field == role] for role in question.fields)
-            )
+            for values in product(*([value for field, value in instance if field == role] for role in question.fields))
         }
 
     # gliner2 calls the two roles head and tail, whatever the prompt called them.
     found = (dict(zip(question.fields, (pair["head"], pair["tail"]), strict=True)) for pair in answer)
-    count_outcomes(
-        counts, "relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found))
-    )
+    count_outcomes(counts, "relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found)))
 
 
 def _count_instances(counts: Counts, question: Question, answer: list[dict[str, Any]]) -> None:

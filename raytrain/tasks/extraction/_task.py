@@ -66,9 +66,7 @@ class ExtractionTask(Task[Row]):
         predictions, counts = [], Counts()
         decoded = decode(batch.references, scores, self._source.config.max_width)
         for example, answers in zip(batch.references, decoded, strict=True):
-            predictions.append(
-                {"input": example.text, "prediction": format_prediction(example.questions, answers)}
-            )
+            predictions.append({"input": example.text, "prediction": format_prediction(example.questions, answers)})
             counts.update(_scoring.count_row(example.questions, answers))
         return scores.loss, predictions, counts
 

@@ -1,0 +1,55 @@
+"""Very small encoders of each family, built from configs so that no test needs a download."""
+
+import torch
+from gliner2 import ExtractorConfig, GLiNER2
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+
+from tests.samples import MIXED, example_rows
+
+_SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+FAMILIES = {
+    "bert": _SIZE,
+    "roberta": _SIZE | {"max_position_embeddings": 514},
+    "xlm-roberta": _SIZE | {"max_position_embeddings": 514},
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+    "modernbert": _SIZE | {"num_hidden_layers": 3, "local_attention": 8, "global_attn_every_n_layers": 2},
+    "deberta-v2": _SIZE  # With the settings that make it DeBERTa-v3.
+    | {
+        "relative_attention": True,
+        "position_biased_input": False,
+        "position_buckets": 16,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+    },
+    "mpnet": _SIZE | {"max_position_embeddings": 514},
+}
+
+
+def build_tokenizer():
+    tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = trainers.BpeTrainer(vocab_size=700, special_tokens=["[UNK]", "[PAD]"], show_progress=False)
+    tokenizer.train_from_iterator(map(str, MIXED + example_rows("train", 300)), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]")
+
+
+def save_encoder(folder, family, tokenizer):
+    torch.manual_seed(0)
+    # Weights larger than usual, or attention is so even that a wrong mask would go unnoticed.
+    config = AutoConfig.for_model(
+        family, vocab_size=len(tokenizer), pad_token_id=1, initializer_range=0.1, **FAMILIES[family]
+    )
+    AutoModel.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def save_checkpoint(folder, encoder, **settings):
+    """A GLiNER2 checkpoint as gliner2 itself writes it."""
+    torch.manual_seed(1)
+    model = GLiNER2(ExtractorConfig(model_name=encoder, **settings))
+    with torch.no_grad():  # The new special tokens start out all but equal.
+        model.encoder.get_input_embeddings().weight[-10:].normal_(std=0.1)
+    model.save_pretrained(str(folder))

@@ -1,0 +1,100 @@
+"""End to end, on one real Ray that the tests share."""
+
+import csv
+from itertools import starmap
+
+import pytest
+import ray
+
+import raytrain
+from raytrain._run_folder import RunFolder
+from raytrain.cluster._data import starmap_on_ray
+from raytrain.data import _prepare
+from raytrain.tasks._registry import create_task
+from tests.ranks import Killed, curve, fit, kill_at, make_run
+from tests.samples import MIXED, example_rows, make_job
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+SHORT = {"train.batch_size": 4, "train.max_steps": 20, "train.log_every": 1, "model.dropout": 0.0}
+
+
+def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr(_prepare, "RANGE_BYTES", 1500)
+    job = make_job(tmp_path, encoder(), train=MIXED, test=MIXED[:3])
+    mapped = []
+
+    def counted(function, calls):
+        mapped.append(len(calls))
+        return starmap_on_ray(function, calls)
+
+    on_ray = _prepare.prepare(job.data, create_task(job), tmp_path / "a", counted)
+    assert on_ray.splits == _prepare.prepare(job.data, create_task(job), tmp_path / "b", starmap).splits
+    assert len(mapped) == 2
+    assert min(mapped) > 2
+
+
+def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), SHORT, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
+    alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
+    fit(alone)
+    broken.folder.begin("train", job, {name: split.digest for name, split in broken.corpus.splits.items()})
+    with pytest.raises(Killed):
+        fit(broken, report=kill_at(6))
+
+    result = raytrain.train(job.replace({"scaling.workers": 2, "scaling.collators": 2}))
+    assert curve(broken.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
+    assert "from step 4" in broken.folder.log.read_text()
+    assert (result["steps"], result["validation"]["rows"], result["test"]["rows"]) == (20, 1, 5)
+    assert ray.is_initialized(), "the caller's connection is left alone"
+
+    written = broken.folder.metrics.stat().st_mtime_ns
+    assert raytrain.train(job) == result
+    assert broken.folder.metrics.stat().st_mtime_ns == written
+    with pytest.raises(raytrain.UserError, match=r"train.head_lr: 0.0005 -> 0.1"):
+        raytrain.train(job.replace({"train.head_lr": 0.1}))
+    with pytest.raises(raytrain.UserError, match=r"the content of data.test"):
+        raytrain.train(job.replace({"data.test": job.data.train}))
+    with broken.folder.locked(), pytest.raises(raytrain.UserError, match="in use"):
+        raytrain.train(job)
+
+
+def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):
+    with pytest.raises(raytrain.TrainingError, match="diverged at step"):
+        raytrain.train(make_job(tmp_path, encoder(), SHORT | {"train.head_lr": 1e30}, train=MIXED))
+
+
+def test_a_sweep_stops_weak_trials_and_its_winner_can_be_trained_again(tmp_path, encoder):
+    values = SHORT | {"train.metric": "loss", "train.head_lr": 5e-3, "model.dropout": 0.1, "tune.trials": 6}
+    values |= {"tune.space.train.head_lr": {"log_uniform": [1e-6, 1e-2]}}
+    splits = {split: example_rows(split, 24) for split in ("train", "validation", "test")}
+    job = make_job(tmp_path, encoder(), values, **splits)
+    result = raytrain.tune(job)
+    folder = RunFolder.of(job)
+
+    trials = result["trials"]
+    assert trials[0]["values"] == {"train.head_lr": 5e-3}
+    assert any(trial["status"] == "stopped" and trial["steps"] < 20 for trial in trials)
+    assert result["best"]["score"] == min(trial["score"] for trial in trials if trial["status"] == "finished")
+    assert (result["validation"]["loss"], result["test"]["rows"]) == (result["best"]["score"], 24)
+    with (folder.path / "trials.csv").open() as file:
+        assert [line["status"] for line in csv.DictReader(file)] == [trial["status"] for trial in trials]
+    assert len(list(folder.trials.glob("*/checkpoints"))) == 1
+
+    again = make_run(raytrain.Job.load(folder.path / "best.yaml"))
+    fit(again)
+    winner = RunFolder(folder.trials / f"{result['best']['number']:03d}")
+    assert curve(again.folder) == pytest.approx(curve(winner), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"data.validation": None}, "needs validation data"),
+        ({"tune.space.model.max_length": {"choice": [64, 128]}}, "cannot be searched"),
+        ({"tune.space.train.batch_size": {"uniform": [4, 8]}}, "train.batch_size: should be a valid integer"),
+    ],
+)
+def test_a_sweep_that_cannot_work_is_refused(tmp_path, encoder, values, message):
+    with pytest.raises(raytrain.UserError, match=message):
+        raytrain.tune(make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED))

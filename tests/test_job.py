@@ -1,0 +1,74 @@
+import pytest
+
+from raytrain import Job, UserError
+from raytrain.data._jsonl import find_files
+from tests.samples import ROOT
+
+
+def load(tmp_path, text, *overrides):
+    (tmp_path / "job.yaml").write_text(text)
+    return Job.load(tmp_path / "job.yaml", overrides)
+
+
+def test_scientific_notation_is_a_number_in_files_and_overrides(tmp_path):
+    job = load(tmp_path, "data: {train: a}\ntrain: {encoder_lr: 1e-5}", "train.head_lr=3E-4")
+    assert (job.train.encoder_lr, job.train.head_lr) == (1e-5, 3e-4)
+
+
+def test_overrides_are_enough_without_a_file():
+    job = Job.load(None, ["data.train=*.jsonl", "name=2026-01-31", "tune.space.train.head_lr={uniform: [0, 1]}"])
+    assert (job.data.train, job.name) == (["*.jsonl"], "2026-01-31")
+    assert job.tune.space["train.head_lr"].uniform == [0, 1]
+
+
+def test_a_job_survives_being_written(tmp_path):
+    job = Job.load(ROOT / "jobs" / "sweep.yaml", ["name='1e5'", "train.warmup=20"])
+    assert load(tmp_path, job.to_yaml()) == job
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train:\n  encoder_rl: 1",
+            r"job.yaml:3: train.encoder_rl: unknown key; did you mean 'train.encoder_lr'",
+        ),
+        ("batch_size: 8", r"job.yaml:2: batch_size: unknown key; did you mean 'train.batch_size'"),
+        ("trian: {epochs: 1, seed: 1}", r"did you mean 'train'"),
+        ("train.epochs: 1", r"nested sections"),
+        ("train: {epochs: many}", r"job.yaml:2: train.epochs: should be a valid integer \(got 'many'\)"),
+        ("train: {epochs: true}", r"train.epochs: should be a valid integer"),
+        ("train: {head_lr: .nan}", r"train.head_lr: should be"),
+        ("train: {eval_every: 0}", r"train.eval_every: should be greater than 0, or should be 'epoch'"),
+        ("name: a\nname: b", r"job.yaml:3: 'name' is already set at .*job.yaml:2"),
+        ("name: ../up", r"no slash"),
+        ("train:\n\tepochs: 1", r"job.yaml:3: not valid YAML"),
+        ("a: &a [*a]", r"more than 10,000 values"),
+        ("tune: {space: {train.haed_lr: {uniform: [0, 1]}}}", r"did you mean 'train.head_lr'"),
+        ("tune: {space: {train.head_lr: [0, 1]}}", r"tune.space.train.head_lr: give one of log_uniform"),
+        ("tune: {space: {train.head_lr: {log_uniform: [0, 1]}}}", r"above 0"),
+    ],
+)
+def test_a_bad_job_is_explained(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, "data: {train: a}\n" + text)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], "data.train: this key is required"),
+        (["data.train=a", "scaling.worker=2"], "did you mean 'scaling.workers'"),
+        (["data.train"], "write key=value"),
+    ],
+)
+def test_a_bad_override_is_explained(overrides, message):
+    with pytest.raises(UserError, match=message):
+        Job.load(None, overrides)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    data = Job.load(path).data
+    assert len(find_files(data.train + data.validation + data.test, "data")) == 3

@@ -1,0 +1,141 @@
+"""The loop without Ray."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from gliner2 import GLiNER2, Schema
+from safetensors.torch import load_file
+
+from raytrain import TrainingError, UserError
+from raytrain._files import read_json
+from raytrain.training._optimizer import create_optimizer
+from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
+from tests.samples import KINDS, MIXED, approximately, example_rows, make_job, read_jsonl
+
+SHORT = {"train.batch_size": 4, "train.max_steps": 9, "train.log_every": 1, "train.encoder_lr": 1e-3}
+
+
+def final_weights(run, world):
+    return {name: value.numpy() for name, value in fit(run, world).strategy.model.state_dict().items()}
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
+def test_workers_and_micro_batches_do_not_change_the_training(tmp_path, encoder, family):
+    # With 17 rows, the last step of an epoch has one row, so a rank has none.
+    rows = MIXED + KINDS["classifications"]
+    job = make_job(tmp_path, encoder(family), SHORT | {"model.dropout": 0.0, "train.max_steps": 12}, train=rows)
+    alone = make_run(job)
+    fit(alone)
+    batches = [[rows[index]["output"] for index in alone.plan.rows_of(step)] for step in range(1, 13)]
+    assert any(len(batch) == 1 for batch in batches)
+    assert any(not any("entities" in output for output in batch) for batch in batches)
+
+    for name, max_tokens in [("together", "auto"), ("accumulated", 1)]:
+        run = make_run(job.replace({"name": name, "train.max_tokens": max_tokens}), workers=2)
+        first, second = on_ranks(final_weights, run)
+        assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
+        assert all((first[name] == second[name]).all() for name in first)
+
+
+def test_each_row_is_scored_once_with_fewer_rows_than_workers(tmp_path, encoder):
+    values = SHORT | {"model.dropout": 0.0, "train.max_steps": 2}
+    job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:2], test=MIXED)
+    alone, shared = make_run(job), make_run(job.replace({"name": "shared"}), workers=3)
+    expected, results = fit_and_finish(alone), on_ranks(fit_and_finish, shared)
+    for split, rows in [("validation", 2), ("test", len(MIXED))]:
+        assert results[0][split]["rows"] == rows
+        assert results[0][split]["loss"] == pytest.approx(expected[split]["loss"], rel=1e-4)
+        assert results[0][split]["per_label"] == expected[split]["per_label"]
+    assert [each["input"] for each in read_jsonl(shared.folder.predictions)] == [each["input"] for each in MIXED]
+
+
+def test_the_rates_warm_up_decay_and_reach_their_own_groups(tmp_path, encoder):
+    values = SHORT | {
+        "train.max_steps": 6,
+        "train.warmup": 2,
+        "train.encoder_lr": 0.0,
+        "train.head_lr": 0.004,
+    }
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED))
+    trained = fit(run).strategy.model.state_dict()
+    assert curve(run.folder, "head_lr") == pytest.approx([0.002, 0.004, 0.004, 0.003, 0.002, 0.001])
+    torch.manual_seed(run.job.train.seed)
+    for name, initial in run.task.build_model(run.labels).state_dict().items():
+        assert torch.equal(initial, trained[name]) == name.startswith("encoder."), name
+
+
+def test_groups_follow_the_module_and_not_the_name(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), train=MIXED))
+    model = run.task.build_model(run.labels)
+    model.label_encoder = torch.nn.Linear(2, 2)
+    groups = create_optimizer(model, run.job.train).param_groups
+    assert {group["part"] for group in groups if model.label_encoder.weight in set(group["params"])} == {"head"}
+
+
+def test_a_resumed_run_ends_exactly_as_an_undisturbed_one(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), SHORT | {"train.save_every": 3}, train=MIXED, validation=MIXED[:3])
+    whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
+    expected = fit(whole).strategy.model.state_dict()
+    with pytest.raises(Killed):
+        fit(broken, report=kill_at(8))
+    seen = []
+    resumed = fit(broken, report=seen.append).strategy.model.state_dict()
+    assert seen[0]["step"] == 7
+    assert curve(broken.folder) == curve(whole.folder)
+    assert all(torch.equal(resumed[name], expected[name]) for name in expected)
+
+
+def test_the_best_checkpoint_is_the_one_exported(tmp_path, encoder):
+    # So high a rate that the loss rises again.
+    values = SHORT | {"train.metric": "loss", "train.eval_every": 1, "train.warmup": 9, "train.head_lr": 1.0}
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED, test=MIXED))
+    result = fit_and_finish(run)
+    losses = {
+        line["step"]: line["validation"]["loss"] for line in read_jsonl(run.folder.metrics) if "validation" in line
+    }
+    assert result["model_step"] == min(losses, key=losses.get) < 9
+    assert result["test"]["loss"] == pytest.approx(min(losses.values()), rel=1e-5)
+    assert len(list(run.folder.checkpoints.iterdir())) == 2
+
+
+def test_without_validation_the_last_step_is_exported(tmp_path, checkpoint):
+    run = make_run(make_job(tmp_path, checkpoint(counting_layer="count_lstm_v2"), SHORT, train=MIXED))
+    trained = fit(run).strategy.model.state_dict()
+    result = fit_and_finish(run)
+    assert (result["model_step"], result["validation"], result["test"]) == (9, None, None)
+    exported = load_file(run.folder.model / "model.safetensors")
+    assert all(torch.equal(exported[name], trained[name]) for name in trained)
+
+
+def test_the_model_learns_and_predicts_the_same_in_gliner2(tmp_path, encoder):
+    rows = example_rows("train", 64)
+    values = {"train.batch_size": 16, "train.max_steps": 250, "train.encoder_lr": 5e-3, "train.head_lr": 5e-3}
+    values |= {"train.save_every": 250, "extraction.augment.enabled": False, "model.dropout": 0.0}
+    run = make_run(make_job(tmp_path, encoder(), values, train=rows, test=rows))
+    scores = fit_and_finish(run)["test"]
+    assert min(scores["entity_f1"], scores["accuracy"]) > 0.8
+
+    schema = Schema.from_dict(read_json(run.folder.model / "schema.json"))
+    texts = [each["input"] for each in rows]
+    model = GLiNER2.from_pretrained(str(run.folder.model))
+    expected = model.batch_extract(texts, schema, include_confidence=True, include_spans=True)
+    assert [each["prediction"] for each in read_jsonl(run.folder.predictions)] == approximately(expected)
+
+    without_raytrain = "import sys; sys.modules['raytrain'] = None; import gliner2; "
+    load = without_raytrain + "gliner2.GLiNER2.from_pretrained(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", load, run.folder.model], check=True)
+
+
+def test_divergence_stops_the_run_and_names_the_step_and_its_rows(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.head_lr": 1e30, "train.log_every": 3}, train=MIXED))
+    with pytest.raises(TrainingError, match=r"diverged at step 2: .*train.jsonl:\d+"):
+        fit(run)
+    assert not run.folder.checkpoints.exists()
+
+
+def test_a_misspelt_metric_is_refused(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), {"train.metric": "entities_f1"}, train=MIXED))
+    with pytest.raises(UserError, match="did you mean 'entity_f1'"):
+        run.selection_metric()

@@ -1,0 +1,139 @@
+import codecs
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raytrain import UserError
+from raytrain.data import _prepare
+from raytrain.data._jsonl import read_lines, split_file
+from raytrain.data._store import SplitReader
+from tests.ranks import make_run
+from tests.samples import MIXED, make_job, mood, read_jsonl, row, size, span, write_jsonl
+
+GOOD = row("Mira is here.", entities={"person": ["Mira"]})
+
+
+def job_of_lines(folder, model, lines, values=None):
+    job = make_job(folder, model, values, train=[])
+    encoded = [line if isinstance(line, bytes) else json.dumps(line).encode() for line in lines]
+    (folder / "train.jsonl").write_bytes(b"\n".join(encoded))
+    return job
+
+
+def stored(run):
+    reader, ids = SplitReader(run.corpus, "train"), np.arange(run.corpus.splits["train"].rows)
+    return list(map(json.loads, reader.records(ids))), [place.rpartition("/")[2] for place in reader.places(ids)]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.text("ab\u2028\u0085é", max_size=9), min_size=1),
+    st.integers(1, 30),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_split_into_ranges_yields_each_line_once(tmp_path_factory, lines, range_bytes, bom, crlf):
+    path = tmp_path_factory.getbasetemp() / "lines"
+    lines = [line.encode() for line in [*lines, "last"]]
+    path.write_bytes(codecs.BOM_UTF8 * bom + (b"\r\n" if crlf else b"\n").join(lines))
+    assert [line for part in split_file(path, range_bytes) for line in read_lines(part)] == lines
+
+
+def test_rows_keep_their_file_and_line_across_shards(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr(_prepare, "RANGE_BYTES", 300)
+    job = job_of_lines(tmp_path, encoder(), [line for record in MIXED for line in (record, b"")])
+    other = write_jsonl(tmp_path / "more [1]" / "B.JSONL", [GOOD])
+    run = make_run(job.replace({"data.train": [tmp_path / "tr*.jsonl", other, tmp_path / "more [1]"]}))
+    assert len(run.corpus.splits["train"].shards) > 5
+    lines = [f"train.jsonl:{2 * index + 1}" for index in range(len(MIXED))]
+    assert stored(run) == ([*MIXED, GOOD, GOOD], [*lines, "B.JSONL:1", "B.JSONL:1"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"input": "a", ', "broken JSON"),
+        (b'{"input": "\xff"}', "invalid UTF-8 at byte 12"),
+        (b'"text"', "must be a JSON object"),
+        ({"input": "a"}, "needs 'input' and 'output'"),
+        ({"text": " ", "schema": {"entities": {}}}, "'text' is empty"),
+        (row("a"), "has none of entities"),
+        (row("a", entites={}), "did you mean 'entities'"),
+        (row("a", entities=["a"]), "'entities' must be an object"),
+        (row("a", entities={"x": ["b"]}), "'b' of entity type 'x' is not in the text"),
+        (row("a", entities={"x": [["a"]]}), "must be a string"),
+        (row("a", entities={"[E]": []}), "cannot be"),
+        (row("a b", entities={"x": [span("a", 2)]}), "cover 'b', not 'a'"),
+        (row("a", entities={"x": [{"text": "a"}]}), "needs 'text' and whole numbers"),
+        (row("a", classifications=[mood("sad")]), "'sad' to classification 'mood' is not among its labels"),
+        (row("a", classifications=[mood([])]), "no true label"),
+        (row("a", classifications=[mood("calm"), mood("calm")]), "given twice"),
+        (row("a", json_structures=[{"cup": {"size": size("vast")}}]), "not among its labels"),
+        (row("a", relations=[{"r": {"head": "a", "tail": ""}}]), "empty role"),
+        (row("a", relations=[{"r": {"head": "a", "tail": "a"}}, {"r": {"head": "a"}}]), "has the roles"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(tmp_path, encoder, line, cause):
+    with pytest.raises(UserError, match=f"1 bad row:\n.*train.jsonl:3: .*{cause}"):
+        make_run(job_of_lines(tmp_path, encoder(), [GOOD, b"", line, GOOD]))
+
+
+def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
+    job = job_of_lines(tmp_path, encoder(), [GOOD, *[b"{"] * 8])
+    with pytest.raises(UserError, match=r"(?s)8 bad rows.*train.jsonl:6: .*and 3 more"):
+        make_run(job)
+    corpus = make_run(job.replace({"data.on_error": "skip"})).corpus
+    assert corpus.counts()["train"] == {"rows": 1, "rejected": 8, "truncated": 0, "lost_labels": {}}
+    rejected = read_jsonl(corpus.folder / "rejected.jsonl")
+    assert [(bad["at"][-13:], bad["row"]) for bad in rejected] == [(f"train.jsonl:{n}", "{") for n in range(2, 10)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "values", "message"),
+    [
+        ([], {}, "the file is empty"),
+        ([b"", b""], {}, "data.train: no usable row"),
+        ([[GOOD]], {}, "a JSON array"),
+        (["{}".encode("utf-16")], {}, "UTF-16"),
+        ([GOOD], {"data.test": "no/such/*.jsonl"}, "data.test: no JSONL file matches"),
+        ([GOOD], {"model.max_length": 5}, "train.jsonl:1: the schema prompt leaves no room"),
+        ([GOOD], {"model.max_length": 600}, "more than the encoder's 512 positions"),
+        ([GOOD], {"model.name": "/no/such/model"}, "model.name: cannot load"),
+    ],
+)
+def test_unusable_input_is_refused(tmp_path, encoder, lines, values, message):
+    with pytest.raises(UserError, match=message):
+        make_run(job_of_lines(tmp_path, encoder(), lines, values))
+
+
+def test_labels_that_cannot_be_learnt_are_counted_and_placed(tmp_path, encoder):
+    rows = [
+        row("A well-known name.", entities={"x": ["known"]}),
+        row("a b c d e", entities={"x": ["a b c d"]}),
+        row("a " * 80 + "Oslo", entities={"x": ["Oslo", "a"]}),
+    ]
+    run = make_run(make_job(tmp_path, encoder(), {"model.max_length": 40, "extraction.max_width": 3}, train=rows))
+    assert run.corpus.counts()["train"]["truncated"] == 1
+    assert sum(run.corpus.counts()["train"]["lost_labels"].values()) == 3
+    assert [(loss["at"][-1], loss["reason"]) for loss in read_jsonl(run.corpus.folder / "losses.jsonl")] == [
+        ("1", "not on word boundaries"),
+        ("2", "wider than extraction.max_width"),
+        ("3", "text cut by model.max_length"),
+        ("3", "cut by model.max_length"),
+    ]
+    assert SplitReader(run.corpus, "train").lengths(np.array([2])) == [40]
+
+
+def test_the_cache_serves_until_a_file_or_the_tokenising_changes(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), train=MIXED)
+    first = make_run(job).corpus
+    written = (first.folder / "manifest.json").stat().st_mtime_ns
+    assert make_run(job.replace({"train.head_lr": 1.0})).corpus == first
+    assert (first.folder / "manifest.json").stat().st_mtime_ns == written
+    assert make_run(job.replace({"model.max_length": 200})).corpus.folder != first.folder
+    assert stored(make_run(job.replace({"data.limit": 3})))[0] == MIXED[:3]
+    write_jsonl(tmp_path / "train.jsonl", MIXED[::-1])
+    assert stored(make_run(job))[0] == MIXED[::-1]

@@ -1,0 +1,83 @@
+"""The step as a GPU sees it. The meta device takes the same branches as CUDA, and cannot be read from."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from raytrain.tasks._registry import create_task
+from raytrain.tasks.encoders._dropout import dropout
+from tests.models import FAMILIES
+from tests.samples import MIXED, make_job
+
+
+class CountedCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls[str(operator)] += 1
+        return operator(*args, **kwargs or {})
+
+
+def operator_calls(job, records, device):
+    task = create_task(job)
+    rows = list(map(task.parse, records))
+    labels = task.gather_labels(rows)
+    batch = task.collator(labels, training=True).collate(rows, [Random(0) for _ in rows]).to(torch.device(device))
+    model = task.build_model(labels).train().to(device)
+    with CountedCalls() as counted:
+        model(batch.inputs).backward()
+    return counted.calls
+
+
+@pytest.mark.parametrize(
+    ("family", "counting_layer"),
+    [
+        *((family, "count_lstm") for family in FAMILIES if family != "mpnet"),
+        ("bert", "count_lstm_moe"),
+        ("bert", "count_lstm_v2"),
+    ],
+)
+def test_operator_calls_do_not_grow_with_the_rows(tmp_path, checkpoint, family, counting_layer):
+    job = make_job(tmp_path, checkpoint(family, counting_layer=counting_layer))
+    few, many = (operator_calls(job, MIXED * copies, "meta") for copies in (1, 4))
+    assert few == many
+    assert "aten._local_scalar_dense.default" not in few
+
+
+def test_the_count_would_show_a_loop_over_rows(tmp_path, checkpoint):
+    job = make_job(tmp_path, checkpoint())
+    few, many = (operator_calls(job, MIXED * copies, "cpu").total() for copies in (1, 4))
+    assert many > 2 * few
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"])
+def test_no_linear_layer_sees_padding(tmp_path, checkpoint, family):
+    task = create_task(make_job(tmp_path, checkpoint(family)))
+    rows = list(map(task.parse, MIXED))
+    labels = task.gather_labels(rows)
+    batch = task.collator(labels, training=False).collate(rows)
+    model = task.build_model(labels)
+    seen = []
+    for module in model.encoder.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:-1].numel()))
+    model(batch.inputs)
+    assert max(seen) == batch.tokens
+    assert batch.padding == 0
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed(rate):
+    ones = torch.ones(999, 1001)
+    torch.manual_seed(1)
+    first, second = dropout(ones, rate), dropout(ones, rate)
+    torch.manual_seed(1)
+    assert torch.equal(dropout(ones, rate), first)
+    assert not torch.equal(first, second)
+    assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
+    assert first.mean().item() == pytest.approx(1, abs=0.005)
