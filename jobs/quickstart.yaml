@@ -1,4 +1,4 @@
-# Entities and an intent, from synthetic business messages (see example/generate.py).
+# Five entity types, from synthetic business messages (see example/generate.py).
 # Paths are relative to the folder that the command runs in: here, the repository's root.
 name: quickstart
 model:

@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 
 from raytrain import Job, UserError
@@ -72,3 +74,8 @@ def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     data = Job.load(path).data
     assert len(find_files(data.train + data.validation + data.test, "data")) == 3
+
+
+def test_the_job_reference_is_current():
+    reference = runpy.run_path(ROOT / "docs" / "job_reference.py")
+    assert reference["PAGE"].read_text(encoding="utf-8") == reference["render"](), "run `make docs`"

@@ -12,7 +12,7 @@ from raytrain import TrainingError, UserError
 from raytrain._files import read_json
 from raytrain.training._optimizer import create_optimizer
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
-from tests.samples import KINDS, MIXED, approximately, example_rows, make_job, read_jsonl
+from tests.samples import KINDS, MIXED, approximately, example_rows, make_job, mood, read_jsonl
 
 SHORT = {"train.batch_size": 4, "train.max_steps": 9, "train.log_every": 1, "train.encoder_lr": 1e-3}
 
@@ -111,6 +111,8 @@ def test_without_validation_the_last_step_is_exported(tmp_path, checkpoint):
 
 def test_the_model_learns_and_predicts_the_same_in_gliner2(tmp_path, encoder):
     rows = example_rows("train", 64)
+    for each in rows:
+        each["output"]["classifications"] = [mood("calm" if "?" in each["input"] else "angry")]
     values = {"train.batch_size": 16, "train.max_steps": 250, "train.encoder_lr": 5e-3, "train.head_lr": 5e-3}
     values |= {"train.save_every": 250, "extraction.augment.enabled": False, "model.dropout": 0.0}
     run = make_run(make_job(tmp_path, encoder(), values, train=rows, test=rows))

@@ -31,35 +31,29 @@ MONTHS = "January February March April May June July August September October No
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 OPENINGS = ["", "", "", "Hello, ", "Hi team, ", "Good morning, ", "Quick note: ", "One more thing: "]
 ENDINGS = ["", "", "", " Thanks!", " Please confirm.", " Let me know.", " Sorry for the short notice."]
-MESSAGES = {
-    "order": [
-        "{person} at {company} wants a new {product} by {date}.",
-        "please send one {product} to our {city} office.",
-        "can {company} get a quote for the {product}?",
-        "we would like to buy the {product} that {person} recommended.",
-        "add another {product} to the {company} order and ship it to {city} on {date}.",
-        "is the {product} in stock? {person} needs two in {city}.",
-        "we want to place the same order as last time.",
-    ],
-    "complaint": [
-        "the {product} delivered on {date} arrived broken.",
-        "{person} from {company} says the {product} stopped working.",
-        "our {city} branch has been waiting since {date} and nobody answers.",
-        "{company} was charged twice for one {product}, and {person} wants a refund.",
-        "you shipped the wrong {product} to {person} in {city}.",
-        "I am unhappy with how {person} handled the {company} account.",
-        "the parcel was damaged again, which is not acceptable.",
-    ],
-    "meeting": [
-        "could {person} meet us in {city} on {date}?",
-        "let us move the call with {company} to {date}.",
-        "{person} is flying to {city} to visit {company}, so book a room.",
-        "set up a demo of the {product} with {person} for {date}.",
-        "the workshop at {company} in {city} starts on {date}; will you join?",
-        "invite {person} to the review with the {company} board.",
-        "are you free for a short call sometime soon?",
-    ],
-}
+MESSAGES = [
+    "{person} at {company} wants a new {product} by {date}.",
+    "please send one {product} to our {city} office.",
+    "can {company} get a quote for the {product}?",
+    "we would like to buy the {product} that {person} recommended.",
+    "add another {product} to the {company} order and ship it to {city} on {date}.",
+    "is the {product} in stock? {person} needs two in {city}.",
+    "we want to place the same order as last time.",
+    "the {product} delivered on {date} arrived broken.",
+    "{person} from {company} says the {product} stopped working.",
+    "our {city} branch has been waiting since {date} and nobody answers.",
+    "{company} was charged twice for one {product}, and {person} wants a refund.",
+    "you shipped the wrong {product} to {person} in {city}.",
+    "I am unhappy with how {person} handled the {company} account.",
+    "the parcel was damaged again, which is not acceptable.",
+    "could {person} meet us in {city} on {date}?",
+    "let us move the call with {company} to {date}.",
+    "{person} is flying to {city} to visit {company}, so book a room.",
+    "set up a demo of the {product} with {person} for {date}.",
+    "the workshop at {company} in {city} starts on {date}; will you join?",
+    "invite {person} to the review with the {company} board.",
+    "are you free for a short call sometime soon?",
+]
 
 
 def pool(kind: str, split: str) -> list[str]:
@@ -79,16 +73,10 @@ def message(random: Random, split: str) -> dict[str, object]:
         "product": draw("product"),
         "date": random.choice([f"{day} {month}", f"{month} {day}", random.choice(DAYS)]),
     }
-    intent = random.choice(list(MESSAGES))
-    template = random.choice(MESSAGES[intent])
+    template = random.choice(MESSAGES)
     text = random.choice(OPENINGS) + template.format(**values) + random.choice(ENDINGS)
-    return {
-        "input": text[0].upper() + text[1:],
-        "output": {
-            "entities": {kind: [value] if f"{{{kind}}}" in template else [] for kind, value in values.items()},
-            "classifications": [{"task": "intent", "labels": list(MESSAGES), "true_label": intent}],
-        },
-    }
+    entities = {kind: [value] if f"{{{kind}}}" in template else [] for kind, value in values.items()}
+    return {"input": text[0].upper() + text[1:], "output": {"entities": entities}}
 
 
 def main() -> None:

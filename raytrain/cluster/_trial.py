@@ -1,5 +1,6 @@
 """One trial of a sweep, in an actor that goes on to the next."""
 
+import math
 from typing import Any
 
 import ray.tune
@@ -10,6 +11,8 @@ from raytrain.training._loop import Trainer
 from raytrain.training._run import Run
 from raytrain.training._search import first_rung, rung_steps, trial_run
 from raytrain.training._world import World, use_cores
+
+_TIE_BREAK = 1e-7
 
 
 def lone_world(run: Run, threads: int) -> World:
@@ -44,7 +47,8 @@ class TrialActor(ray.tune.Trainable):
             "share": self._rungs[progress.step] if at_rung else 1.0,
             "steps": progress.step,
             "score": metrics[self._run.selection_metric()],
-            "merit": self._run.merit(metrics),
+            # The loss breaks ties: at the first rung, fresh heads often all score 0, and none would stop.
+            "merit": self._run.merit(metrics) - _TIE_BREAK * math.log1p(metrics["loss"]),
             "done": not at_rung,
         }
 
