@@ -1,9 +1,7 @@
 """What `train` and `tune` do alike, before and after their own work."""
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from raytrain._files import read_json, write_json
@@ -43,16 +41,3 @@ def launch(command: str, job: Job, work: Work, check: Callable[[Run], object] = 
             run = Run(task, corpus, folder, placement.workers, placement.on_gpu)
             write_json(folder.result, work(run, placement, terminal))
     return dict(read_json(folder.result))
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """On Ctrl-C, `fit` stops its workers and exits with status 0, and it never restores the handler."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as exit:
-        raise (exit if exit.code else KeyboardInterrupt()) from None
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)

@@ -1,6 +1,7 @@
 """Connecting to Ray: the caller's connection, the cluster in `RAY_ADDRESS`, or an embedded one."""
 
 import logging
+import math
 import os
 import secrets
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.utils import get_num_cpus
 
 EMBEDDED_LABEL = "raytrain/embedded"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -28,6 +30,8 @@ _EMBEDDED_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_COLOR_PREFIX": "0",
 }
+# Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
+_TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
 @contextmanager
@@ -59,6 +63,7 @@ def _embedded() -> Iterator[None]:
         with _environment({"HOME": str(home)}):
             ray.init(
                 "local",
+                num_cpus=_usable_cores(),
                 include_dashboard=False,
                 labels={EMBEDDED_LABEL: "true"},
                 logging_level=logging.INFO,
@@ -67,8 +72,10 @@ def _embedded() -> Iterator[None]:
         yield
 
 
-# Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
-_TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+def _usable_cores() -> int:
+    """Ray knows of a container's limit, but not of `taskset` or a Slurm allocation."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    return max(int(min(get_num_cpus(), allowed)), 1)
 
 
 def _shut_down(others: set[psutil.Process]) -> None:

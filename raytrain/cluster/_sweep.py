@@ -1,5 +1,9 @@
 """A sweep on Ray Tune: Optuna proposes, ASHA stops the weak, and the winner is exported and tested."""
 
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +14,7 @@ from ray.tune.search.optuna import OptunaSearch
 
 from raytrain._errors import TrainingError
 from raytrain._files import remove, write_text
-from raytrain.cluster._launch import interruptible, launch
+from raytrain.cluster._launch import launch
 from raytrain.cluster._resources import Placement, live_nodes, place_trials
 from raytrain.cluster._trial import TrialActor, lone_world
 from raytrain.job import Dimension, Job
@@ -42,7 +46,7 @@ def _sweep(run: Run, _: Placement, terminal: Terminal) -> dict[str, Any]:
     recorder = _Recorder(run, terminal)
     scratch = run.folder.path / ".ray"
     trainable = ray.tune.with_parameters(TrialActor, sweep=run, threads=placement.threads)
-    with interruptible():
+    with _own_interrupt_handler_restored():
         ray.tune.Tuner(
             ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([placement.resources])),
             tune_config=ray.tune.TuneConfig(
@@ -72,6 +76,16 @@ def _sweep(run: Run, _: Placement, terminal: Terminal) -> dict[str, Any]:
     options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0), "resources": resources}
     result = ray.get(ray.remote(_finish).options(**options).remote(run, best.number, placement.threads))
     return {**result, "best": best.model_dump(), "trials": [trial.model_dump() for trial in trials]}
+
+
+@contextmanager
+def _own_interrupt_handler_restored() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
 
 
 def _finish(run: Run, number: int, threads: int) -> dict[str, Any]:

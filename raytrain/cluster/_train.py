@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import ray.train
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchConfig, get_device
 
 from raytrain._errors import TrainingError, UserError
 from raytrain._files import remove
 from raytrain.cluster._data import feed_from_pool
-from raytrain.cluster._launch import interruptible, launch
-from raytrain.cluster._local_trainer import LocalConfig, LocalTrainer
+from raytrain.cluster._launch import launch
 from raytrain.cluster._mailbox import relayed_to
 from raytrain.cluster._resources import Placement
+from raytrain.cluster._torch_trainer import InterruptibleTrainer, LocalConfig, LocalTrainer
 from raytrain.job import Job
 from raytrain.reporting._terminal import Terminal
 from raytrain.training._checkpoint import Checkpoints
@@ -49,8 +49,8 @@ def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
 
     # Ray's own state is of no use afterwards: a run resumes from its checkpoints.
     scratch = run.folder.path / ".ray"
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as private, interruptible():
-        trainer_class: Any = LocalTrainer if placement.embedded else TorchTrainer
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as private:
+        trainer_class: Any = LocalTrainer if placement.embedded else InterruptibleTrainer
         trainer = trainer_class(
             train_on_worker,
             torch_config=LocalConfig(meeting_folder=Path(private)) if placement.embedded else TorchConfig(),

@@ -1,4 +1,4 @@
-"""`TorchTrainer` for an embedded Ray. Ray's controller imports this file, so it stays light."""
+"""`TorchTrainer`, adjusted for Ctrl-C and for an embedded Ray. Ray's controller imports it, so it stays light."""
 
 import os
 import uuid
@@ -15,9 +15,29 @@ from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 # The first needs the dashboard, and says so in the log every second. The second serves `datasets=`.
 _IDLE_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+_SECONDS_TO_ABORT = 20
 
 
-class LocalTrainer(TorchTrainer):
+class InterruptibleTrainer(TorchTrainer):
+    """Ctrl-C stops the workers and raises `KeyboardInterrupt`. Ray's own handler ends the whole process."""
+
+    _controller: Any = None
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        self._controller = controller
+
+    def fit(self) -> Any:
+        try:
+            return super().fit()
+        except KeyboardInterrupt:
+            if self._controller:
+                ray.wait([self._controller.abort.remote()], timeout=_SECONDS_TO_ABORT)
+            raise
+        finally:
+            self._controller = None
+
+
+class LocalTrainer(InterruptibleTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         callbacks = super()._create_default_callbacks()
         return [callback for callback in callbacks if type(callback).__name__ not in _IDLE_CALLBACKS]
