@@ -55,3 +55,13 @@ def read_json(path: Path) -> Any:
 
 def json_line(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def append_line(path: Path, value: Any) -> None:
+    with path.open("ab") as file:
+        file.write(json_line(value))
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """What `append_line` wrote, but for a last line that a kill cut short."""
+    return list(map(orjson.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []

@@ -18,7 +18,8 @@ FORMAT = 1
 # These change how fast or how loudly a run goes, but not what it learns. Data is compared by content.
 _FREE_KEYS = (
     *("name", "storage", "scaling.", "data.train", "data.validation", "data.test"),
-    *("train.max_tokens", "train.log_every", "train.save_every"),
+    *("train.max_tokens", "train.gradient_checkpointing", "train.compile"),
+    *("train.log_every", "train.save_every", "train.keep_last", "train.detect_anomaly", "train.profile"),
 )
 
 
@@ -51,6 +52,18 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def profile(self) -> Path:
+        return self.path / "profile"
+
+    @property
+    def restarts(self) -> Path:
+        return self.path / "restarts.jsonl"
 
     @property
     def predictions(self) -> Path:

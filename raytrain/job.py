@@ -20,7 +20,7 @@ from pydantic import (
 from raytrain import _keys, _yaml
 from raytrain._errors import UserError, did_you_mean
 
-__all__ = ["Augment", "Data", "Dimension", "Extraction", "Job", "Model", "Scaling", "Train", "Tune"]
+__all__ = ["Augment", "Data", "Dimension", "Extraction", "Job", "Lora", "Model", "Scaling", "Train", "Tune"]
 
 
 def _as_text(value: Any) -> Any:
@@ -32,10 +32,11 @@ def _as_list(value: Any) -> Any:
 
 
 _Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-_Sources = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_list)]
+_Names = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_list)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _NonNegative = Annotated[float, Field(ge=0)]
+_Factor = Annotated[float, Field(gt=0, le=1)]
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -60,11 +61,11 @@ class Model(_Section):
 
 
 class Data(_Section):
-    train: _Sources
+    train: _Names
     """A JSONL file, a glob or a folder, or a list of them."""
-    validation: _Sources | None = None
-    """Selects the best checkpoint. Without it, the last step is exported."""
-    test: _Sources | None = None
+    validation: _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | None = None
+    """Selects the best checkpoint; without it, the last step is exported. Of several named sets, the first selects."""
+    test: _Names | None = None
     """Scored once, with the exported model."""
     limit: PositiveInt | None = None
     """Train on the first this many rows."""
@@ -135,6 +136,25 @@ class Extraction(_Section):
     augment: Augment = Augment()
 
 
+class Lora(_Section):
+    rank: PositiveInt | None = None
+    """Turns LoRA on: the encoder is frozen, and adapters of this rank learn at `encoder_lr`."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is multiplied by `alpha / rank`. By default, twice the rank."""
+    dropout: _Share = 0.0
+    """On the input of each adapter."""
+    targets: _Names | None = None
+    """The linear layers to adapt, by the end of their names, as in `[query, value]`. By default, all."""
+    export: Literal["merged", "adapter"] = "merged"
+    """`model/` always holds merged weights. `adapter` also writes a peft adapter to `adapter/`."""
+
+    @model_validator(mode="after")
+    def _check_is_on(self) -> Self:
+        if not self.rank and self.model_dump(exclude_defaults=True):
+            raise ValueError("set train.lora.rank to turn LoRA on")
+        return self
+
+
 class Train(_Section):
     epochs: PositiveInt = 3
     """Passes over the training rows."""
@@ -144,26 +164,80 @@ class Train(_Section):
     """Rows per optimizer step, over all workers."""
     max_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 4,096 on CPU, 8,192 on GPU."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
+
     encoder_lr: _NonNegative = 1e-5
     """The encoder's peak learning rate."""
     head_lr: _NonNegative = 5e-4
     """The peak learning rate of everything outside the encoder."""
+    layer_decay: _Factor = 1.0
+    """The top layer learns at `encoder_lr`, and each one below at this times the rate of the one above."""
     warmup: _Share | PositiveInt = 0.1
     """Linear warm-up: a share of the steps if below 1, else a number of steps."""
+    schedule: Literal["linear", "cosine", "constant", "step", "inverse_sqrt"] = "linear"
+    """How the rates fall after the warm-up."""
+    gamma: _Factor = 0.1
+    """What the `step` schedule multiplies the rates by."""
+    gamma_every: PositiveInt | Literal["epoch"] = "epoch"
+    """Steps between the falls of the `step` schedule."""
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    """`adam` adds the weight decay to the gradient; `adamw` applies it to the weights."""
+    betas: Annotated[list[_Share], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """How slowly the optimizer's two moments forget."""
+    epsilon: PositiveFloat = 1e-8
+    """Added to the optimizer's denominator."""
     weight_decay: _NonNegative = 0.01
-    """AdamW's weight decay."""
+    """The optimizer's weight decay."""
+    decay_biases_and_norms: bool = False
+    """Whether weight decay applies to biases and norms too."""
     clip_norm: PositiveFloat | None = 1.0
     """The largest gradient norm; `null` does not clip."""
+    freeze: _Names | None = None
+    """`encoder`, `all_but_classifier`, or patterns of parameter names, as in `[encoder.embeddings, '*.bias']`."""
+    lora: Lora = Lora()
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto`: bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."""
+    half_weights: bool = False
+    """Run on half-precision weights and update fp32 master weights, in place of autocast."""
+    loss_scale: Annotated[float, Field(ge=1)] = 1024.0
+    """Where fp16's dynamic loss scale starts."""
+    tf32: bool = False
+    """Let a GPU do fp32 matrix products in TF32."""
+    gradient_checkpointing: bool = False
+    """Compute each encoder layer again in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the encoder's layers through `torch.compile`."""
+
     metric: str = "auto"
     """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
     eval_every: PositiveInt | Literal["epoch"] = "epoch"
     """Steps between evaluations. The last step is always evaluated."""
+    eval_at_start: bool = True
+    """Evaluate at step 0, as the baseline."""
+    eval_rows: PositiveInt | None = None
+    """During training, score at most this many rows of each validation set. The export is scored on all."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row without a new best."""
     save_every: PositiveInt | Literal["epoch"] = "epoch"
     """Steps between checkpoints. The last step and each new best are always saved."""
+    keep_last: PositiveInt = 1
+    """How many of the latest checkpoints are kept, beside the best."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
+    detect_anomaly: bool = False
+    """Run in torch's anomaly mode, which is slow, and names the operation that made a NaN."""
+    profile: bool = False
+    """Write each worker's torch profiler trace of three early steps to `profile/`."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.half_weights and self.precision == "fp32":
+            raise ValueError("half_weights needs a precision of bf16, fp16 or auto")
+        if self.lora.rank and {"encoder", "all_but_classifier"} & set(self.freeze or ()):
+            raise ValueError("that freeze would take in the adapters; LoRA freezes the rest of the encoder by itself")
+        return self
 
 
 class Scaling(_Section):
@@ -175,10 +249,27 @@ class Scaling(_Section):
     """Ray resources for each worker, such as `{CPU: 8}`."""
     workers: PositiveInt | Literal["auto"] = "auto"
     """`auto`: one per GPU, or one per 16 cores of each node, and no more than `train.batch_size`."""
-    strategy: Literal["ddp"] = "ddp"
-    """How the workers share the model."""
+    strategy: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] = "ddp"
+    """How the workers share the model. The `zero` strategies need DeepSpeed."""
+    offload_optimizer: bool = False
+    """Under a `zero` strategy, keep the optimizer's state in main memory, and update there."""
+    offload_parameters: bool = False
+    """Under `zero3`, keep the parameters in main memory."""
+    deepspeed: _Text | dict[str, Any] | None = None
+    """A DeepSpeed JSON file, or its entries, to merge into the configuration of a `zero` strategy."""
     collators: PositiveInt | Literal["auto"] = "auto"
     """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds that a worker waits for another before the run fails."""
+
+    @model_validator(mode="after")
+    def _check_strategy(self) -> Self:
+        if self.offload_parameters and self.strategy != "zero3":
+            raise ValueError("offload_parameters needs the strategy zero3")
+        for key in ("offload_optimizer", "deepspeed"):
+            if getattr(self, key) and not self.strategy.startswith("zero"):
+                raise ValueError(f"{key} needs the strategy zero1, zero2 or zero3")
+        return self
 
 
 class Dimension(_Section):
@@ -244,6 +335,12 @@ class Job(_Section):
         for key in self.tune.space:
             if key not in valid:
                 raise ValueError(f"tune.space: unknown key '{key}'; {did_you_mean(key, valid)}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_patience(self) -> Self:
+        if self.train.patience and not self.data.validation:
+            raise ValueError("train.patience: early stopping needs data.validation")
         return self
 
     @classmethod

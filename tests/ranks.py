@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import closing
 from datetime import timedelta
 
 import torch
@@ -48,26 +49,66 @@ def kill_at(step):
     return report
 
 
+def fit_until(step, run, world):
+    """Stop on every rank after `step`, as if killed."""
+    trainer = Trainer(run, world, lambda line: None)
+    with closing(trainer.fit_in_stages(feed_in_process(run, world.rank), probes=[step])) as stages:
+        next(stages)
+
+
 def fit_and_finish(run, world=None):
     fit(run, world)
     return finish(run, world or World(CPU))
 
 
+class Ranks:
+    """Processes that keep their group from call to call, since DeepSpeed cannot be started twice in one."""
+
+    def __init__(self, size, device=CPU):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pools = [
+            ProcessPoolExecutor(1, _PROCESSES, _join, (World(device, rank, size), self._folder.name))
+            for rank in range(size)
+        ]
+
+    def start(self, function, run):
+        return [pool.submit(_call, function, run) for pool in self._pools]
+
+    def __call__(self, function, run):
+        """What `function(run, world)` returns on each rank."""
+        started = self.start(function, run)
+        wait(started)
+        return [rank.result() for rank in started]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pool in self._pools:
+            for process in pool._processes.values():
+                process.kill()
+            pool.shutdown()
+        self._folder.cleanup()
+
+
 def on_ranks(function, run):
-    """What `function(run, world)` returns on each of the run's ranks."""
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(run.workers, _PROCESSES) as pool:
-        ranks = [pool.submit(_as_rank, function, run, rank, folder) for rank in range(run.workers)]
-        return [rank.result() for rank in ranks]
+    with Ranks(run.workers) as ranks:
+        return ranks(function, run)
 
 
-def _as_rank(function, run, rank, folder):
-    torch.set_num_threads(1)
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "LOCAL_RANK": str(rank)}
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=90), run.workers, rank)
-    try:
-        return function(run, World(CPU, rank, run.workers))
-    finally:
-        torch.distributed.destroy_process_group()
+def _join(world, folder):
+    global _world
+    _world = world
+    world.settle(threads=1)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    backend = "nccl" if world.device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(
+        backend, f"file://{folder}/store", timedelta(seconds=60), world.size, world.rank
+    )
+
+
+def _call(function, run):
+    return function(run, _world)
 
 
 def curve(folder, *names):

@@ -110,6 +110,7 @@ KINDS = {
     ],
 }
 MIXED = [sample for samples in KINDS.values() for sample in samples]
+SHORT = {"train.batch_size": 4, "train.max_steps": 9, "train.log_every": 1, "train.encoder_lr": 1e-3}
 
 
 def example_rows(split, count=None):

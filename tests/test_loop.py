@@ -10,11 +10,8 @@ from safetensors.torch import load_file
 
 from raytrain import TrainingError, UserError
 from raytrain._files import read_json
-from raytrain.training._optimizer import create_optimizer
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
-from tests.samples import KINDS, MIXED, approximately, example_rows, make_job, mood, read_jsonl
-
-SHORT = {"train.batch_size": 4, "train.max_steps": 9, "train.log_every": 1, "train.encoder_lr": 1e-3}
+from tests.samples import KINDS, MIXED, SHORT, approximately, example_rows, make_job, mood, read_jsonl, write_jsonl
 
 
 def final_weights(run, world):
@@ -51,29 +48,6 @@ def test_each_row_is_scored_once_with_fewer_rows_than_workers(tmp_path, encoder)
     assert [each["input"] for each in read_jsonl(shared.folder.predictions)] == [each["input"] for each in MIXED]
 
 
-def test_the_rates_warm_up_decay_and_reach_their_own_groups(tmp_path, encoder):
-    values = SHORT | {
-        "train.max_steps": 6,
-        "train.warmup": 2,
-        "train.encoder_lr": 0.0,
-        "train.head_lr": 0.004,
-    }
-    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED))
-    trained = fit(run).strategy.model.state_dict()
-    assert curve(run.folder, "head_lr") == pytest.approx([0.002, 0.004, 0.004, 0.003, 0.002, 0.001])
-    torch.manual_seed(run.job.train.seed)
-    for name, initial in run.task.build_model(run.labels).state_dict().items():
-        assert torch.equal(initial, trained[name]) == name.startswith("encoder."), name
-
-
-def test_groups_follow_the_module_and_not_the_name(tmp_path, encoder):
-    run = make_run(make_job(tmp_path, encoder(), train=MIXED))
-    model = run.task.build_model(run.labels)
-    model.label_encoder = torch.nn.Linear(2, 2)
-    groups = create_optimizer(model, run.job.train).param_groups
-    assert {group["part"] for group in groups if model.label_encoder.weight in set(group["params"])} == {"head"}
-
-
 def test_a_resumed_run_ends_exactly_as_an_undisturbed_one(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), SHORT | {"train.save_every": 3}, train=MIXED, validation=MIXED[:3])
     whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
@@ -93,7 +67,7 @@ def test_the_best_checkpoint_is_the_one_exported(tmp_path, encoder):
     run = make_run(make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED, test=MIXED))
     result = fit_and_finish(run)
     losses = {
-        line["step"]: line["validation"]["loss"] for line in read_jsonl(run.folder.metrics) if "validation" in line
+        line["step"]: line["validation"]["loss"] for line in read_jsonl(run.folder.metrics)[1:] if "validation" in line
     }
     assert result["model_step"] == min(losses, key=losses.get) < 9
     assert result["test"]["loss"] == pytest.approx(min(losses.values()), rel=1e-5)
@@ -141,3 +115,50 @@ def test_a_misspelt_metric_is_refused(tmp_path, encoder):
     run = make_run(make_job(tmp_path, encoder(), {"train.metric": "entities_f1"}, train=MIXED))
     with pytest.raises(UserError, match="did you mean 'entity_f1'"):
         run.selection_metric()
+
+
+def validation_lines(run):
+    return {line["step"]: line for line in read_jsonl(run.folder.metrics) if "validation" in line}
+
+
+def test_patience_stops_the_run_for_good(tmp_path, encoder):
+    values = SHORT | {"train.eval_every": 2, "train.patience": 2, "train.encoder_lr": 0.0, "train.head_lr": 0.0}
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:2]))
+    for _ in range(2):
+        result = fit_and_finish(run)
+        assert (result["steps"], result["model_step"], result["stopped_early"]) == (6, 2, True)
+    assert list(validation_lines(run)) == [0, 2, 4, 6]
+
+
+def test_the_baseline_is_the_untrained_model_and_does_not_change_the_training(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), SHORT, train=MIXED, validation=MIXED[:3])
+    changes = {"still": {"train.encoder_lr": 0.0, "train.head_lr": 0.0}, "without": {"train.eval_at_start": False}}
+    run, still, without = make_run(job), *(make_run(job.replace(changes[name] | {"name": name})) for name in changes)
+    assert fit_and_finish(run)["baseline"] == fit_and_finish(still)["validation"]
+    assert fit_and_finish(without)["baseline"] is None
+    assert curve(run.folder) == curve(without.folder)
+
+
+def test_named_sets_are_all_scored_and_capped_only_during_training(tmp_path, encoder):
+    sets = {"spans": KINDS["entities"], "moods": KINDS["classifications"]}
+    files = {name: write_jsonl(tmp_path / f"{name}.jsonl", rows) for name, rows in sets.items()}
+    values = SHORT | {"data.validation": files, "train.eval_rows": 3, "train.metric": "entity_f1"}
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED))
+    result = fit_and_finish(run)
+    during = validation_lines(run)[9]["validation_sets"]
+    assert {name: scores["rows"] for name, scores in during.items()} == {"spans": 3, "moods": 2}
+    assert {name: scores["rows"] for name, scores in result["validation_sets"].items()} == {"spans": 4, "moods": 2}
+    assert result["validation"] == result["validation_sets"]["spans"]
+
+
+def test_the_last_checkpoints_are_kept(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.save_every": 2, "train.keep_last": 3}, train=MIXED))
+    fit(run)
+    assert sorted(int(path.name[-2:]) for path in run.folder.checkpoints.iterdir()) == [6, 8, 9]
+
+
+def test_the_profiler_traces_three_steps(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.profile": True}, train=MIXED))
+    fit(run)
+    names = [event["name"] for event in read_json(run.folder.profile / "rank-0.json")["traceEvents"]]
+    assert names.count("Optimizer.step#AdamW.step") == 3

@@ -15,11 +15,13 @@ from raytrain.job import Job
 from raytrain.reporting._terminal import Terminal, output_sent_to
 from raytrain.tasks._registry import create_task
 from raytrain.training._run import Run
+from raytrain.training.strategies._deepspeed_config import with_deepspeed_checked
 
 Work = Callable[[Run, Placement, Terminal], dict[str, Any]]
 
 
 def launch(command: str, job: Job, work: Work, check: Callable[[Run], object] = Run.selection_metric) -> dict[str, Any]:
+    job = with_deepspeed_checked(job)
     folder, task = RunFolder.of(job), create_task(job)
     with folder.locked(), output_sent_to(folder.log) as terminal, ExitStack() as connection:
 

@@ -10,14 +10,15 @@ from raytrain.training._batches import feed_in_process
 from raytrain.training._loop import Trainer
 from raytrain.training._run import Run
 from raytrain.training._search import first_rung, rung_steps, trial_run
-from raytrain.training._world import World, use_cores
+from raytrain.training._world import World
 
 _TIE_BREAK = 1e-7
 
 
 def lone_world(run: Run, threads: int) -> World:
-    use_cores(threads)
-    return World(torch.device("cuda", 0) if run.on_gpu else torch.device("cpu"))
+    world = World(torch.device("cuda", 0) if run.on_gpu else torch.device("cpu"))
+    world.settle(threads)
+    return world
 
 
 class TrialActor(ray.tune.Trainable):
@@ -41,7 +42,7 @@ class TrialActor(ray.tune.Trainable):
         """Train up to the next rung."""
         progress = self._trainer.progress
         at_rung = next(self._stages, None)
-        metrics = at_rung or progress.best_validation
+        metrics = at_rung or (progress.best and progress.best["validation"])
         assert metrics is not None, "a sweep has validation data, and the last step is evaluated"
         return {
             "share": self._rungs[progress.step] if at_rung else 1.0,

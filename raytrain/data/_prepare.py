@@ -26,7 +26,7 @@ Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any
 
 def prepare(data: Data, task: RowFormat, cache: Path, parallel_map: Starmap = starmap) -> Corpus:
     """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
-    sources = {"train": data.train, "validation": data.validation, "test": data.test}
+    sources = {"train": data.train, **_validation_sources(data), "test": data.test}
     files = {split: find_files(names, f"data.{split}") for split, names in sources.items() if names}
     stamps = {split: [_stamp(file) for file in paths] for split, paths in files.items()}
     folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, data.limit, data.on_error, task.signature()])
@@ -41,6 +41,18 @@ def prepare(data: Data, task: RowFormat, cache: Path, parallel_map: Starmap = st
                 dumped = {name: split.model_dump() for name, split in splits.items()}
                 write_json(draft / MANIFEST, {"format": FORMAT, "splits": dumped})
     return Corpus(folder=folder, splits=read_json(folder / MANIFEST)["splits"])
+
+
+def named_validation_splits(data: Data) -> dict[str, str]:
+    """The split of each named validation set. The first, which selects, is the split `validation`."""
+    names = data.validation if isinstance(data.validation, dict) else ()
+    return {name: f"validation.{name}" if index else "validation" for index, name in enumerate(names)}
+
+
+def _validation_sources(data: Data) -> dict[str, list[str] | None]:
+    if not isinstance(data.validation, dict):
+        return {"validation": data.validation}
+    return {split: data.validation[name] for name, split in named_validation_splits(data).items()}
 
 
 def _stamp(file: Path) -> list[Any]:

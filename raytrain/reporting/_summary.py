@@ -25,13 +25,19 @@ def summarise(result: dict[str, Any]) -> Iterator[str]:
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
-    for split in ("validation", "test"):
-        if scores := result[split]:
+    if result["stopped_early"]:
+        yield f"Stopped early at step {result['steps']:,}: train.patience ran out."
+    if result["skipped_steps"]:
+        yield f"{result['skipped_steps']:,} of {result['steps']:,} steps overflowed in fp16, and were skipped."
+    sets = {f"Validation {name}": scores for name, scores in result.get("validation_sets", {}).items()}
+    splits = {"Before training": result["baseline"], **(sets or {"Validation": result["validation"]})}
+    for split, scores in (splits | {"Test": result["test"]}).items():
+        if scores:
             shown = [name for name in scores if name.endswith(("_f1", "accuracy")) and "macro" not in name]
             figures = "  ".join(
                 f"{name} {scores[name]:.4f}" for name in dict.fromkeys([result["metric"], *shown]) if name in scores
             )
-            yield f"{split.capitalize()} ({scores['rows']:,} rows): {figures}"
+            yield f"{split} ({scores['rows']:,} rows): {figures}"
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
 
 

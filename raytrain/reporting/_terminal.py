@@ -11,6 +11,23 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+_WAITING_SHARE = 0.1
+_WAITING_LINES = 3
+_FORMS = {
+    "loss": "loss {:.4g}",
+    "encoder_lr": "encoder_lr {:.2e}",
+    "head_lr": "head_lr {:.2e}",
+    "grad_norm": "norm {:.3g}",
+    "loss_scale": "scale {:g}",
+    "skipped_steps": "{} skipped",
+    "reader_wait_seconds": "wait {:.3f} s",
+    "step_seconds": "{:.3f} s/step",
+    "rows_per_step": "{:,.1f} rows/step",
+    "rows_per_second": "{:,.1f} rows/s",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "padding_share": "{:.0%} padding",
+}
+
 
 def plain_console(file: TextIO) -> Console:
     """Users' text is never taken for markup, and a `file:line` is never wrapped."""
@@ -46,23 +63,45 @@ class Terminal:
         )
         task = bar.add_task("starting the workers", total=steps, completed=done)
 
+        waiting_lines = 0
+
         def show(line: dict[str, Any]) -> None:
+            nonlocal waiting_lines
             head = f"step {line['step']:,}/{steps:,}"
             if "validation" in line:
-                self.say(f"{head}  validation {metric} {line['validation'][metric]:.4f}")
+                self.say(f"{head}  {_validation_figures(line, metric)}")
                 return
-            left = timedelta(seconds=round((steps - line["step"]) * line["step_seconds"]))
-            figures = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left} left"
+            left = f"{timedelta(seconds=round((steps - line['step']) * line['step_seconds']))} left"
+            in_full = f"{head}  {_training_figures(line)}  {left}"
             if live:
-                bar.update(task, completed=line["step"], description=figures, refresh=True)
-                print(f"{head}  {figures}", file=self._log)
+                brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
+                bar.update(task, completed=line["step"], description=brief, refresh=True)
+                print(in_full, file=self._log)
             else:
-                self.say(f"{head}  {figures}")
+                self.say(in_full)
+            if waiting_lines < _WAITING_LINES:  # It stays there once the warning is given.
+                share = line["reader_wait_seconds"] / line["step_seconds"]
+                waiting_lines = waiting_lines + 1 if share > _WAITING_SHARE else 0
+                if waiting_lines == _WAITING_LINES:
+                    self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
 
         with ExitStack() as stack:
             if live:
                 stack.enter_context(bar)
             yield show
+
+
+def _training_figures(line: Mapping[str, Any]) -> str:
+    figures = [form.format(line[name]) for name, form in _FORMS.items() if line.get(name) is not None]
+    figures += [f"{line[name] / 2**30:.2f} GiB {name.split('_')[1]}" for name in line if name.startswith("peak_")]
+    return "  ".join(figures)
+
+
+def _validation_figures(line: Mapping[str, Any], metric: str) -> str:
+    sets = line.get("validation_sets") or {"validation": line["validation"]}
+    # A set may lack the kind of label that the selection metric scores.
+    shown = {name: metric if metric in scores else "loss" for name, scores in sets.items()}
+    return "  ".join(f"{name} {figure} {sets[name][figure]:.4f}" for name, figure in shown.items())
 
 
 @contextmanager

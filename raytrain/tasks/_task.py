@@ -49,10 +49,32 @@ def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 class TaskModel(nn.Module):
-    """`model(batch.inputs)` is the loss, summed over the batch's loss units."""
+    """`model(batch.inputs)` is the loss, summed over the batch's loss units.
+
+    It must run the same modules in the same order whatever the batch, or sharded ranks mix up their gradients.
+    """
 
     encoder: nn.Module
     """Its parameters learn at `encoder_lr`, and all others at `head_lr`."""
+    classifier: nn.Module
+    """What `train.freeze: all_but_classifier` leaves to learn."""
+    grown: Sequence[str] = ()
+    """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
+
+    def heads(self) -> dict[str, nn.Module]:
+        return {name: child for name, child in self.named_children() if child is not self.encoder}
+
+    def layers(self) -> nn.ModuleList:
+        """The encoder's stack, bottom first: the units of sharding, checkpointing, compiling and rate decay."""
+        stacks = [module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)]
+        return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen encoder stays in evaluation mode."""
+        super().train(mode)
+        if not any(parameter.requires_grad for parameter in self.encoder.parameters()):
+            self.encoder.eval()
+        return self
 
 
 class Collator(ABC, Generic[RowT]):

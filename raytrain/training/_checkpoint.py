@@ -1,22 +1,26 @@
-"""Checkpoints, named by parameter so that any number of workers can load them."""
+"""Checkpoints, named by parameter so that any strategy and number of workers can load them."""
 
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from raytrain._files import atomic, read_json, remove, write_json
 from raytrain._run_folder import FORMAT, RunFolder, check_format
+from raytrain.training.strategies._base import State, Tensors
 
 
 class Progress(BaseModel):
     """All of a run's state but its tensors. Rows and randomness follow from the step."""
 
     step: int = 0
+    skipped_steps: int = 0
+    baseline: dict[str, Any] | None = None
+    """The scores of step 0, as `Validator.score` gives them."""
+    best: dict[str, Any] | None = None
     best_step: int | None = None
-    best_validation: dict[str, Any] | None = None
+    evaluations_since_best: int = 0
 
     @property
     def chosen_step(self) -> int:
@@ -36,19 +40,18 @@ class Checkpoints:
         check_format(stored, path)
         return Progress.model_validate(stored)
 
-    def weights(self, step: int) -> dict[str, Tensor]:
+    def weights(self, step: int) -> Tensors:
         return load_file(self._path(step) / "model.safetensors")
 
-    def moments(self, step: int) -> dict[str, Tensor]:
+    def optimizer(self, step: int) -> Tensors:
         return load_file(self._path(step) / "optimizer.safetensors")
 
-    def save(self, progress: Progress, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
-        """Afterwards, only this checkpoint and the best one are left."""
+    def save(self, progress: Progress, state: State, keep_last: int) -> None:
         with atomic(self._path(progress.step)) as draft:
             write_json(draft / "state.json", {"format": FORMAT, **progress.model_dump()})
-            save_file(weights, draft / "model.safetensors")
-            save_file(moments, draft / "optimizer.safetensors")
-        for step in set(self._steps()) - {progress.step, progress.best_step}:
+            save_file(state.weights, draft / "model.safetensors")
+            save_file(state.optimizer, draft / "optimizer.safetensors")
+        for step in set(self._steps()[:-keep_last]) - {progress.best_step}:
             remove(self._path(step))
 
     def _steps(self) -> list[int]:

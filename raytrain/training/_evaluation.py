@@ -1,15 +1,18 @@
 """Scoring a split: each row once, on any number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from raytrain.data._prepare import named_validation_splits
 from raytrain.data._store import Ids
 from raytrain.tasks._task import Batch, Counts
 from raytrain.training._batches import SplitCollator
+from raytrain.training._failures import explaining_failure
 from raytrain.training._run import Run
 from raytrain.training._world import World
 
@@ -19,11 +22,32 @@ _ROWS_PER_RANK = 2048
 Chunk = list[tuple[Ids, Batch]]
 
 
-def collate_split(run: Run, split: str, world: World) -> Iterator[Chunk]:
+class Validator:
+    """Scores the validation sets, each on at most `most_rows`. It collates them once."""
+
+    def __init__(self, run: Run, world: World, most_rows: int | None = None) -> None:
+        self._run = run
+        self._world = world
+        self._chunks = cache(lambda split: list(collate_split(run, split, world, most_rows)))
+
+    def score(self, model: nn.Module) -> dict[str, Any]:
+        """`validation`, and `validation_sets` if the sets have names."""
+        named = named_validation_splits(self._run.job.data)
+        scores = {
+            split: evaluate(self._run, split, self._chunks(split), model, self._world)
+            for split in named.values() or ["validation"]
+        }
+        sets = {"validation_sets": {name: scores[split] for name, split in named.items()}} if named else {}
+        return {"validation": scores["validation"], **sets}
+
+
+def collate_split(run: Run, split: str, world: World, most_rows: int | None = None) -> Iterator[Chunk]:
     collator = SplitCollator(run, split, world.rank)
     rows, size = run.corpus.splits[split].rows, _ROWS_PER_RANK * world.size
-    for start in range(0, rows, size):
-        yield [(ids, collator.collate(ids)) for ids in collator.share(np.arange(start, min(start + size, rows)))]
+    taken = min(rows, most_rows or rows)
+    for start in range(0, taken, size):
+        spread = np.arange(start, min(start + size, taken)) * rows // taken  # A file may be sorted by label.
+        yield [(ids, collator.collate(ids)) for ids in collator.share(spread)]
 
 
 @torch.no_grad()
@@ -43,7 +67,8 @@ def evaluate(
     for chunk in chunks:
         predicted: dict[int, dict[str, Any]] = {}
         for ids, batch in chunk:
-            batch_loss, predictions, batch_counts = run.task.evaluate(model, batch.to(world.device))
+            with explaining_failure(run, f"in scoring data.{split}", split, ids.copy):
+                batch_loss, predictions, batch_counts = run.task.evaluate(model, batch.to(world.device))
             predicted.update(zip(ids.tolist(), predictions, strict=True))
             counts.update(batch_counts)
             rows, units, loss = rows + batch.rows, units + batch.loss_units, loss + float(batch_loss)

@@ -1,5 +1,8 @@
 """Collecting the figures of the steps since the last log line, without waiting for the device."""
 
+import math
+import resource
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +12,12 @@ import torch
 from torch import Tensor
 
 from raytrain._errors import TrainingError
-from raytrain.data._store import SplitReader
 from raytrain.tasks._task import Batch
+from raytrain.training._failures import name_rows
 from raytrain.training._run import Run
 from raytrain.training._world import World
 
-_ROWS_NAMED = 32
+_LEAST_LOSS_SCALE = 2**-10
 
 
 class Meter:
@@ -36,33 +39,46 @@ class Meter:
         self._losses.append(loss)
         self._norms.append(norm)
 
-    def read(self, step: int) -> dict[str, Any]:
-        """Means over the steps since `restart`. All ranks raise together if one of them went wrong."""
+    def read(self, step: int, loss_scale: float | None) -> tuple[dict[str, Any], int]:
+        """Means over the steps since `restart`, and how many overflowed. If one diverged, all ranks raise."""
         steps = len(self._losses)
-        losses = self._world.sum(torch.stack(self._losses)).cpu()
-        norms = torch.stack(self._norms).cpu()
+        losses = self._world.sum(torch.stack(self._losses)).tolist()
+        norms = torch.stack(self._norms).tolist()
         seconds = time.perf_counter() - self._began
-        self._check_finite(step - steps + 1, losses, norms)
-        sizes, waits = zip(*self._world.gather((self._sizes, self._waited)), strict=True)
+        may_overflow = loss_scale is not None and loss_scale >= _LEAST_LOSS_SCALE
+        for number, (loss, norm) in enumerate(zip(losses, norms, strict=True), step - steps + 1):
+            if not math.isfinite(loss) or not (math.isfinite(norm) or may_overflow):
+                raise self._divergence(number, loss, norm, in_fp16=loss_scale is not None)
+        applied = [norm for norm in norms if math.isfinite(norm)]
+        own = self._sizes, self._waited, _peak_memory(self._world.device)
+        sizes, waits, memories = zip(*self._world.gather(own), strict=True)
         rows, tokens, padding = np.sum(sizes, axis=0).tolist()
-        return {
-            "loss": float(losses.mean()),
-            "grad_norm": float(norms.mean()),
+        figures = {
+            "loss": sum(losses) / steps,
+            "grad_norm": sum(applied) / len(applied) if applied else None,
             "step_seconds": seconds / steps,
             "reader_wait_seconds": max(waits) / steps,
             "rows_per_step": rows / steps,
             "rows_per_second": rows / seconds,
             "tokens_per_second": tokens / seconds,
             "padding_share": padding / (tokens + padding),
+            **{name: max(memory[name] for memory in memories) for name in memories[0]},
         }
+        return figures, steps - len(applied)
 
-    def _check_finite(self, first_step: int, losses: Tensor, norms: Tensor) -> None:
-        for step, (loss, norm) in enumerate(zip(losses.tolist(), norms.tolist(), strict=True), first_step):
-            if not np.isfinite([loss, norm]).all():
-                ids = np.sort(self._run.plan.rows_of(step))
-                places = ", ".join(SplitReader(self._run.corpus, "train").places(ids[:_ROWS_NAMED]))
-                more = f" and {len(ids) - _ROWS_NAMED} more" if len(ids) > _ROWS_NAMED else ""
-                raise TrainingError(
-                    f"training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
-                    f"Try lower learning rates. That step's rows: {places}{more}"
-                )
+    def _divergence(self, step: int, loss: float, norm: float, *, in_fp16: bool) -> TrainingError:
+        return TrainingError(
+            f"training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
+            f"Try lower learning rates{', or bf16 or fp32 as train.precision' if in_fp16 else ''}. "
+            f"That step's rows: {name_rows(self._run, 'train', self._run.plan.rows_of(step))}"
+        )
+
+
+def _peak_memory(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda":
+        return {
+            "peak_allocated_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {"peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

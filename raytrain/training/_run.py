@@ -1,6 +1,7 @@
 """What every rank and collator knows of a run, and what follows from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from raytrain.data._plan import Dealer, Plan
 from raytrain.data._store import Corpus
 from raytrain.job import Job
 from raytrain.tasks._task import Task
+from raytrain.training._schedule import learning_rates
 
 # By whether the device is a GPU.
 _AUTO_MAX_TOKENS = {False: 4096, True: 8192}
@@ -52,6 +54,13 @@ class Run:
     @property
     def steps(self) -> int:
         return self.job.train.max_steps or self.job.train.epochs * self.plan.steps_per_epoch
+
+    def learning_rates(self, step: int) -> dict[str, float]:
+        return learning_rates(self.job.train, step, self.steps, self.plan.steps_per_epoch)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Run":
+        """With job keys changed that leave the prepared corpus as it is."""
+        return replace(self, task=self.task.for_job(self.job.replace(values)))
 
     def is_due(self, step: int, every: int | str) -> bool:
         interval = every if isinstance(every, int) else self.plan.steps_per_epoch

@@ -9,8 +9,8 @@ from raytrain._errors import UserError
 from raytrain._keys import flatten
 from raytrain._run_folder import RunFolder
 from raytrain.job import Dimension, Job
-from raytrain.training._optimizer import warmup_steps
 from raytrain.training._run import Run
+from raytrain.training._schedule import warmup_steps
 
 REDUCTION = 3
 """At each rung, the best third of the trials go on, for three times as long."""
@@ -63,4 +63,5 @@ def trial_folder(sweep: Run, number: int) -> RunFolder:
 
 
 def trial_run(sweep: Run, number: int, values: Mapping[str, Any]) -> Run:
-    return replace(sweep, task=sweep.task.for_job(sweep.job.replace(values)), folder=trial_folder(sweep, number))
+    alone = {"scaling": {}, "train.eval_at_start": False}
+    return replace(sweep.with_values({**values, **alone}), folder=trial_folder(sweep, number))

@@ -36,13 +36,14 @@ class World:
     def wait_for_all(self) -> None:
         self.gather(None)
 
-
-def use_cores(threads: int) -> None:
-    """Ready this process for heavy work on the CPU."""
-    torch.set_num_threads(threads)
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)
+    def settle(self, threads: int) -> None:
+        """Ready the calling thread for heavy work."""
+        torch.set_num_threads(threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+            # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
+            trim_threshold, mmap_max, arena_max = -1, -4, -8
+            mallopt(trim_threshold, 2**31 - 1)
+            mallopt(mmap_max, 0)
+            mallopt(arena_max, 1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.tasks.encoders._dropout import dropout
+from raytrain.tasks.encoders._dropout import dropout, runs_eagerly_on_cpu
 from raytrain.tasks.encoders._packing import Packed
 
 
@@ -12,7 +12,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None = None
 ) -> Tensor:
     """`reach` is how far to each side a token may look."""
-    kernel = attend_row_by_row if query.device.type == "cpu" else attend_on_grid
+    kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_on_grid
     return kernel(query, key, value, packed, dropout_rate, reach)
 
 

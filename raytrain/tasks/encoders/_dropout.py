@@ -8,11 +8,16 @@ from torch.nn import functional
 _LEVELS = 2**16
 
 
+def runs_eagerly_on_cpu(values: Tensor) -> bool:
+    """Only then do the CPU's own kernels apply: `torch.compile` can trace neither NumPy's generator nor their loops."""
+    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
 def dropout(values: Tensor, rate: float) -> Tensor:
     dropped = min(round(rate * _LEVELS), _LEVELS - 1)
     if not dropped:
         return values
-    if values.device.type != "cpu":
+    if not runs_eagerly_on_cpu(values):
         return functional.dropout(values, rate)
     # Seeded from torch, so that `manual_seed` and gradient checkpointing replay the mask.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))

@@ -38,8 +38,8 @@ class Source:
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self._word_splitter = settings.word_splitter
         stored = self._read_config()
-        self._has_heads = stored.get("model_type") == "extractor"
-        if self._has_heads:
+        self.has_heads = stored.get("model_type") == "extractor"
+        if self.has_heads:
             self.config = ExtractorConfig.from_dict(stored)
             self._check_checkpoint(settings)
             stored = self._read_config(subfolder="encoder_config")
@@ -86,7 +86,7 @@ class Source:
 
     def load(self) -> Any:
         try:
-            if self._has_heads:
+            if self.has_heads:
                 return GLiNER2.from_pretrained(self.name, config=self.config, use_flashdeberta=False)
             return GLiNER2(self.config, use_flashdeberta=False)
         except OSError as error:

@@ -1,5 +1,6 @@
 """The extraction model: gliner2's weights under gliner2's names, with a batched forward pass."""
 
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from raytrain.tasks.encoders._encoder import adapt, encode
 from raytrain.tasks.extraction._collate import IGNORED, Inputs
 from raytrain.tasks.extraction._heads import COUNTERS, SpanScorer
 from raytrain.tasks.extraction._layout import Asked, Block, lay_out
+from raytrain.tasks.extraction._rows import Kind
 
 
 class Scores(NamedTuple):
@@ -26,13 +28,18 @@ class ExtractionModel(TaskModel):
     def __init__(self, original: Any) -> None:
         super().__init__()
         adapt(original.encoder)
-        self.encoder = original.encoder
+        self.encoder: Any = original.encoder
         self.span_rep = SpanScorer(original.span_rep)
         self.classifier = original.classifier
         self.count_pred = original.count_pred
         self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
         self._max_width: int = original.max_width
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
+
+    def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
+        """A head that the corpus never trains would only be worn down by weight decay."""
+        for head in self.heads().values():
+            head.requires_grad_("classification" in kinds if head is self.classifier else kinds != {"classification"})
 
     def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Scores:
         """Every head runs once, in one order, whatever the rows ask: ranks must not differ in that."""

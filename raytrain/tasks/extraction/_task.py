@@ -59,6 +59,10 @@ class ExtractionTask(Task[Row]):
         source = Source(str(export), self.job.extraction) if export else self._source
         model = ExtractionModel(source.load())
         configure_dropout(model, self.job.model.dropout)
+        model.freeze_unused_heads({known["kind"] for known in labels})
+        if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
+            embeddings = model.encoder.get_input_embeddings()
+            model.grown = [name for name, module in model.named_modules() if module is embeddings]
         return model
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:

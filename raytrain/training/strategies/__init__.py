@@ -1,0 +1,1 @@
+"""How the ranks share a model. A strategy knows no tasks."""
