@@ -1,6 +1,7 @@
 """The typed job: every key, its default and its help text."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -21,6 +22,8 @@ from raytrain import _keys, _yaml
 from raytrain._errors import UserError, did_you_mean
 
 __all__ = ["Augment", "Data", "Dimension", "Extraction", "Job", "Lora", "Model", "Scaling", "Train", "Tune"]
+
+_TASKS = ("extraction",)
 
 
 def _as_text(value: Any) -> Any:
@@ -313,14 +316,21 @@ class Job(_Section):
     """`<storage>/<name>` is the run's folder. The same name resumes it."""
     storage: _Text = "runs"
     """A folder that every node sees."""
-    task: Literal["extraction"] = "extraction"
-    """What is learnt."""
+    task: str = "extraction"
+    """`extraction`, or a task of your own as `my_package.module:MyTask`."""
     model: Model = Model()
     data: Data
     extraction: Extraction = Extraction()
     train: Train = Train()
     scaling: Scaling = Scaling()
     tune: Tune = Tune()
+
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, task: str) -> str:
+        if task not in _TASKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", task):
+            raise ValueError(f"unknown task; {did_you_mean(task, _TASKS)} Your own is written module:Class")
+        return task
 
     @field_validator("name")
     @classmethod

@@ -12,7 +12,7 @@ from raytrain.cluster._data import starmap_on_ray
 from raytrain.data import _prepare
 from raytrain.tasks._registry import create_task
 from tests.ranks import Killed, curve, fit, kill_at, make_run
-from tests.samples import MIXED, example_rows, make_job
+from tests.samples import MIXED, example_rows, make_job, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -62,6 +62,19 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
 def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):
     with pytest.raises(raytrain.TrainingError, match="diverged at step"):
         raytrain.train(make_job(tmp_path, encoder(), SHORT | {"train.head_lr": 1e30}, train=MIXED))
+
+
+def test_out_of_memory_restarts_the_group_with_smaller_micro_batches(tmp_path, encoder):
+    rows = [*MIXED, row("A big one", entities={"person": []})]
+    job = make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 4, "train.save_every": 1}, train=rows)
+    alone = make_run(job.replace({"name": "alone"}))
+    fit(alone)
+    scaling = {"workers": 2, "strategy": "zero2"}
+    result = raytrain.train(job.replace({"task": "tests.faulty:Greedy", "scaling": scaling}))
+    [restart] = result["restarts"]
+    assert restart["cause"].startswith(f"out of memory at step {restart['step'] + 1},")
+    assert restart["step"] > 0
+    assert curve(RunFolder.of(job)) == pytest.approx(curve(alone.folder), rel=1e-4)
 
 
 def test_a_sweep_stops_weak_trials_and_its_winner_can_be_trained_again(tmp_path, encoder):

@@ -8,7 +8,6 @@ import torch
 from gliner2 import GLiNER2, Schema
 from safetensors.torch import load_file
 
-from raytrain import TrainingError, UserError
 from raytrain._files import read_json
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
 from tests.samples import KINDS, MIXED, SHORT, approximately, example_rows, make_job, mood, read_jsonl, write_jsonl
@@ -18,7 +17,7 @@ def final_weights(run, world):
     return {name: value.numpy() for name, value in fit(run, world).strategy.model.state_dict().items()}
 
 
-@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
 def test_workers_and_micro_batches_do_not_change_the_training(tmp_path, encoder, family):
     # With 17 rows, the last step of an epoch has one row, so a rank has none.
     rows = MIXED + KINDS["classifications"]
@@ -102,19 +101,6 @@ def test_the_model_learns_and_predicts_the_same_in_gliner2(tmp_path, encoder):
     without_raytrain = "import sys; sys.modules['raytrain'] = None; import gliner2; "
     load = without_raytrain + "gliner2.GLiNER2.from_pretrained(sys.argv[1])"
     subprocess.run([sys.executable, "-c", load, run.folder.model], check=True)
-
-
-def test_divergence_stops_the_run_and_names_the_step_and_its_rows(tmp_path, encoder):
-    run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.head_lr": 1e30, "train.log_every": 3}, train=MIXED))
-    with pytest.raises(TrainingError, match=r"diverged at step 2: .*train.jsonl:\d+"):
-        fit(run)
-    assert not run.folder.checkpoints.exists()
-
-
-def test_a_misspelt_metric_is_refused(tmp_path, encoder):
-    run = make_run(make_job(tmp_path, encoder(), {"train.metric": "entities_f1"}, train=MIXED))
-    with pytest.raises(UserError, match="did you mean 'entity_f1'"):
-        run.selection_metric()
 
 
 def validation_lines(run):

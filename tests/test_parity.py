@@ -5,7 +5,7 @@ import torch
 from gliner2 import GLiNER2, Schema
 
 from raytrain.tasks._registry import create_task
-from raytrain.tasks.encoders import _attention
+from raytrain.tasks.encoders import _attention, _deberta
 from raytrain.tasks.extraction._gliner2 import portable_schema
 from raytrain.tasks.extraction._rows import Question
 from tests.models import FAMILIES
@@ -69,9 +69,10 @@ def test_each_head(tmp_path, checkpoint, settings, kind):
     assert_same_loss_and_gradients(tmp_path, checkpoint(**settings), KINDS.get(kind, MIXED))
 
 
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v2"])
 def test_the_attention_used_on_a_gpu(tmp_path, checkpoint, monkeypatch, family):
-    monkeypatch.setattr(_attention, "attend_row_by_row", _attention.attend_on_grid)
+    for module in (_attention, _deberta):
+        monkeypatch.setattr(module, "attend_row_by_row", module.attend_on_grid)
     assert_same_loss_and_gradients(tmp_path, checkpoint(family), MIXED)
 
 

@@ -63,6 +63,8 @@ class Dealer:
     max_tokens: int
     padding_worth_a_pass: int | None = None
     """For an encoder that pads: a micro-batch is split where that saves this many tokens of padding."""
+    max_cells: int | None = None
+    """For a packed encoder whose attention pads: the most rows times the longest of them."""
 
     def deal(self, ids: Ids, lengths: Ids) -> list[list[Ids]]:
         """The micro-batches of each rank. All get as many, so some may be empty."""
@@ -82,6 +84,7 @@ class Dealer:
             sizes = lengths[longest_first]
             if self.padding_worth_a_pass is None:
                 fitting = int(np.searchsorted(np.cumsum(sizes), self.max_tokens, side="right"))
+                fitting = min(fitting, self.max_cells // int(sizes[0])) if self.max_cells else fitting
             else:
                 fitting = self.max_tokens // int(sizes[0])
             taken, longest_first = np.split(longest_first, [max(fitting, 1)])

@@ -16,6 +16,7 @@ from raytrain.training._schedule import learning_rates
 # By whether the device is a GPU.
 _AUTO_MAX_TOKENS = {False: 4096, True: 8192}
 _PADDING_WORTH_A_PASS = {False: 128, True: 2048}
+_CELLS_PER_TOKEN = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Run:
     @cached_property
     def dealer(self) -> Dealer:
         max_tokens = self.job.train.max_tokens
+        max_tokens = _AUTO_MAX_TOKENS[self.on_gpu] if max_tokens == "auto" else max_tokens
         return Dealer(
             self.workers,
-            _AUTO_MAX_TOKENS[self.on_gpu] if max_tokens == "auto" else max_tokens,
+            max_tokens,
             _PADDING_WORTH_A_PASS[self.on_gpu] if self.task.pads else None,
+            _CELLS_PER_TOKEN * max_tokens if self.on_gpu else None,
         )
 
     @property

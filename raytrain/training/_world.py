@@ -41,6 +41,7 @@ class World:
         torch.set_num_threads(threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
         elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
             # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
             trim_threshold, mmap_max, arena_max = -1, -4, -8

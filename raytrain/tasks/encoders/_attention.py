@@ -1,5 +1,8 @@
 """Self-attention within each of the packed rows. All tensors are [tokens, heads, head size]."""
 
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,14 +15,37 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None = None
 ) -> Tensor:
     """`reach` is how far to each side a token may look."""
-    kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_on_grid
+    kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_flat if _has_flash(query) else attend_on_grid
     return kernel(query, key, value, packed, dropout_rate, reach)
+
+
+def _has_flash(query: Tensor) -> bool:
+    fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
+    return fits and query.is_cuda and _is_ampere_or_newer(query.device)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return _capability(device) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+
+
+_capability = cache(torch.cuda.get_device_capability)
+
+
+def attend_flat(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
+) -> Any:
+    """Flash attention on the packed tokens themselves. torch's public `varlen_attn` has no dropout."""
+    longest = packed.grid.items.shape[1]
+    rows = packed.bounds, packed.bounds, longest, longest
+    window = {"window_size_left": reach, "window_size_right": reach}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *rows, dropout_rate, False, False, **window)[0]
 
 
 def attend_on_grid(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
 ) -> Tensor:
-    """One fused call for all rows, which is what a GPU wants."""
+    """One fused call for all rows, padded to one length."""
     grid = packed.grid
     visible = grid.filled[:, None, None, :]
     if reach is not None:

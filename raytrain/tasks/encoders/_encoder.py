@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from raytrain._errors import UserError
+from raytrain.tasks.encoders._deberta import DebertaLayer, distances, is_deberta_v3
 from raytrain.tasks.encoders._layers import BertLayer, DistilBertLayer, ModernBertLayer, PackedLayer
 from raytrain.tasks.encoders._packing import Packed
 
@@ -14,6 +15,7 @@ _PACKED_FAMILIES: dict[str, tuple[str, type[PackedLayer]]] = {
     "roberta": ("encoder.layer", BertLayer),
     "xlm-roberta": ("encoder.layer", BertLayer),
     "camembert": ("encoder.layer", BertLayer),
+    "deberta-v2": ("encoder.layer", DebertaLayer),
     "distilbert": ("transformer.layer", DistilBertLayer),
     "modernbert": ("layers", ModernBertLayer),
 }
@@ -21,6 +23,8 @@ _POSITIONS_FOLLOW_PADDING_ID = {"roberta", "xlm-roberta", "camembert", "mpnet"}
 
 
 def needs_padding(config: Any) -> bool:
+    if config.model_type == "deberta-v2":
+        return not is_deberta_v3(config)
     return config.model_type not in _PACKED_FAMILIES or bool(getattr(config, "is_decoder", False))
 
 
@@ -46,7 +50,7 @@ def adapt(encoder: Any) -> None:
             layers[index] = packed_layer(layer, encoder.config)
 
 
-def encode(encoder: Any, packed: Packed) -> Tensor:
+def encode(encoder: Any, packed: Packed) -> Any:
     """[len(packed.outputs), hidden size]"""
     config = encoder.config
     if needs_padding(config):
@@ -57,12 +61,18 @@ def encode(encoder: Any, packed: Packed) -> Tensor:
 
     layers = encoder.get_submodule(_PACKED_FAMILIES[config.model_type][0])
     token_ids, positions = packed.token_ids[None], packed.positions[None] + _first_position(config)
-    rotary = config.model_type == "modernbert"
-    states: Tensor = encoder.embeddings(input_ids=token_ids, **{} if rotary else {"position_ids": positions})[0]
-    angles = {
-        kind: [table[0, :, None] for table in encoder.rotary_emb(states, positions, kind)]
-        for kind in (sorted(set(config.layer_types)) if rotary else ())
-    }
+    if config.model_type == "modernbert":
+        states: Tensor = encoder.embeddings(input_ids=token_ids)[0]
+        angles = {
+            kind: [table[0, :, None] for table in encoder.rotary_emb(states, positions, kind)]
+            for kind in sorted(set(config.layer_types))
+        }
+        for layer in layers:
+            states = layer(states, packed, layer is layers[-1], *angles[layer.attention_type])
+        return encoder.final_norm(states)
+
+    states = encoder.embeddings(input_ids=token_ids, position_ids=positions)[0]
+    context = distances(encoder.encoder, max(packed.lengths)) if config.model_type == "deberta-v2" else ()
     for layer in layers:
-        states = layer(states, packed, layer is layers[-1], *angles[layer.attention_type] if rotary else ())
-    return encoder.final_norm(states) if rotary else states
+        states = layer(states, packed, layer is layers[-1], *context)
+    return states

@@ -41,11 +41,14 @@ def _wanted(states: Tensor, packed: Packed, last: bool) -> Tensor:
 
 
 class BertLayer(PackedLayer):
-    def forward(self, states: Tensor, packed: Packed, last: bool) -> Any:
-        inner = self.attention.self
-        mixed = self._attend([inner.query(states), inner.key(states), inner.value(states)], packed, inner.dropout)
+    def forward(self, states: Tensor, packed: Packed, last: bool, *context: Any) -> Any:
+        mixed = self._mix(states, packed, *context)
         states = self.attention.output(_wanted(mixed, packed, last), _wanted(states, packed, last))
         return self.output(self.intermediate(states), states)
+
+    def _mix(self, states: Tensor, packed: Packed, *context: Any) -> Tensor:
+        inner = self.attention.self
+        return self._attend([inner.query(states), inner.key(states), inner.value(states)], packed, inner.dropout)
 
 
 class DistilBertLayer(PackedLayer):

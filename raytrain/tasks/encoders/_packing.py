@@ -45,6 +45,8 @@ class Packed(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     lengths: list[int]
+    bounds: Tensor
+    """Where each row begins, and the last one ends, as int32."""
     grid: Grid
     outputs: Tensor
     """The tokens whose final states are wanted. The last layer skips the others."""
@@ -53,7 +55,10 @@ class Packed(NamedTuple):
 def pack(rows: Sequence[Sequence[int]], outputs: ArrayLike) -> Packed:
     lengths = [len(row) for row in rows]
     positions = np.concatenate([np.arange(length) for length in lengths])
-    return Packed(indices(np.concatenate(rows)), indices(positions), lengths, Grid.of(lengths), indices(outputs))
+    bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+    return Packed(
+        indices(np.concatenate(rows)), indices(positions), lengths, bounds, Grid.of(lengths), indices(outputs)
+    )
 
 
 def select(values: Tensor, index: Tensor) -> Tensor:

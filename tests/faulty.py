@@ -1,0 +1,60 @@
+"""Extraction tasks that really go wrong, on the rows whose text says so."""
+
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from raytrain.tasks.extraction._task import ExtractionTask
+
+
+class _Faulty(ExtractionTask):
+    """Its micro-batches carry their texts to `misbehave`, which may change the loss."""
+
+    def collator(self, labels, *, training):
+        collator = super().collator(labels, training=training)
+        collate = collator.collate
+
+        def with_texts(rows, randoms=()):
+            batch = collate(rows, randoms)
+            return replace(batch, inputs=_Inputs(batch.inputs, [row.text for row in rows]))
+
+        collator.collate = with_texts
+        return collator
+
+    def build_model(self, labels, export=None):
+        model = super().build_model(labels, export)
+        forward = model.forward
+
+        def misbehaving(inputs, **options):
+            return self.misbehave(inputs.texts, forward(inputs.own, **options), model)
+
+        model.forward = misbehaving
+        return model
+
+
+class _Inputs(NamedTuple):
+    own: object
+    texts: list
+
+
+class Greedy(_Faulty):
+    """Asks for more memory than there is: on a row that says HUGE, or on more than one row with one that says big."""
+
+    def misbehave(self, texts, loss, model):
+        if any("HUGE" in text for text in texts) or (len(texts) > 1 and any("big" in text for text in texts)):
+            torch.empty(2**50, device=next(model.parameters()).device)
+        return loss
+
+
+class Stuck(_Faulty):
+    def misbehave(self, texts, loss, model):
+        if any("stuck" in text for text in texts):
+            time.sleep(600)
+        return loss
+
+
+class NaNGradient(_Faulty):
+    def misbehave(self, texts, loss, model):
+        return loss + (loss * 0).sqrt() if any("odd" in text for text in texts) else loss

@@ -1,0 +1,91 @@
+"""The CUDA paths on one GPU, against fp32 on the CPU."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from raytrain import TrainingError
+from tests.models import FAMILIES
+from tests.ranks import Ranks, curve, fit, fit_and_finish, fit_until, make_run
+from tests.samples import MIXED, SHORT, make_job, row
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
+EXACT = SHORT | {"train.max_steps": 4, "model.dropout": 0.0, "train.loss_scale": 2, "train.encoder_lr": 1e-4}
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    with Ranks(1, torch.device("cuda", 0)) as ranks:
+        yield lambda function, run: ranks(function, replace(run, on_gpu=True))[0]
+
+
+def assert_follows_the_cpu(gpu, folder, model, values):
+    job = make_job(folder, model, EXACT, train=MIXED, validation=MIXED[:3], test=MIXED[:3])
+    on_cpu, on_gpu = make_run(job), make_run(job.replace({"name": "gpu", **values}))
+    expected, result = fit_and_finish(on_cpu), gpu(fit_and_finish, on_gpu)
+    tolerance = TOLERANCES[values["train.precision"]]
+    assert curve(on_gpu.folder) == pytest.approx(curve(on_cpu.folder), rel=tolerance)
+    assert result["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=tolerance)
+    assert min(curve(on_gpu.folder, "peak_allocated_bytes", "peak_reserved_bytes")) > 0
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_encoder(gpu, tmp_path, checkpoint, family, precision):
+    assert_follows_the_cpu(gpu, tmp_path, checkpoint(family), {"train.precision": precision})
+
+
+@pytest.mark.parametrize("half_weights", [False, True])
+@pytest.mark.parametrize("counting_layer", ["count_lstm_moe", "count_lstm_v2"])
+def test_each_head(gpu, tmp_path, checkpoint, counting_layer, half_weights):
+    model = checkpoint("modernbert", counting_layer=counting_layer, token_pooling="mean")
+    values = {"train.precision": "bf16", "train.half_weights": half_weights, "train.gradient_checkpointing": True}
+    assert_follows_the_cpu(gpu, tmp_path, model, values)
+
+
+@pytest.mark.parametrize(
+    ("precision", "half_weights"), [("fp32", False), ("bf16", False), ("bf16", True), ("fp16", True)]
+)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy(gpu, tmp_path, checkpoint, strategy, precision, half_weights):
+    values = {"scaling.strategy": strategy, "train.precision": precision, "train.half_weights": half_weights}
+    assert_follows_the_cpu(gpu, tmp_path, checkpoint("deberta-v2"), values)
+
+
+@pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3"])
+def test_offload(gpu, tmp_path, checkpoint, strategy):
+    scaling = {"strategy": strategy, "offload_optimizer": True, "offload_parameters": strategy == "zero3"}
+    assert_follows_the_cpu(gpu, tmp_path, checkpoint(), {"scaling": scaling, "train.precision": "fp32"})
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_fp16_overflows_are_skipped_and_the_scale_resumes(gpu, tmp_path, checkpoint, strategy):
+    values = EXACT | {"scaling.strategy": strategy, "train.precision": "fp16", "train.loss_scale": 2.0**13}
+    values |= {"train.max_steps": 10, "train.save_every": 2}
+    run = make_run(make_job(tmp_path, checkpoint(), values, train=MIXED, validation=MIXED[:1]))
+    gpu(partial(fit_until, 3), run)
+    skipped = gpu(fit_and_finish, run)["skipped_steps"]
+    assert 0 < skipped == curve(run.folder, "grad_norm").count(None) < 10
+    assert curve(run.folder, "loss_scale")[-1] == 2.0 ** (13 - skipped)
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
+def test_dropout_follows_the_seed_through_recomputation(gpu, tmp_path, checkpoint, family):
+    job = make_job(tmp_path, checkpoint(family), SHORT | {"train.max_steps": 2}, train=MIXED)
+    changes = {"a": {}, "b": {"train.gradient_checkpointing": True}, "c": {"model.dropout": 0.0}}
+    plain, again, without = runs = [make_run(job.replace({"name": name, **values})) for name, values in changes.items()]
+    for run in runs:
+        gpu(fit_and_finish, run)
+    assert curve(again.folder) == pytest.approx(curve(plain.folder), rel=2e-3)
+    assert curve(without.folder) != pytest.approx(curve(plain.folder), rel=2e-3)
+
+
+def test_running_out_of_memory_names_the_row(gpu, tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), {"task": "tests.faulty:Greedy"}, train=[row("HUGE", entities={"a": []})])
+    with pytest.raises(TrainingError, match=r"train.jsonl:1, of \d+ tokens, does not fit even alone"):
+        gpu(fit, make_run(job))
