@@ -55,6 +55,7 @@ DEBERTA_V3 = {
 ENCODERS = {"bert": ("bert", 30_522, {}), "deberta-v3": ("deberta-v2", 128_100, DEBERTA_V3)}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LARGEST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "bf16": 1e-1, "fp16": 2e-2}
+WARM_ROUNDS = 2
 RATES = {"encoder": 1e-5, "head": 5e-4}
 AS_GLINER2 = {"gliner2_targets": True, "unlisted": "unknown", "augment": {"enabled": False}}
 
@@ -68,8 +69,11 @@ def variants(with_compile: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     for precision in ("bf16", "fp16"):
         yield precision, {"precision": precision}
         yield f"{precision}, half weights", {"precision": precision, "half_weights": True}
+    if ON_GPU:
+        yield "bf16, no CUDA graphs", {"precision": "bf16", "cuda_graphs": False}
+        yield "fp16, CUDA graphs", {"precision": "fp16", "cuda_graphs": True}
     if with_compile:
-        yield "bf16, half weights, compiled", {"precision": "bf16", "half_weights": True, "compile": True}
+        yield "bf16, compiled", {"precision": "bf16", "compile": True}
 
 
 def example_rows() -> list[dict[str, Any]]:
@@ -174,19 +178,20 @@ def error_against(reference: tuple[float, dict[str, Tensor]], strategy: Strategy
 
 
 def measure(steps: list[Step], rounds: int, *, may_wait: bool) -> tuple[float, float]:
-    """The median seconds a step, after a round of warm-up, and the peak GiB allocated."""
+    """The median seconds a step, after the warm-up, and the peak GiB reserved."""
     seconds = []
-    for number in range(rounds + 1):
+    for number in range(-WARM_ROUNDS, rounds):
         torch.get_device_module(DEVICE).synchronize()
-        if ON_GPU:
+        if ON_GPU and number in (-WARM_ROUNDS, 0):
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         began = time.perf_counter()
-        with waits_forbidden(ON_GPU and number > 0 and not may_wait):
+        with waits_forbidden(ON_GPU and number >= 0 and not may_wait):
             for step in steps:
                 step()
         torch.get_device_module(DEVICE).synchronize()
         seconds.append((time.perf_counter() - began) / len(steps))
-    return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else torch.nan
+    return statistics.median(seconds[WARM_ROUNDS:]), torch.cuda.max_memory_reserved() / 2**30 if ON_GPU else torch.nan
 
 
 @contextmanager
@@ -258,6 +263,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options, table = parse_options(), sys.stdout
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}, batch {options.batch_size}")
     print("| Encoder | Precision | Error | gliner2 ms | raytrain ms | Speed | gliner2 GiB | raytrain GiB |")
     print("|---" * 8 + "|")

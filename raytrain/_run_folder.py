@@ -18,7 +18,7 @@ FORMAT = 1
 # These change how fast or how loudly a run goes, but not what it learns. Data is compared by content.
 _FREE_KEYS = (
     *("name", "storage", "scaling.", "data.train", "data.validation", "data.test"),
-    *("train.max_tokens", "train.gradient_checkpointing", "train.compile"),
+    *("train.max_tokens", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
     *("train.log_every", "train.save_every", "train.keep_last", "train.detect_anomaly", "train.profile"),
 )
 

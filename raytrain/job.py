@@ -212,6 +212,8 @@ class Train(_Section):
     """Compute each encoder layer again in the backward pass, to save memory."""
     compile: bool = False
     """Run the encoder's layers through `torch.compile`."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay the encoder from CUDA graphs, under `ddp` without checkpointing. `auto`: one GPU, in bf16."""
 
     metric: str = "auto"
     """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
@@ -348,7 +350,9 @@ class Job(_Section):
         return self
 
     @model_validator(mode="after")
-    def _check_patience(self) -> Self:
+    def _check_across_sections(self) -> Self:
+        if self.train.cuda_graphs is True and (self.scaling.strategy != "ddp" or self.train.gradient_checkpointing):
+            raise ValueError("train.cuda_graphs: they need the strategy ddp, and no gradient checkpointing")
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
         return self

@@ -64,10 +64,10 @@ def fit_and_finish(run, world=None):
 class Ranks:
     """Processes that keep their group from call to call, since DeepSpeed cannot be started twice in one."""
 
-    def __init__(self, size, device=CPU):
+    def __init__(self, size, device=CPU, backend="gloo"):
         self._folder = tempfile.TemporaryDirectory()
         self._pools = [
-            ProcessPoolExecutor(1, _PROCESSES, _join, (World(device, rank, size), self._folder.name))
+            ProcessPoolExecutor(1, _PROCESSES, _join, (World(device, rank, size), backend, self._folder.name))
             for rank in range(size)
         ]
 
@@ -96,12 +96,11 @@ def on_ranks(function, run):
         return ranks(function, run)
 
 
-def _join(world, folder):
+def _join(world, backend, folder):
     global _world
     _world = world
     world.settle(threads=1)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    backend = "nccl" if world.device.type == "cuda" else "gloo"
     torch.distributed.init_process_group(
         backend, f"file://{folder}/store", timedelta(seconds=60), world.size, world.rank
     )

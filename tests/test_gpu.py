@@ -9,7 +9,7 @@ import torch
 from raytrain import TrainingError
 from tests.models import FAMILIES
 from tests.ranks import Ranks, curve, fit, fit_and_finish, fit_until, make_run
-from tests.samples import MIXED, SHORT, make_job, row
+from tests.samples import KINDS, MIXED, SHORT, make_job, row
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -20,12 +20,12 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}
 
 @pytest.fixture(scope="module")
 def gpu():
-    with Ranks(1, torch.device("cuda", 0)) as ranks:
+    with Ranks(1, torch.device("cuda", 0), "nccl") as ranks:
         yield lambda function, run: ranks(function, replace(run, on_gpu=True))[0]
 
 
-def assert_follows_the_cpu(gpu, folder, model, values):
-    job = make_job(folder, model, EXACT, train=MIXED, validation=MIXED[:3], test=MIXED[:3])
+def assert_follows_the_cpu(gpu, folder, model, values, on_both=None):
+    job = make_job(folder, model, EXACT | (on_both or {}), train=MIXED, validation=MIXED[:3], test=MIXED[:3])
     on_cpu, on_gpu = make_run(job), make_run(job.replace({"name": "gpu", **values}))
     expected, result = fit_and_finish(on_cpu), gpu(fit_and_finish, on_gpu)
     tolerance = TOLERANCES[values["train.precision"]]
@@ -76,7 +76,9 @@ def test_fp16_overflows_are_skipped_and_the_scale_resumes(gpu, tmp_path, checkpo
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v2"])
 def test_dropout_follows_the_seed_through_recomputation(gpu, tmp_path, checkpoint, family):
-    job = make_job(tmp_path, checkpoint(family), SHORT | {"train.max_steps": 2}, train=MIXED)
+    job = make_job(
+        tmp_path, checkpoint(family), SHORT | {"train.max_steps": 2, "train.cuda_graphs": False}, train=MIXED
+    )
     changes = {"a": {}, "b": {"train.gradient_checkpointing": True}, "c": {"model.dropout": 0.0}}
     plain, again, without = runs = [make_run(job.replace({"name": name, **values})) for name, values in changes.items()]
     for run in runs:
@@ -89,3 +91,35 @@ def test_running_out_of_memory_names_the_row(gpu, tmp_path, encoder):
     job = make_job(tmp_path, encoder(), {"task": "tests.faulty:Greedy"}, train=[row("HUGE", entities={"a": []})])
     with pytest.raises(TrainingError, match=r"train.jsonl:1, of \d+ tokens, does not fit even alone"):
         gpu(fit, make_run(job))
+
+
+@pytest.mark.parametrize(
+    "values", [{}, {"train.max_tokens": 100}, {"train.freeze": "encoder"}, {"train.lora.rank": 2}], ids=str
+)
+@pytest.mark.parametrize("family", ["bert", "deberta-v2", "modernbert"])
+def test_cuda_graphs_do_not_change_the_training(gpu, tmp_path, checkpoint, family, values):
+    exact = {"train.precision": "fp32", "train.cuda_graphs": True}
+    assert_follows_the_cpu(gpu, tmp_path, checkpoint(family), exact, values | {"train.max_steps": 12})
+
+
+def test_cuda_graphs_under_ddp(tmp_path, checkpoint):
+    with Ranks(2, torch.device("cuda", 0), backend="gloo") as ranks:  # NCCL wants a GPU for each rank.
+
+        def gpu(function, run):
+            return ranks(function, replace(run, on_gpu=True, workers=2))[0]
+
+        values = {"train.precision": "fp32", "train.cuda_graphs": True, "train.max_tokens": 100}
+        assert_follows_the_cpu(gpu, tmp_path, checkpoint("deberta-v2"), values)
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
+def test_dropout_in_a_graph_is_fresh_at_each_step_and_resumes(gpu, tmp_path, checkpoint, family):
+    values = SHORT | {"train.save_every": 3, "train.encoder_lr": 0.0, "train.head_lr": 0.0, "train.batch_size": 1}
+    values |= {"extraction.augment.enabled": False, "extraction.drop_negative_spans": 0.0}
+    job = make_job(tmp_path, checkpoint(family), values, train=KINDS["classifications"][:1], validation=MIXED[:1])
+    whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
+    gpu(fit_and_finish, whole)
+    gpu(partial(fit_until, 4), broken)
+    gpu(fit_and_finish, broken)
+    assert len(set(curve(whole.folder, "loss"))) > 5
+    assert curve(broken.folder, "loss") == curve(whole.folder, "loss")

@@ -5,10 +5,12 @@ from random import Random
 
 import pytest
 import torch
+from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain.tasks._registry import create_task
 from raytrain.tasks.encoders._dropout import dropout
+from raytrain.tasks.encoders._graphs import fill_up
 from tests.models import FAMILIES
 from tests.samples import MIXED, make_job
 
@@ -82,3 +84,12 @@ def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed(rate):
     assert not torch.equal(first, second)
     assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
     assert first.mean().item() == pytest.approx(1, abs=0.005)
+
+
+@given(strategies.lists(strategies.integers(1, 700), min_size=1, max_size=80))
+def test_a_micro_batch_fills_the_shape_of_its_cuda_graph_exactly(lengths):
+    shape, filled = fill_up(lengths)
+    assert filled[: len(lengths)] == lengths
+    assert (sum(filled), len(filled)) == (shape.tokens, shape.rows)
+    assert 1 <= min(filled) <= max(filled) <= shape.longest
+    assert shape.tokens <= 1.25 * (sum(lengths) + shape.rows) + 128

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from raytrain._files import read_json, write_json
@@ -22,6 +23,8 @@ Work = Callable[[Run, Placement, Terminal], dict[str, Any]]
 
 def launch(command: str, job: Job, work: Work, check: Callable[[Run], object] = Run.selection_metric) -> dict[str, Any]:
     job = with_deepspeed_checked(job)
+    if (local := Path(job.model.name).expanduser()).is_dir():  # Ray's workers have a working folder of their own.
+        job = job.replace({"model.name": local.absolute()})
     folder, task = RunFolder.of(job), create_task(job)
     with folder.locked(), output_sent_to(folder.log) as terminal, ExitStack() as connection:
 

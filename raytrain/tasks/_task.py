@@ -69,6 +69,9 @@ class TaskModel(nn.Module):
         stacks = [module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)]
         return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
 
+    def use_cuda_graphs(self) -> None:
+        """Replay from CUDA graphs whatever part of the model allows it."""
+
     def train(self, mode: bool = True) -> Self:
         """A frozen encoder stays in evaluation mode."""
         super().train(mode)

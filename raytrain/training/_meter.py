@@ -14,10 +14,9 @@ from torch import Tensor
 from raytrain._errors import TrainingError
 from raytrain.tasks._task import Batch
 from raytrain.training._failures import name_rows
+from raytrain.training._precision import LEAST_LOSS_SCALE
 from raytrain.training._run import Run
 from raytrain.training._world import World
-
-_LEAST_LOSS_SCALE = 2**-10
 
 
 class Meter:
@@ -45,7 +44,7 @@ class Meter:
         losses = self._world.sum(torch.stack(self._losses)).tolist()
         norms = torch.stack(self._norms).tolist()
         seconds = time.perf_counter() - self._began
-        may_overflow = loss_scale is not None and loss_scale >= _LEAST_LOSS_SCALE
+        may_overflow = loss_scale is not None and loss_scale >= LEAST_LOSS_SCALE
         for number, (loss, norm) in enumerate(zip(losses, norms, strict=True), step - steps + 1):
             if not math.isfinite(loss) or not (math.isfinite(norm) or may_overflow):
                 raise self._divergence(number, loss, norm, in_fp16=loss_scale is not None)

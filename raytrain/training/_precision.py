@@ -8,6 +8,8 @@ from torch import Tensor
 from raytrain.job import Job
 
 STEPS_TO_DOUBLE_THE_SCALE = 2000
+LEAST_LOSS_SCALE = 2**-10
+"""Below this, an overflow counts as divergence."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_WITH_BF16 = (8, 0)
 

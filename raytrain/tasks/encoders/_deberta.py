@@ -4,7 +4,7 @@ Hugging Face scores each token against all position buckets and gathers. Here it
 that occur, in order, so that the wanted scores lie on a slant and a view finds them.
 """
 
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -40,18 +40,17 @@ class Distances(NamedTuple):
 
 def distances(stack: Any, longest: int) -> Distances:
     embeddings = stack.get_rel_embedding()
-    reached, buckets = _buckets(longest, stack.position_buckets, stack.max_relative_positions)
-    buckets = (buckets.pin_memory() if embeddings.is_cuda else buckets).to(embeddings.device, non_blocking=True)
+    reached, buckets = _buckets(longest, stack.position_buckets, stack.max_relative_positions, embeddings.device)
     return Distances(embeddings[reached], *buckets)
 
 
-@lru_cache(1024)
-def _buckets(longest: int, span: int, max_position: int) -> tuple[slice, Tensor]:
+@cache  # Never emptied, since a CUDA graph may point at an entry.
+def _buckets(longest: int, span: int, max_position: int, device: torch.device) -> tuple[slice, Tensor]:
     steps = torch.arange(-longest, longest)
     buckets = make_log_bucket_position(torch.stack([-steps, steps]), span, max_position).long()
     buckets = (buckets + span).clamp(0, 2 * span - 1)
     first = int(buckets.min())
-    return slice(first, int(buckets.max()) + 1), buckets - first
+    return slice(first, int(buckets.max()) + 1), (buckets - first).to(device, non_blocking=True)
 
 
 class DebertaLayer(BertLayer):

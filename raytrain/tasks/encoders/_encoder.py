@@ -72,7 +72,7 @@ def encode(encoder: Any, packed: Packed) -> Any:
         return encoder.final_norm(states)
 
     states = encoder.embeddings(input_ids=token_ids, position_ids=positions)[0]
-    context = distances(encoder.encoder, max(packed.lengths)) if config.model_type == "deberta-v2" else ()
+    context = distances(encoder.encoder, packed.grid.items.shape[1]) if config.model_type == "deberta-v2" else ()
     for layer in layers:
         states = layer(states, packed, layer is layers[-1], *context)
     return states

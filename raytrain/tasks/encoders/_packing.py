@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
@@ -24,9 +24,9 @@ class Grid(NamedTuple):
     """[items]: each item's place in the flattened rectangle."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int], order: ArrayLike | None = None) -> "Grid":
+    def of(cls, lengths: Sequence[int], order: ArrayLike | None = None, width: int | None = None) -> "Grid":
         """`order` lists the items row by row; by default they already stand in that order."""
-        filled = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        filled = np.arange(width or max(lengths)) < np.array(lengths)[:, None]
         placed = np.arange(sum(lengths)) if order is None else np.asarray(order)
         items = np.zeros(filled.shape, np.int64)
         items[filled] = placed
@@ -52,12 +52,17 @@ class Packed(NamedTuple):
     """The tokens whose final states are wanted. The last layer skips the others."""
 
 
-def pack(rows: Sequence[Sequence[int]], outputs: ArrayLike) -> Packed:
+def pack(rows: Sequence[Sequence[int] | NDArray[np.int64]], outputs: ArrayLike, width: int | None = None) -> Packed:
     lengths = [len(row) for row in rows]
     positions = np.concatenate([np.arange(length) for length in lengths])
     bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
     return Packed(
-        indices(np.concatenate(rows)), indices(positions), lengths, bounds, Grid.of(lengths), indices(outputs)
+        indices(np.concatenate(rows)),
+        indices(positions),
+        lengths,
+        bounds,
+        Grid.of(lengths, width=width),
+        indices(outputs),
     )
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.tasks._task import TaskModel, move
-from raytrain.tasks.encoders._encoder import adapt, encode
+from raytrain.tasks._task import move
+from raytrain.tasks.encoders._model import EncoderModel
 from raytrain.tasks.extraction._collate import IGNORED, Inputs
 from raytrain.tasks.extraction._heads import COUNTERS, SpanScorer
 from raytrain.tasks.extraction._layout import Asked, Block, lay_out
@@ -24,11 +24,9 @@ class Scores(NamedTuple):
     blocks: list[Block]
 
 
-class ExtractionModel(TaskModel):
+class ExtractionModel(EncoderModel):
     def __init__(self, original: Any) -> None:
-        super().__init__()
-        adapt(original.encoder)
-        self.encoder: Any = original.encoder
+        super().__init__(original.encoder)
         self.span_rep = SpanScorer(original.span_rep)
         self.classifier = original.classifier
         self.count_pred = original.count_pred
@@ -43,7 +41,7 @@ class ExtractionModel(TaskModel):
 
     def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Scores:
         """Every head runs once, in one order, whatever the rows ask: ranks must not differ in that."""
-        words, fields, counts, labels = encode(self.encoder, inputs.packed).split(inputs.output_sizes)
+        words, fields, counts, labels = self.encode(inputs.packed).split(inputs.output_sizes)
         if self._pooling:
             pooled = words.new_zeros(sum(inputs.word_counts), words.shape[1])
             index = inputs.token_words[:, None].expand_as(words)

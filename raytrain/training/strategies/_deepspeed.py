@@ -49,7 +49,7 @@ class ZeroRedundancy(Strategy):
         for name, value in unrounded.items():  # DeepSpeed makes its master weights from the rounded ones.
             self._scatter(name, None, value)
         if self.precision.scales_loss:
-            self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop has its own limit and message.
+            self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
             self._restore_loss_scale(job.train.loss_scale, 0)
 
     def backward(self, inputs: Any, weight: Tensor, *, last: bool) -> Tensor:

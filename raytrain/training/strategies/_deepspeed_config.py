@@ -68,7 +68,6 @@ def engine_config(job: Job, precision: Precision) -> dict[str, Any]:
         "steps_per_print": 2**62,
         "fp16.hysteresis": 1,
         "fp16.loss_scale_window": STEPS_TO_DOUBLE_THE_SCALE,
-        "fp16.min_loss_scale": 0,
         # The defaults are buffers of 2 GB each, which is more than most encoders.
         "zero_optimization.reduce_bucket_size": 25_000_000,
         "zero_optimization.allgather_bucket_size": 25_000_000,

@@ -75,6 +75,14 @@ class _TorchStrategy(Strategy):
 
 
 class DataParallel(_TorchStrategy):
+    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
+        super().__init__(model, job, world)
+        train = job.train
+        # A graph hands over all its gradients at once, so with several ranks their exchange cannot overlap it.
+        pays = world.size == 1 and self.precision.dtype == torch.bfloat16 and not train.gradient_checkpointing
+        if world.device.type == "cuda" and (pays if train.cuda_graphs == "auto" else train.cuda_graphs):
+            model.use_cuda_graphs()
+
     def _wrap(self) -> dict[str, Any]:
         self.runner = self.model.to(self._world.device)
         masters = self._parameters = self._trained_parameters()

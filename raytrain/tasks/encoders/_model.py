@@ -1,0 +1,26 @@
+"""A task's model whose encoder reads packed tokens."""
+
+from typing import Any
+
+import torch
+
+from raytrain.tasks._task import TaskModel
+from raytrain.tasks.encoders._encoder import adapt, encode, needs_padding
+from raytrain.tasks.encoders._graphs import EncoderGraphs
+from raytrain.tasks.encoders._packing import Packed
+
+
+class EncoderModel(TaskModel):
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        adapt(encoder)
+        self.encoder: Any = encoder
+        self._graphs: EncoderGraphs | None = None
+
+    def use_cuda_graphs(self) -> None:
+        if not needs_padding(self.encoder.config):  # Hugging Face's own pass reads its mask on the host.
+            self._graphs = EncoderGraphs(self.encoder)
+
+    def encode(self, packed: Packed) -> Any:
+        """[len(packed.outputs), hidden size]"""
+        return self._graphs(packed) if self._graphs and torch.is_grad_enabled() else encode(self.encoder, packed)
