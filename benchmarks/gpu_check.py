@@ -160,7 +160,7 @@ def collated(run: Run, steps: int) -> list[list[Batch]]:
 
 
 def backward(strategy: Strategy, batches: list[Batch]) -> Tensor:
-    weight = torch.full((), 1 / sum(batch.rows for batch in batches), device=DEVICE)
+    weight = 1 / sum(batch.rows for batch in batches)
     losses = [strategy.backward(batch.to(DEVICE).inputs, weight, last=batch is batches[-1]) for batch in batches]
     return torch.stack(losses).sum()
 
@@ -217,7 +217,7 @@ def make_run(encoder: str, options: argparse.Namespace, folder: Path) -> Run:
         train={"batch_size": options.batch_size, "loss_scale": 4},
     )
     task = create_task(job)
-    return Run(task, prepare(job.data, task, folder), RunFolder(folder), workers=1, on_gpu=ON_GPU)
+    return Run(task, prepare(job, task, folder), RunFolder(folder), workers=1, on_gpu=ON_GPU)
 
 
 def compare(encoder: str, run: Run, options: argparse.Namespace) -> Iterator[tuple[str, bool]]:

@@ -68,7 +68,7 @@ def measure(rank: int, options: argparse.Namespace, folder: Path) -> None:
                 scaling={"strategy": strategy},
             )
             task = create_task(job)
-            run = Run(task, prepare(job.data, task, folder), RunFolder.of(job), options.workers, on_gpu=False)
+            run = Run(task, prepare(job, task, folder), RunFolder.of(job), options.workers, on_gpu=False)
             figures += map(max, zip(*world.gather(mebibytes_held(run, world)), strict=True))
         table.append(f"| `{strategy}` | " + " | ".join(f"{figure:.0f}" for figure in figures) + " |")
     if world.leads:

@@ -1,7 +1,9 @@
 """Dotted keys over nested pydantic models: listing them, setting them, and explaining a bad one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -24,8 +26,17 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
-            flat[prefix + name] = value
+            flat[f"{prefix}{name}"] = value
     return flat
+
+
+def value_at(model: BaseModel, key: str) -> Any:
+    return reduce(getitem, key.split("."), model.model_dump())
+
+
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    """Whether `key` is one of `sections`, or lies below one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def assign(mapping: dict[str, Any], key: str, value: Any) -> None:

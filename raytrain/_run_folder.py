@@ -1,133 +1,107 @@
-"""The folder of a run: what lies where, who may write it, and whether a job may continue it."""
+"""The folder of a run: what lies where, and whether a job may continue it."""
 
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from raytrain._errors import UserError
-from raytrain._files import read_json, remove, remove_unfinished, write_json, write_text
-from raytrain._keys import flatten
+from raytrain._files import copy, downloaded, read_json, remove, remove_unfinished, write_json, write_text
+from raytrain._keys import flatten, is_within
+from raytrain._lock import locked
+from raytrain._storage import AnyPath, files_below, locate, reason, stamp
 from raytrain.job import Job
 
 FORMAT = 1
-# These change how fast or how loudly a run goes, but not what it learns. Data is compared by content.
-_FREE_KEYS = (
-    *("name", "storage", "scaling.", "data.train", "data.validation", "data.test"),
+NEUTRAL_KEYS = (
+    *("name", "storage", "storage_options", "scaling"),
     *("train.max_tokens", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
-    *("train.log_every", "train.save_every", "train.keep_last", "train.detect_anomaly", "train.profile"),
+    *("train.log_every", "train.save_every", "train.save_minutes", "train.keep_last"),
+    *("train.detect_anomaly", "train.profile", "tune.keep", "tune.concurrency"),
 )
+"""These change how fast or how loudly a run goes, but not what it learns."""
+_COMPARED_BY_CONTENT = ("data.train", "data.validation", "data.test")
+_BUDGET_KEYS = ("tune.trials", "tune.minutes", "tune.confirm_seeds")
+
+
+def _entry(name: str) -> Any:
+    return property(lambda folder: folder.path / name)
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: AnyPath
+
+    log = _entry("train.log")
+    metrics = _entry("metrics.jsonl")
+    restarts = _entry("restarts.jsonl")
+    checkpoints = _entry("checkpoints")
+    profile = _entry("profile")
+    model = _entry("model")
+    adapter = _entry("adapter")
+    predictions = _entry("test_predictions.jsonl")
+    result = _entry("result.json")
+    trials = _entry("trials")
+    ledger = _entry("sweep.json")
+    scratch = _entry(".ray")
 
     @classmethod
     def of(cls, job: Job) -> "RunFolder":
-        if "://" in job.storage:
-            raise UserError(f"storage: '{job.storage}' is a URI; only a folder on a mounted disk can be used")
-        return cls(Path(job.storage).expanduser().absolute() / job.name)
+        return cls(locate(job.storage, job.storage_options).absolute() / job.name)
 
     @property
-    def cache(self) -> Path:
+    def cache(self) -> AnyPath:
         return self.path.parent / ".prepared"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "train.log"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def adapter(self) -> Path:
-        return self.path / "adapter"
-
-    @property
-    def profile(self) -> Path:
-        return self.path / "profile"
-
-    @property
-    def restarts(self) -> Path:
-        return self.path / "restarts.jsonl"
-
-    @property
-    def predictions(self) -> Path:
-        return self.path / "test_predictions.jsonl"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def trials(self) -> Path:
-        return self.path / "trials"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock dies with its process, so a killed run's name is free at once."""
-        lock = FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"{self.path} is in use by a live run; choose another name") from None
-        except OSError as error:
-            raise UserError(f"storage: cannot write to {self.path}: {error.strerror}") from None
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path))
+            except OSError as error:
+                raise UserError(f"storage: cannot write to {self.path}: {reason(error)}") from None
             remove_unfinished(self.path)
             yield
-        finally:
-            lock.release()
 
     def begin(self, command: str, job: Job, digests: Mapping[str, str]) -> None:
-        """Record the job, unless the folder holds the work of a different one."""
+        """Record the job, unless the folder holds the work of a different one. A new budget reopens a sweep."""
         identity, job_file = self.path / "run.json", self.path / "job.yaml"
-        if self.result.exists() or any(self.path.glob("**/checkpoints/step-*")):
+        if self.result.exists() or self.ledger.exists() or files_below(self.checkpoints):
             if not identity.exists():
                 raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
             stored = read_json(identity)
             check_format(stored, identity)
-            before = _recipe(stored["command"], Job.load(job_file), stored["data"])
+            with downloaded(job_file) as local:
+                before = _recipe(stored["command"], Job.load(local), stored["data"])
             now = _recipe(command, job, digests)
-            if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-                changes = "".join(f"\n  {key}: {before.get(key)} -> {now.get(key)}" for key in changed)
+            changed = [key for key in before | now if before.get(key) != now.get(key)]
+            budget = ("tune.confirm_seeds",) if job.tune.scheduler == "pbt" else _BUDGET_KEYS
+            if refused := [key for key in changed if key not in budget]:
+                changes = "".join(f"\n  {key}: {before.get(key)} -> {now.get(key)}" for key in refused)
                 raise UserError(
                     f"{self.path} holds a different run:{changes}\n"
                     "To start afresh, choose another name, or delete that folder."
                 )
+            if changed:
+                remove(self.result)
         write_json(identity, {"format": FORMAT, "command": command, "data": digests})
         write_text(job_file, job.to_yaml())
 
-    def copy_findings(self, *files: Path) -> None:
+    def copy_findings(self, *files: AnyPath) -> None:
         for file in files:
             remove(self.path / file.name)
-            if file.stat().st_size:
-                shutil.copyfile(file, self.path / file.name)
+            if stamp(file).size:
+                copy(file, self.path / file.name)
 
 
-def check_format(stored: Mapping[str, Any], path: Path) -> None:
+def check_format(stored: Mapping[str, Any], path: AnyPath) -> None:
     if stored["format"] > FORMAT:
         raise UserError(f"{path} has format {stored['format']}, from a newer raytrain; upgrade to open it")
 
 
 def _recipe(command: str, job: Job, digests: Mapping[str, str]) -> dict[str, Any]:
-    free = _FREE_KEYS if command == "tune" else (*_FREE_KEYS, "tune.")
-    keys = {key: value for key, value in flatten(job.model_dump()).items() if not key.startswith(free)}
+    free = (*NEUTRAL_KEYS, *_COMPARED_BY_CONTENT, *(() if command == "tune" else ("tune",)))
+    keys = {key: value for key, value in flatten(job.model_dump()).items() if not is_within(key, free)}
     return {
         "command": command,
         **keys,

@@ -1,12 +1,12 @@
 """YAML as job files need it: `1e-5` is a number, and a repeated key is an error."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from raytrain._errors import UserError
+from raytrain._storage import AnyPath, reason
 
 _MAX_KEYS = 10_000
 _SCIENTIFIC = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -42,14 +42,14 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise UserError(f"{override}: the value is not YAML: {getattr(error, 'problem', error)}") from None
 
 
-def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def read_mapping(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's mapping, and the `file:line` of each dotted key in it."""
     try:
         content = path.read_bytes()
         places = _key_places(yaml.compose(content, _Loader), path)
         mapping = yaml.load(content, _Loader)
     except OSError as error:
-        raise UserError(f"{path}: cannot read the job file: {error.strerror}") from None
+        raise UserError(f"{path}: cannot read the job file: {reason(error)}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
@@ -60,7 +60,7 @@ def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return mapping, places
 
 
-def _key_places(root: yaml.Node | None, path: Path) -> dict[str, str]:
+def _key_places(root: yaml.Node | None, path: AnyPath) -> dict[str, str]:
     places: dict[str, str] = {}
     pending = [("", root)]
     while pending:

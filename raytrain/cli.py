@@ -2,7 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ import typer
 
 import raytrain
 from raytrain._errors import TrainingError, UserError
+from raytrain._run_folder import RunFolder
 from raytrain.job import Job
 from raytrain.reporting._summary import summarise
 
@@ -40,19 +43,54 @@ def _tune(arguments: _Arguments = None, as_json: _Json = False) -> None:
     _run(raytrain.tune, arguments or [], as_json)
 
 
+class _Command(StrEnum):
+    TRAIN = "train"
+    TUNE = "tune"
+
+
+@_app.command("submit")
+def _submit(
+    command: _Command,
+    address: Annotated[
+        str,
+        typer.Option(envvar="RAY_API_SERVER_ADDRESS", help="The cluster's dashboard, as in http://127.0.0.1:8265."),
+    ],
+    arguments: _Arguments = None,
+    runtime_env: Annotated[Path | None, typer.Option(help="A Ray runtime environment, as YAML.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow it.")] = False,
+) -> None:
+    """Run train or tune on a cluster, through Ray's Jobs API."""
+    from raytrain.cluster._submit import submit
+
+    with _exiting_on_error():
+        status = submit(command, _load(arguments or []), address, runtime_env, detach=detach)
+    raise typer.Exit(status)
+
+
 def _run(command: Callable[[Job], dict[str, Any]], arguments: list[str], as_json: bool) -> None:
+    with _exiting_on_error():
+        job = _load(arguments)
+        result = command(job)
+    text = json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job)))
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, errors="backslashreplace").decode(encoding))
+
+
+def _load(arguments: list[str]) -> Job:
     has_file = bool(arguments) and ("=" not in arguments[0] or Path(arguments[0]).is_file())
+    return Job.load(arguments[0] if has_file else None, arguments[has_file:])
+
+
+@contextmanager
+def _exiting_on_error() -> Iterator[None]:
     try:
-        result = command(Job.load(arguments[0] if has_file else None, arguments[has_file:]))
+        yield
     except (UserError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         raise typer.Exit(130) from None
-    text = json.dumps(result, indent=2) if as_json else "\n".join(summarise(result))
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,10 +19,25 @@ from pydantic import (
 
 from raytrain import _keys, _yaml
 from raytrain._errors import UserError, did_you_mean
+from raytrain._storage import locate
 
-__all__ = ["Augment", "Data", "Dimension", "Extraction", "Job", "Lora", "Model", "Scaling", "Train", "Tune"]
+__all__ = [
+    "Augment",
+    "Data",
+    "Dimension",
+    "Extraction",
+    "Job",
+    "Lora",
+    "Model",
+    "RateChange",
+    "Scaling",
+    "Train",
+    "Tune",
+]
 
 _TASKS = ("extraction",)
+_SECRET = re.compile(r"secret|token|password|credential|signature|_key|\bsig\b", re.IGNORECASE)
+_SECRET_IN_URI = re.compile(rf"://([^/@]*:[^@]*@|\S*[?&][\w-]*({_SECRET.pattern})[\w-]*=)", re.IGNORECASE)
 
 
 def _as_text(value: Any) -> Any:
@@ -45,7 +59,12 @@ _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 class _Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        hide_input_in_errors=True,
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")
@@ -56,7 +75,7 @@ class _Section(BaseModel):
 
 class Model(_Section):
     name: _Text = "fastino/gliner2-base-v1"
-    """A hub id or a folder: a GLiNER2 checkpoint, or a plain encoder, which gets fresh heads."""
+    """A hub id, a folder or a URI: a GLiNER2 checkpoint, or a plain encoder, which gets fresh heads."""
     max_length: PositiveInt = 512
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
     dropout: _Share | None = None
@@ -65,7 +84,7 @@ class Model(_Section):
 
 class Data(_Section):
     train: _Names
-    """A JSONL file, a glob or a folder, or a list of them."""
+    """A JSONL file, a glob or a folder, as a path or a URI, or a list of them."""
     validation: _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | None = None
     """Selects the best checkpoint; without it, the last step is exported. Of several named sets, the first selects."""
     test: _Names | None = None
@@ -158,6 +177,14 @@ class Lora(_Section):
         return self
 
 
+class RateChange(_Section):
+    """The peak rates from `step` on."""
+
+    step: PositiveInt
+    encoder_lr: _NonNegative
+    head_lr: _NonNegative
+
+
 class Train(_Section):
     epochs: PositiveInt = 3
     """Passes over the training rows."""
@@ -174,6 +201,8 @@ class Train(_Section):
     """The encoder's peak learning rate."""
     head_lr: _NonNegative = 5e-4
     """The peak learning rate of everything outside the encoder."""
+    rate_changes: list[RateChange] = []
+    """New peak rates along the way, each as `{step, encoder_lr, head_lr}`. A PBT sweep writes these."""
     layer_decay: _Factor = 1.0
     """The top layer learns at `encoder_lr`, and each one below at this times the rate of the one above."""
     warmup: _Share | PositiveInt = 0.1
@@ -227,7 +256,9 @@ class Train(_Section):
     """Stop after this many evaluations in a row without a new best."""
     save_every: PositiveInt | Literal["epoch"] = "epoch"
     """Steps between checkpoints. The last step and each new best are always saved."""
-    keep_last: PositiveInt = 1
+    save_minutes: PositiveFloat | None = 15.0
+    """Also save when this long has passed since the last checkpoint."""
+    keep_last: PositiveInt = 2
     """How many of the latest checkpoints are kept, beside the best."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
@@ -252,8 +283,8 @@ class Scaling(_Section):
     """A Ray accelerator type, such as `A100`, that each worker must have."""
     resources: dict[str, PositiveFloat] = {}
     """Ray resources for each worker, such as `{CPU: 8}`."""
-    workers: PositiveInt | Literal["auto"] = "auto"
-    """`auto`: one per GPU, or one per 16 cores of each node, and no more than `train.batch_size`."""
+    workers: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | Literal["auto"] = "auto"
+    """`auto`: one per GPU, or per 16 cores of each node, up to `train.batch_size`. `[min, max]` follows the cluster."""
     strategy: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] = "ddp"
     """How the workers share the model. The `zero` strategies need DeepSpeed."""
     offload_optimizer: bool = False
@@ -265,10 +296,14 @@ class Scaling(_Section):
     collators: PositiveInt | Literal["auto"] = "auto"
     """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU."""
     timeout: PositiveFloat = 1800.0
-    """Seconds that a worker waits for another before the run fails."""
+    """Seconds that a worker waits for another, or a run for nodes, before the run fails."""
+    retries: Annotated[int, Field(ge=0)] = 3
+    """How often a lost worker or node is recovered from with no new checkpoint in between."""
 
     @model_validator(mode="after")
-    def _check_strategy(self) -> Self:
+    def _check_combinations(self) -> Self:
+        if isinstance(self.workers, list) and self.workers[0] > self.workers[1]:
+            raise ValueError("workers is [min, max], with min no more than max")
         if self.offload_parameters and self.strategy != "zero3":
             raise ValueError("offload_parameters needs the strategy zero3")
         for key in ("offload_optimizer", "deepspeed"):
@@ -283,6 +318,7 @@ class Dimension(_Section):
     log_uniform: _Range | None = None
     uniform: _Range | None = None
     choice: Annotated[list[Any], Field(min_length=1)] | None = None
+    grid: Annotated[list[Any], Field(min_length=1)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -305,10 +341,22 @@ class Dimension(_Section):
 
 
 class Tune(_Section):
-    trials: PositiveInt = 12
-    """How many settings to try."""
+    trials: PositiveInt | None = None
+    """How many settings to try. By default 12, or the whole grid, or as many as `minutes` allows."""
+    minutes: PositiveFloat | None = None
+    """No trial starts after this long. Those under way are finished."""
     space: dict[str, Dimension] = {}
-    """Dotted keys, each with `log_uniform`, `uniform` or `choice`. By default, the two learning rates."""
+    """Dotted keys, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning rates."""
+    search: Literal["tpe", "random", "grid"] = "tpe"
+    """What proposes the settings."""
+    scheduler: Literal["asha", "none", "pbt"] = "asha"
+    """`asha` stops weak trials early; `pbt` has them go on from a strong one's checkpoint, with new rates."""
+    concurrency: PositiveInt | Literal["auto"] = "auto"
+    """Trials at a time. `auto`: as many as fit, and under `tpe` at most half the trials."""
+    keep: PositiveInt = 1
+    """How many of the best finished trials keep their best checkpoint."""
+    confirm_seeds: Annotated[int, Field(ge=2)] | None = None
+    """Train the top three again on this many new seeds, to tell their differences from noise."""
 
 
 class Job(_Section):
@@ -317,7 +365,9 @@ class Job(_Section):
     name: _Text = "run"
     """`<storage>/<name>` is the run's folder. The same name resumes it."""
     storage: _Text = "runs"
-    """A folder that every node sees."""
+    """A folder that every node sees, or a URI such as `s3://bucket/runs`."""
+    storage_options: dict[str, _Text] = {}
+    """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
     task: str = "extraction"
     """`extraction`, or a task of your own as `my_package.module:MyTask`."""
     model: Model = Model()
@@ -326,6 +376,18 @@ class Job(_Section):
     train: Train = Train()
     scaling: Scaling = Scaling()
     tune: Tune = Tune()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_secrets(cls, value: Any) -> Any:
+        """Before all else, so that no other error quotes one."""
+        for key, given in _keys.flatten(value).items() if isinstance(value, dict) else ():
+            if _SECRET_IN_URI.search(str(given)) or (key.startswith("storage_options.") and _SECRET.search(key)):
+                raise ValueError(
+                    f"{key}: a job is stored and shown, so it may hold no credentials; "
+                    "set them in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+                )
+        return value
 
     @field_validator("task")
     @classmethod
@@ -360,7 +422,7 @@ class Job(_Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Self:
         """The job in a YAML file, with `key=value` overrides applied. Either is enough by itself."""
-        mapping, places = _yaml.read_mapping(Path(path)) if path else ({}, {})
+        mapping, places = _yaml.read_mapping(locate(os.fspath(path))) if path else ({}, {})
         return cls._build(mapping, dict(map(_yaml.parse_override, overrides)), places)
 
     def replace(self, values: Mapping[str, Any]) -> Self:

@@ -1,5 +1,6 @@
 """Extraction tasks that really go wrong, on the rows whose text says so."""
 
+import os
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -58,3 +59,12 @@ class Stuck(_Faulty):
 class NaNGradient(_Faulty):
     def misbehave(self, texts, loss, model):
         return loss + (loss * 0).sqrt() if any("odd" in text for text in texts) else loss
+
+
+class Crashing(ExtractionTask):
+    """Ends its process at the rate of 5e-3, and raises at any other."""
+
+    def build_model(self, labels, export=None):
+        if self.job.train.head_lr == 5e-3:
+            os._exit(1)
+        raise ValueError("not again")

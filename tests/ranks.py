@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 
+from raytrain._files import read_json_lines
 from raytrain._run_folder import RunFolder
 from raytrain.data._prepare import prepare
 from raytrain.tasks._registry import create_task
@@ -18,7 +19,6 @@ from raytrain.training._finish import finish
 from raytrain.training._loop import Trainer
 from raytrain.training._run import Run
 from raytrain.training._world import World
-from tests.samples import read_jsonl
 
 CPU = torch.device("cpu")
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -27,7 +27,7 @@ _PROCESSES.set_forkserver_preload(["tests.ranks"])
 
 def make_run(job, workers=1):
     folder, task = RunFolder.of(job), create_task(job)
-    return Run(task, prepare(job.data, task, folder.cache), folder, workers, on_gpu=False)
+    return Run(task, prepare(job, task, folder.cache), folder, workers, on_gpu=False)
 
 
 def fit(run, world=None, report=lambda line: None):
@@ -43,7 +43,7 @@ class Killed(Exception):
 
 def kill_at(step):
     def report(line):
-        if line["step"] == step:
+        if line.get("step") == step:
             raise Killed
 
     return report
@@ -112,5 +112,5 @@ def _call(function, run):
 
 def curve(folder, *names):
     """The named figures of each training line, flattened."""
-    lines = [line for line in read_jsonl(folder.metrics) if "loss" in line]
+    lines = [line for line in read_json_lines(folder.metrics) if "loss" in line]
     return [line[name] for line in lines for name in names or ("step", "loss", "grad_norm")]

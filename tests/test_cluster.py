@@ -1,6 +1,5 @@
 """End to end, on one real Ray that the tests share."""
 
-import csv
 from itertools import starmap
 
 import pytest
@@ -12,7 +11,7 @@ from raytrain.cluster._data import starmap_on_ray
 from raytrain.data import _prepare
 from raytrain.tasks._registry import create_task
 from tests.ranks import Killed, curve, fit, kill_at, make_run
-from tests.samples import MIXED, example_rows, make_job, row
+from tests.samples import MIXED, make_job, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -28,8 +27,8 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
         mapped.append(len(calls))
         return starmap_on_ray(function, calls)
 
-    on_ray = _prepare.prepare(job.data, create_task(job), tmp_path / "a", counted)
-    assert on_ray.splits == _prepare.prepare(job.data, create_task(job), tmp_path / "b", starmap).splits
+    on_ray = _prepare.prepare(job, create_task(job), tmp_path / "a", counted)
+    assert on_ray.splits == _prepare.prepare(job, create_task(job), tmp_path / "b", starmap).splits
     assert len(mapped) == 2
     assert min(mapped) > 2
 
@@ -75,39 +74,3 @@ def test_out_of_memory_restarts_the_group_with_smaller_micro_batches(tmp_path, e
     assert restart["cause"].startswith(f"out of memory at step {restart['step'] + 1},")
     assert restart["step"] > 0
     assert curve(RunFolder.of(job)) == pytest.approx(curve(alone.folder), rel=1e-4)
-
-
-def test_a_sweep_stops_weak_trials_and_its_winner_can_be_trained_again(tmp_path, encoder):
-    values = SHORT | {"train.metric": "loss", "train.head_lr": 5e-3, "model.dropout": 0.1, "tune.trials": 6}
-    values |= {"tune.space.train.head_lr": {"log_uniform": [1e-6, 1e-2]}}
-    splits = {split: example_rows(split, 24) for split in ("train", "validation", "test")}
-    job = make_job(tmp_path, encoder(), values, **splits)
-    result = raytrain.tune(job)
-    folder = RunFolder.of(job)
-
-    trials = result["trials"]
-    assert trials[0]["values"] == {"train.head_lr": 5e-3}
-    assert any(trial["status"] == "stopped" and trial["steps"] < 20 for trial in trials)
-    assert result["best"]["score"] == min(trial["score"] for trial in trials if trial["status"] == "finished")
-    assert (result["validation"]["loss"], result["test"]["rows"]) == (result["best"]["score"], 24)
-    with (folder.path / "trials.csv").open() as file:
-        assert [line["status"] for line in csv.DictReader(file)] == [trial["status"] for trial in trials]
-    assert len(list(folder.trials.glob("*/checkpoints"))) == 1
-
-    again = make_run(raytrain.Job.load(folder.path / "best.yaml"))
-    fit(again)
-    winner = RunFolder(folder.trials / f"{result['best']['number']:03d}")
-    assert curve(again.folder) == pytest.approx(curve(winner), rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        ({"data.validation": None}, "needs validation data"),
-        ({"tune.space.model.max_length": {"choice": [64, 128]}}, "cannot be searched"),
-        ({"tune.space.train.batch_size": {"uniform": [4, 8]}}, "train.batch_size: should be a valid integer"),
-    ],
-)
-def test_a_sweep_that_cannot_work_is_refused(tmp_path, encoder, values, message):
-    with pytest.raises(raytrain.UserError, match=message):
-        raytrain.tune(make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED))

@@ -69,7 +69,7 @@ def test_a_log_line_has_every_figure_and_waiting_is_warned_of_once(tmp_path, enc
     fit(make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), report=lines.append)
     for share, warnings in [(0.02, 0), (0.5, 1)]:
         screen = io.StringIO()
-        with Terminal(plain_console(screen), io.StringIO()).training_progress(9, 0, "loss") as show:
+        with Terminal(plain_console(screen), io.StringIO()).training_progress(9, "loss") as show:
             for line in lines:
                 show(line | {"reader_wait_seconds": share * line["step_seconds"]})
         assert screen.getvalue().count("raise scaling.collators") == warnings

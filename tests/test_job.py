@@ -69,7 +69,11 @@ def test_a_bad_override_is_explained(overrides, message):
         Job.load(None, overrides)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    sorted(path for path in (ROOT / "jobs").glob("*.yaml") if path.stem not in ("rayjob", "runtime-env")),
+    ids=lambda path: path.name,
+)
 def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     data = Job.load(path).data

@@ -9,6 +9,7 @@ from gliner2 import GLiNER2, Schema
 from safetensors.torch import load_file
 
 from raytrain._files import read_json
+from raytrain.training._checkpoint import Checkpoints
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
 from tests.samples import KINDS, MIXED, SHORT, approximately, example_rows, make_job, mood, read_jsonl, write_jsonl
 
@@ -70,7 +71,7 @@ def test_the_best_checkpoint_is_the_one_exported(tmp_path, encoder):
     }
     assert result["model_step"] == min(losses, key=losses.get) < 9
     assert result["test"]["loss"] == pytest.approx(min(losses.values()), rel=1e-5)
-    assert len(list(run.folder.checkpoints.iterdir())) == 2
+    assert Checkpoints(run.folder).steps() == [result["model_step"], 8, 9]
 
 
 def test_without_validation_the_last_step_is_exported(tmp_path, checkpoint):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from raytrain import UserError
 from raytrain.training._batches import feed_in_process
 from raytrain.training._model import build_model
-from raytrain.training.strategies._deepspeed_config import with_deepspeed_checked
+from raytrain.training.strategies._deepspeed_config import check_deepspeed_is_installed, with_deepspeed_checked
 from tests.ranks import CPU, Ranks, World, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, approximately, make_job, mood, row
 
@@ -220,4 +220,4 @@ def test_a_deepspeed_file_reaches_the_engine(tmp_path, encoder, pair):
 def test_without_deepspeed_the_error_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(UserError, match="pip install 'deepspeed"):
-        with_deepspeed_checked(make_job(tmp_path, "any", {"scaling.strategy": "zero1"}))
+        check_deepspeed_is_installed(make_job(tmp_path, "any", {"scaling.strategy": "zero1"}))

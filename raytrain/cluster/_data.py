@@ -10,7 +10,9 @@ import pyarrow as pa
 import ray.data
 import torch
 from ray import cloudpickle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.cluster._resources import Placement
 from raytrain.tasks._task import Batch
 from raytrain.training._batches import Feed, SplitCollator
 from raytrain.training._run import Run
@@ -30,10 +32,11 @@ def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]
     return (pickle.loads(item["result"]) for item in dataset.iter_rows())
 
 
-def feed_from_pool(run: Run, rank: int, collators: int) -> Feed:
+def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
     """One execution serves all the steps, because Ray Data builds a new pool for each."""
 
     def feed(steps: range) -> Iterator[list[Batch]]:
+        nodes = placement.collator_nodes or [ray.get_runtime_context().get_node_id()]
         size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
         # Items, since `ray.data.range` would need a free CPU for its read tasks.
         spans = [{"start": start, "stop": min(start + size, steps.stop)} for start in steps[::size]]
@@ -43,10 +46,13 @@ def feed_from_pool(run: Run, rank: int, collators: int) -> Feed:
         collated = dataset.map_batches(
             _CollatorActor,
             fn_constructor_args=(run, rank),
-            compute=ray.data.ActorPoolStrategy(size=collators),
+            compute=ray.data.ActorPoolStrategy(size=placement.collators),
             batch_size=None,
             # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
             num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[rank % len(nodes)], soft=True),
+            max_restarts=run.job.scaling.retries,
+            max_task_retries=run.job.scaling.retries,
         )
         for block in collated.iter_batches(batch_size=None, batch_format="pyarrow"):
             yield from (pickle.loads(step.as_buffer()) for step in block["step"])
@@ -62,6 +68,7 @@ def _ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
 
 class _CollatorActor:
     def __init__(self, run: Run, rank: int) -> None:
+        print(f"a collator of worker {rank} is on node {ray.get_runtime_context().get_node_id()}")
         self._collator = SplitCollator(run, "train", rank)
 
     def __call__(self, spans: dict[str, Any]) -> Any:

@@ -1,48 +1,109 @@
 """What `train` and `tune` do alike, before and after their own work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import chain, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from raytrain._files import read_json, write_json
+from raytrain._files import read_json, remove, write_json
 from raytrain._run_folder import RunFolder
+from raytrain.cluster._bundle import fleeting_storage
 from raytrain.cluster._data import starmap_on_ray
-from raytrain.cluster._resources import Placement, live_nodes, place
-from raytrain.cluster._session import connected
-from raytrain.data._prepare import prepare
+from raytrain.cluster._nodes import Cluster, look_at_cluster
+from raytrain.cluster._session import cluster_is_given, connected, in_temporary_job_folder
+from raytrain.cluster._sharing import check_storage_is_shared, every_node_sees, share_model
+from raytrain.cluster._signals import Interruption, catching_signals
+from raytrain.cluster._waiting import once_there_is_room
+from raytrain.data._passes import scan
+from raytrain.data._prepare import prepare, split_files
 from raytrain.data._store import LOSSES, REJECTED
 from raytrain.job import Job
-from raytrain.reporting._terminal import Terminal, output_sent_to
+from raytrain.reporting._log import output_sent_to
+from raytrain.reporting._terminal import Terminal
 from raytrain.tasks._registry import create_task
 from raytrain.training._run import Run
-from raytrain.training.strategies._deepspeed_config import with_deepspeed_checked
+from raytrain.training.strategies._deepspeed_config import check_deepspeed_is_installed, with_deepspeed_checked
 
-Work = Callable[[Run, Placement, Terminal], dict[str, Any]]
+_T = TypeVar("_T")
 
 
-def launch(command: str, job: Job, work: Work, check: Callable[[Run], object] = Run.selection_metric) -> dict[str, Any]:
-    job = with_deepspeed_checked(job)
-    if (local := Path(job.model.name).expanduser()).is_dir():  # Ray's workers have a working folder of their own.
-        job = job.replace({"model.name": local.absolute()})
-    folder, task = RunFolder.of(job), create_task(job)
-    with folder.locked(), output_sent_to(folder.log) as terminal, ExitStack() as connection:
+class Launch:
+    """A command's hold on its folder, its terminal and Ray."""
 
-        def parallel_map(*arguments: Any) -> Any:
-            connection.enter_context(connected())
-            return starmap_on_ray(*arguments)
+    def __init__(self, job: Job, folder: RunFolder, terminal: Terminal, stack: ExitStack) -> None:
+        self.terminal = terminal
+        self._job = job
+        self._folder = folder
+        self._stack = stack
+        self._checked_nodes: set[str] = set()
+        self._on_cluster = False
+        if cluster_is_given():
+            self.connect()
+            cluster = look_at_cluster()
+            self._on_cluster = not cluster.embedded
+            self._check_new_nodes(cluster)
 
-        # Ray starts only when it is needed, so that a fault in a small corpus is told at once.
-        corpus = prepare(job.data, task, folder.cache, parallel_map)
-        check(Run(task, corpus, folder, workers=1, on_gpu=False))
+    def connect(self) -> None:
+        """An embedded Ray starts only when it is needed, so that a fault in a small corpus is told at once."""
+        self._stack.enter_context(connected())
+
+    def bind(self, job: Job) -> Run:
+        """The job with its corpus prepared and its model within every node's reach."""
+        task = create_task(job)
+        if self._on_cluster and isinstance(task.model_folder, Path):
+            task.signature()  # So that an error names the user's folder, and nothing is copied in vain.
+            task.model_folder = share_model(task.model_folder, self._folder.path.parent)
+
+        def parallel_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterable[Any]:
+            self.connect()
+            if self._on_cluster:
+                has_cores = any(offer.get("CPU") for offer in look_at_cluster().total.values())
+                files = list(chain.from_iterable(split_files(job).values()))
+                if not has_cores or (function is scan and not every_node_sees(files)):
+                    return starmap(function, calls)
+            return starmap_on_ray(function, calls)
+
+        return Run(task, prepare(job, task, self._folder.cache, parallel_map), self._folder, workers=1, on_gpu=False)
+
+    def wait_for(self, place: Callable[[Cluster], _T], *, after_loss: bool = False) -> _T:
+        def checked(cluster: Cluster) -> _T:
+            placed = place(cluster)
+            has_gpus = any(offer.get("GPU") for offer in cluster.total.values())
+            if self._on_cluster and self._job.scaling.device == "auto" and not (has_gpus or after_loss):
+                self.terminal.say("Warning: the cluster has no GPU. Set scaling.device to gpu to insist, or to cpu.")
+            self._check_new_nodes(cluster)
+            return placed
+
+        return once_there_is_room(checked, self._job.scaling.timeout, self.terminal.say, after_loss=after_loss)
+
+    def _check_new_nodes(self, cluster: Cluster) -> None:
+        if self._on_cluster and not self._checked_nodes.issuperset(cluster.total):
+            check_storage_is_shared(self._folder.path)
+            self._checked_nodes.update(cluster.total)
+
+
+Work = Callable[[Run, Launch, Interruption], dict[str, Any]]
+
+
+def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -> dict[str, Any]:
+    check_deepspeed_is_installed(job)
+    job, folder = with_deepspeed_checked(job), RunFolder.of(job)
+    if isinstance(folder.path, Path) and in_temporary_job_folder(folder.path):
+        raise fleeting_storage(job)
+    with folder.locked(), output_sent_to(folder.log) as terminal, ExitStack() as stack:
+        launched = Launch(job, folder, terminal, stack)
+        run = launched.bind(job)
+        check(run)
+        corpus = run.corpus
         folder.begin(command, job, {name: split.digest for name, split in corpus.splits.items()})
         folder.copy_findings(corpus.folder / REJECTED, corpus.folder / LOSSES)
         terminal.show_data(corpus.counts(), folder.path)
         if folder.result.exists():
             terminal.say("This run has already finished.")
         else:
-            connection.enter_context(connected())
-            placement = place(job, live_nodes())
-            run = Run(task, corpus, folder, placement.workers, placement.on_gpu)
-            write_json(folder.result, work(run, placement, terminal))
+            stack.callback(remove, folder.scratch)
+            launched.connect()
+            with catching_signals() as interruption:  # After `ray.init`, which sets a handler of its own.
+                write_json(folder.result, work(run, launched, interruption))
     return dict(read_json(folder.result))

@@ -15,6 +15,8 @@ import ray
 from ray._private import ray_constants
 from ray._private.utils import get_num_cpus
 
+from raytrain._errors import UserError
+
 EMBEDDED_LABEL = "raytrain/embedded"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EMBEDDED_ENVIRONMENT = {
@@ -27,19 +29,33 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # By default Ray's own processes outrank the training.
     "RAY_enable_metrics_collection": "0",  # No dashboard is there to show them.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_COLOR_PREFIX": "0",
 }
 # Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
 _TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
+def cluster_is_given() -> bool:
+    """Inside a Ray job, `RAY_ADDRESS` is set."""
+    return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") not in ("local", "")
+
+
+def in_temporary_job_folder(path: Path) -> bool:
+    return "runtime_resources" in path.resolve().parts
+
+
 @contextmanager
 def connected() -> Iterator[None]:
     if ray.is_initialized():
         yield
-    elif os.environ.get("RAY_ADDRESS"):
-        with ray.init():
+    elif cluster_is_given():
+        if "://" in os.environ["RAY_ADDRESS"]:
+            raise UserError("RAY_ADDRESS: a run's driver must be on the cluster; from outside, use raytrain submit")
+        try:
+            connection = ray.init()
+        except ConnectionError as error:
+            raise UserError(f"RAY_ADDRESS: {error}") from None
+        with connection:
             yield
     else:
         with _embedded():
@@ -55,12 +71,12 @@ def _embedded() -> Iterator[None]:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
-        stack.enter_context(_environment(_EMBEDDED_ENVIRONMENT))
+        stack.enter_context(environment(_EMBEDDED_ENVIRONMENT))
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
-        stack.enter_context(_environment({"RAY_AUTH_TOKEN": _TOKEN}))
+        stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         stack.callback(_shut_down, others)
-        with _environment({"HOME": str(home)}):
+        with environment({"HOME": str(home)}):
             ray.init(
                 "local",
                 num_cpus=_usable_cores(),
@@ -87,7 +103,7 @@ def _shut_down(others: set[psutil.Process]) -> None:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -1,162 +1,219 @@
-"""A sweep on Ray Tune: Optuna proposes, ASHA stops the weak, and the winner is exported and tested."""
+"""A sweep on Ray Tune, which runs the trials in reused actors and stops the weak ones with ASHA."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import math
+import pickle
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import optuna
 import ray.tune
+import torch
 from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search import Searcher
 
-from raytrain._errors import TrainingError
-from raytrain._files import remove, write_text
-from raytrain.cluster._launch import launch
-from raytrain.cluster._resources import Placement, live_nodes, place_trials
-from raytrain.cluster._trial import TrialActor, lone_world
-from raytrain.job import Dimension, Job
-from raytrain.reporting._terminal import Terminal
-from raytrain.reporting._trials import Trial, as_csv, describe
+from raytrain._errors import UserError
+from raytrain._files import write_text
+from raytrain.cluster._group import scratch_storage
+from raytrain.cluster._launch import Launch, launch
+from raytrain.cluster._mailbox import relayed_to
+from raytrain.cluster._resources import Placement, place_trials, runs_as_group
+from raytrain.cluster._session import environment
+from raytrain.cluster._signals import Interruption
+from raytrain.cluster._trial import TrialActor, TrialSetting, lone_world
+from raytrain.job import Job
+from raytrain.reporting._trials import TrialTable, as_csv
+from raytrain.training._checkpoint import Progress
 from raytrain.training._finish import finish
 from raytrain.training._run import Run
-from raytrain.training._search import (
-    REDUCTION,
-    check_sweep,
-    first_rung,
-    own_values,
-    search_space,
-    trial_folder,
-)
+from raytrain.training._world import World
+from raytrain.training.search._ledger import Point, trial_folder
+from raytrain.training.search._stages import REDUCTION, first_share
+from raytrain.training.search._sweep import Sweep, check_sweep
 
-_RANDOM_TRIALS = 4
+_TUNE_ENVIRONMENT = {
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Only a result at a rung is for ASHA to judge.
+}
+_AS_MANY_AS_ASKED = -1
 
 
 def run_sweep(job: Job) -> dict[str, Any]:
     return launch("tune", job, _sweep, check_sweep)
 
 
-def _sweep(run: Run, _: Placement, terminal: Terminal) -> dict[str, Any]:
-    run = replace(run, workers=1)
-    placement = place_trials(run.job, live_nodes())
-    terminal.say(f"Trying {run.job.tune.trials} settings, side by side on {placement}")
-    remove(run.folder.trials)
-    recorder = _Recorder(run, terminal)
-    scratch = run.folder.path / ".ray"
-    trainable = ray.tune.with_parameters(TrialActor, sweep=run, threads=placement.threads)
-    with _own_interrupt_handler_restored():
+def _sweep(run: Run, launched: Launch, interruption: Interruption) -> dict[str, Any]:
+    job, terminal = run.job, launched.terminal
+    sweep = Sweep(run, terminal.say)
+    variants = [
+        (values, launched.bind(job.replace(values)) if values else run) for values in sweep.space.corpus_variants()
+    ]
+    # TPE learns only from the trials that have reported.
+    most = min(sweep.space.trials / (2 if job.tune.search == "tpe" and job.tune.scheduler != "pbt" else 1), 2**20)
+    placement, at_a_time = launched.wait_for(partial(place_trials, job, most_at_a_time=math.ceil(most)))
+    budget = (
+        f"for {job.tune.minutes:g} minutes" if math.isinf(sweep.space.trials) else f"{sweep.space.trials:g} settings"
+    )
+    terminal.say(f"Trying {budget}, {at_a_time} at a time, each on {placement}")
+
+    with TrialTable(terminal, run.selection_metric()) as table:
+        conductor = _Conductor(run, sweep, table, at_a_time, interruption)
+        with relayed_to(conductor.see, lambda: interruption.asked) as channel:
+            setting = TrialSetting(variants, placement, channel)
+            _tune(run, setting, conductor)
+    interruption.worth_waiting = False
+    if interruption.asked:
+        raise KeyboardInterrupt
+    if conductor.user_fault and all(trial.error for trial in sweep.ledger.trials):
+        raise UserError(conductor.user_fault)
+
+    best = sweep.winner()
+    assert best.progress
+    winner = setting.run_with(best.values)
+    return _finish(winner, placement, (trial_folder(run.folder, best.number), best.progress)) | sweep.conclude()
+
+
+def _tune(run: Run, setting: TrialSetting, conductor: "_Conductor") -> None:
+    # An actor that only starts groups holds no core, or enough of them would leave none for the workers.
+    resources = {"memory": 1.0} if runs_as_group(run.job) else setting.placement.resources
+    trainable = ray.tune.with_parameters(TrialActor, setting=setting)
+    with environment(_TUNE_ENVIRONMENT):
         ray.tune.Tuner(
-            ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([placement.resources])),
+            ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([resources])),
             tune_config=ray.tune.TuneConfig(
-                search_alg=_Searcher(run.job),
-                scheduler=ASHAScheduler("share", "merit", "max", 1, first_rung(run), REDUCTION),  # type: ignore[arg-type]
-                num_samples=run.job.tune.trials,
-                max_concurrent_trials=placement.workers,
+                search_alg=conductor,
+                scheduler=_asha(run, conductor.sweep) if run.job.tune.scheduler == "asha" else None,
+                num_samples=_AS_MANY_AS_ASKED,
                 reuse_actors=True,
+                trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
             run_config=ray.tune.RunConfig(
-                storage_path=str(scratch),
-                callbacks=[recorder],
+                callbacks=[_Errors(conductor)],
                 checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
+                **scratch_storage(run),
             ),
         ).fit()
-    remove(scratch)
 
-    trials = recorder.trials
-    if len(trials) < run.job.tune.trials or any(trial.status == "running" for trial in trials):
-        raise KeyboardInterrupt  # Tune takes Ctrl-C as a wish to end early, and returns as usual.
-    if not (best := recorder.leader):
-        raise TrainingError("no trial finished:\n" + "\n".join(describe(trial, recorder.metric) for trial in trials))
-    winner = run.job.replace({**best.values, "name": f"{run.job.name}-best"})
-    write_text(run.folder.path / "best.yaml", winner.to_yaml())
+
+def _asha(run: Run, sweep: Sweep) -> Any:
+    """With the rungs as the sweep's earlier trials left them."""
+    scheduler: Any = ASHAScheduler("share", "merit", "max", 1, first_share(run), REDUCTION)  # type: ignore[arg-type]
+    for trial in sweep.ledger.searched:
+        earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
+        scheduler.on_trial_add(None, earlier)
+        for point in trial.curve:
+            scheduler.on_trial_result(None, earlier, point.model_dump())
+    return scheduler
+
+
+def _finish(run: Run, placement: Placement, trained: Any) -> dict[str, Any]:
+    run = Run(run.task, run.corpus, run.folder, workers=1, on_gpu=run.on_gpu)
+    if placement.embedded and not placement.on_gpu:  # This process has the same cores, and has imported all it needs.
+        return finish(run, World(torch.device("cpu")), trained)
     resources = dict(placement.resources)
     options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0), "resources": resources}
-    result = ray.get(ray.remote(_finish).options(**options).remote(run, best.number, placement.threads))
-    return {**result, "best": best.model_dump(), "trials": [trial.model_dump() for trial in trials]}
+    return dict(ray.get(ray.remote(lambda: finish(run, lone_world(placement), trained)).options(**options).remote()))
 
 
-@contextmanager
-def _own_interrupt_handler_restored() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)
+class _Conductor(Searcher):
+    """Hands the sweep's trials to Tune, and their results back."""
 
-
-def _finish(run: Run, number: int, threads: int) -> dict[str, Any]:
-    return finish(run, lone_world(run, threads), trial_folder(run, number))
-
-
-class _Searcher(OptunaSearch):
-    """Numbers the trials, and tries the job's own values first where they lie in the space."""
-
-    def __init__(self, job: Job) -> None:
-        space, own = search_space(job), own_values(job)
-        inside = all(_holds(dimension, own[key]) for key, dimension in space.items())
-        super().__init__(
-            {key: _distribution(dimension) for key, dimension in space.items()},
-            metric="merit",
-            mode="max",
-            points_to_evaluate=[{key: own[key] for key in space}] if inside else None,
-            sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=job.train.seed),
-        )
-        self._suggested = 0
-
-    def suggest(self, trial_id: str) -> dict[str, Any]:
-        self._suggested += 1
-        return {"number": self._suggested, "values": super().suggest(trial_id)}
-
-
-def _holds(dimension: Dimension, value: Any) -> bool:
-    bounds = dimension.log_uniform or dimension.uniform
-    return isinstance(value, float) and bounds[0] <= value <= bounds[1] if bounds else value in (dimension.choice or ())
-
-
-def _distribution(dimension: Dimension) -> Any:
-    if bounds := dimension.log_uniform or dimension.uniform:
-        return optuna.distributions.FloatDistribution(bounds[0], bounds[1], log=bool(dimension.log_uniform))
-    return optuna.distributions.CategoricalDistribution(dimension.choice or ())
-
-
-class _Recorder(ray.tune.Callback):
-    """Keeps `trials.csv` current, and no checkpoints but the leader's and the running trials'."""
-
-    def __init__(self, run: Run, terminal: Terminal) -> None:
+    def __init__(self, run: Run, sweep: Sweep, table: TrialTable, at_a_time: int, interruption: Interruption) -> None:
+        super().__init__(metric="merit", mode="max")
+        self.sweep = sweep
+        self.user_fault: str | None = None
         self._run = run
-        self._terminal = terminal
-        self._trials: dict[int, Trial] = {}
-        self.metric = run.selection_metric()
+        self._table = table
+        self._at_a_time = at_a_time
+        self._interruption = interruption
+        self._numbers: dict[str, int] = {}
+        self._handed_out: dict[int, float] = {}
+        self._losses: Counter[int] = Counter()
+        self._recorded: set[tuple[str, int]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Tune pickles its callbacks to restore a sweep from, which raytrain never asks it to."""
+        """Tune pickles its searcher to restore a sweep from, which raytrain never asks it to."""
+        return Searcher, ()
+
+    def save(self, checkpoint_path: str) -> None:
+        raise NotImplementedError  # Which Tune takes to mean that there is nothing to save.
+
+    def suggest(self, trial_id: str) -> Any:
+        if len(self.sweep.live) >= self._at_a_time:
+            return None
+        if self._interruption.asked or not (trial := self.sweep.next_trial()):
+            return None if self.sweep.live else Searcher.FINISHED
+        self._numbers[trial_id], self._handed_out[trial.number] = trial.number, time.monotonic()
+        self._show()
+        return {
+            "number": trial.number,
+            "values": list(trial.values.items()),  # Tune would take a mapping for part of a search space.
+            "shares": self.sweep.shares_for(trial),
+            "pauses": self._run.job.tune.scheduler == "pbt",
+        }
+
+    def see(self, line: dict[str, Any]) -> None:
+        self._interruption.worth_waiting = True
+        trial = self.sweep.ledger.trials[line["trial"] - 1]
+        if "started" in line and trial.start_seconds is None:
+            trial.start_seconds = time.monotonic() - self._handed_out[trial.number]
+        self._table.see(line)
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        if "reached" in result and (key := (trial_id, result["training_iteration"])) not in self._recorded:
+            self._recorded.add(key)
+            point, progress = result["reached"]
+            last = Progress.model_validate_json(progress) if progress else None
+            self.sweep.reached(self._numbers[trial_id], Point.model_validate_json(point), last)
+            self._show()
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        if error or not result:  # `_Errors` has the cause.
+            return
+        self.on_trial_result(trial_id, result)
+        self.user_fault = result["failure"] if result.get("by_user") else self.user_fault
+        if "lost" in result:
+            self.lost(trial_id, result["lost"])
+        else:
+            self.end(trial_id, stopped=not result.get("paused"), error=result.get("failure"))
+
+    def lost(self, trial_id: str, cause: str) -> None:
+        """The trial goes on from its checkpoint, unless it is lost too often."""
+        self._losses[self._numbers[trial_id]] += 1
+        self.end(
+            trial_id, error=cause if self._losses[self._numbers[trial_id]] > self._run.job.scaling.retries else None
+        )
+
+    def end(self, trial_id: str, *, stopped: bool = False, error: str | None = None) -> None:
+        trial = self.sweep.ended(self._numbers[trial_id], stopped=stopped, error=error)
+        if trial.status != "running":
+            self._table.ended(trial.summary())
+        self._show()
+        summaries = [trial.summary() for trial in self.sweep.ledger.trials]
+        write_text(self._run.folder.path / "trials.csv", as_csv(summaries, self._run.selection_metric()))
+
+    def _show(self) -> None:
+        self._table.update([trial.summary() for trial in self.sweep.ledger.trials], self.sweep.live)
+
+
+class _Errors(ray.tune.Callback):
+    def __init__(self, conductor: _Conductor) -> None:
+        self._conductor = conductor
+
+    def __reduce__(self) -> tuple[Any, ...]:
         return ray.tune.Callback, ()
 
-    @property
-    def trials(self) -> list[Trial]:
-        return [self._trials[number] for number in sorted(self._trials)]
-
-    @property
-    def leader(self) -> Trial | None:
-        finished = [trial for trial in self.trials if trial.status == "finished"]
-        return max(finished, key=lambda trial: self._run.merit({self.metric: trial.score}), default=None)
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._end(trial, status="finished" if trial.last_result["share"] == 1 else "stopped")
-
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        error = trial.get_pickled_error()
-        self._end(trial, status="failed", error=str(getattr(error, "cause", error)).partition(" That step")[0])
-
-    def _end(self, ended: Any, **outcome: Any) -> None:
-        latest = {name: ended.last_result[name] for name in ("steps", "score") if name in ended.last_result}
-        trial = self._trials[ended.config["number"]] = Trial(**ended.config, **latest, **outcome)
-        self._terminal.say(describe(trial, self.metric))
-        write_text(self._run.folder.path / "trials.csv", as_csv(self.trials, self.metric))
-        for other in self.trials:
-            if other is not self.leader:
-                remove(trial_folder(self._run, other.number).checkpoints)
+        # `get_pickled_error` looks in the storage, where Tune has yet to copy this file of its own.
+        error = trial.pickled_error_file and pickle.loads(Path(trial.pickled_error_file).read_bytes())
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, Exception) and not isinstance(cause, ray.exceptions.RayError):
+            self._conductor.end(trial.trial_id, error=f"{type(cause).__name__}: {cause}")
+        elif "its node" in str(error):  # As Ray words it when a node has died or was taken away.
+            self._conductor.lost(trial.trial_id, "its node was lost")
+        else:
+            self._conductor.end(trial.trial_id, error="its process died, perhaps for lack of memory")

@@ -1,93 +1,122 @@
-"""One run, on a Ray Train worker group."""
+"""One run, seen from the driver: it starts worker groups until one of them finishes."""
 
-import math
-import tempfile
-import uuid
-from pathlib import Path
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import ray.train
-from ray.train.torch import TorchConfig, get_device
+import ray
 
-from raytrain._errors import TrainingError, UserError
-from raytrain._files import append_line, remove
+from raytrain._errors import TrainingError
+from raytrain._files import json_line, read_json_lines, write_bytes
 from raytrain.cluster._data import feed_from_pool
-from raytrain.cluster._launch import launch
-from raytrain.cluster._mailbox import relayed_to
-from raytrain.cluster._resources import Placement
-from raytrain.cluster._torch_trainer import InterruptibleTrainer, LocalConfig, LocalTrainer
+from raytrain.cluster._group import GroupLost, GroupNotPlaced, run_on_group
+from raytrain.cluster._launch import Launch, launch
+from raytrain.cluster._mailbox import Channel, relayed_to
+from raytrain.cluster._nodes import draining_nodes
+from raytrain.cluster._resources import Placement, place
+from raytrain.cluster._signals import Interruption
+from raytrain.cluster._waiting import Demand
 from raytrain.job import Job
-from raytrain.reporting._terminal import Terminal
 from raytrain.training._checkpoint import Checkpoints
 from raytrain.training._failures import MicroBatchTooLarge
 from raytrain.training._finish import finish
-from raytrain.training._journal import Report
-from raytrain.training._loop import Trainer
+from raytrain.training._loop import Stopped, Trainer
 from raytrain.training._run import Run
-from raytrain.training._watchdog import BACKEND_GRACE, watched
 from raytrain.training._world import World
-
-_SECONDS_TO_MEET = 120
 
 
 def run_training(job: Job) -> dict[str, Any]:
-    return launch("train", job, _train)
+    return launch("train", job, _train, Run.selection_metric)
 
 
-def _train(run: Run, placement: Placement, terminal: Terminal) -> dict[str, Any]:
-    resumed = Checkpoints(run.folder).latest().step
-    terminal.say(f"Training {run.steps:,} steps on {placement}" + (f", from step {resumed:,}" if resumed else ""))
-    with (
-        terminal.training_progress(run.steps, resumed, run.selection_metric()) as show,
-        relayed_to(show) as report,
-    ):
-        while True:
+def _train(run: Run, launched: Launch, interruption: Interruption) -> dict[str, Any]:
+    terminal = launched.terminal
+    losses, saved, restarted = 0, Checkpoints(run.folder).steps()[-1:], False
+    while True:
+        placement = launched.wait_for(partial(place, run.job), after_loss=restarted)
+        run = replace(run, workers=placement.workers, on_gpu=placement.on_gpu)
+        terminal.say(f"Training {run.steps:,} steps on {placement}")
+        more: dict[str, Any] = {}
+        with (
+            terminal.training_progress(run.steps, run.selection_metric()) as show,
+            closing(_Watch(run, placement, interruption, show)) as watch,
+        ):
             try:
-                return _fit(run, placement, report)
+                with relayed_to(watch.see, watch.wants_stop) as channel:
+                    return dict(run_on_group(partial(_work, run, placement, channel), run, placement))
+            except GroupNotPlaced:
+                continue
+            except Stopped:
+                cause = watch.cause
             except MicroBatchTooLarge as error:
-                resumed = Checkpoints(run.folder).latest().step
-                append_line(run.folder.restarts, {"cause": str(error), "step": resumed, "max_tokens": error.max_tokens})
-                terminal.say(
-                    f"Warning: {error}. Going on from step {resumed:,} with train.max_tokens={error.max_tokens}"
-                )
+                cause, more = str(error), {"max_tokens": error.max_tokens}
                 run = run.with_values({"train.max_tokens": error.max_tokens})
+            except GroupLost as error:
+                before, saved = saved, Checkpoints(run.folder).steps()[-1:]
+                cause, losses = str(error), losses + 1 if saved == before else 1
+                if losses > run.job.scaling.retries:
+                    raise TrainingError(f"{cause}, and scaling.retries={losses - 1} is used up") from None
+        if interruption.asked:
+            raise KeyboardInterrupt
+        restarted = True
+        _record_restart(run, cause, more)
+        terminal.say(f"Warning: {cause}. Restarting" + "".join(f" with train.{key}={more[key]}" for key in more))
 
 
-def _fit(run: Run, placement: Placement, report: Report) -> dict[str, Any]:
-    def train_on_worker() -> dict[str, Any]:
-        context = ray.train.get_context()
-        world = World(get_device(), context.get_world_rank(), context.get_world_size())
+def _work(run: Run, placement: Placement, channel: Channel, world: World) -> dict[str, Any]:
+    node = ray.get_runtime_context().get_node_id()
+    print(f"worker {world.rank} is on node {node}")
+    trainer = Trainer(run, world, channel.report, channel.should_stop)
+    nodes = world.gather(node)
+    if world.leads:
+        channel.report({"nodes": nodes, "resumed": trainer.progress.step})
+    trainer.fit(feed_from_pool(run, world.rank, placement))
+    return finish(run, world)
 
-        def work() -> dict[str, Any]:
-            world.settle(placement.threads)
-            Trainer(run, world, report).fit(feed_from_pool(run, world.rank, placement.collators))
-            return finish(run, world)
 
-        return watched(work, world, run.job.scaling.timeout)
+def _record_restart(run: Run, cause: str, more: dict[str, Any]) -> None:
+    step = max(Checkpoints(run.folder).steps(), default=0)
+    restarts = [*read_json_lines(run.folder.restarts), {"cause": cause, "step": step, "time": time.time(), **more}]
+    write_bytes(run.folder.restarts, b"".join(map(json_line, restarts)))
 
-    timeout = math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET))
-    # Ray's own state is of no use afterwards: a run resumes from its checkpoints.
-    scratch = run.folder.path / ".ray"
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as private:
-        trainer_class: Any = LocalTrainer if placement.embedded else InterruptibleTrainer
-        trainer = trainer_class(
-            train_on_worker,
-            torch_config=LocalConfig(timeout_s=timeout, meeting_folder=Path(private))
-            if placement.embedded
-            else TorchConfig(timeout_s=timeout),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=placement.workers,
-                use_gpu=placement.on_gpu,
-                resources_per_worker=placement.resources,
-            ),
-            run_config=ray.train.RunConfig(name=f"{run.job.name}-{uuid.uuid4().hex[:8]}", storage_path=str(scratch)),
-        )
-        try:
-            return dict(trainer.fit().return_value)
-        except ray.train.WorkerGroupError as error:
-            for failure in error.worker_failures.values():
-                if isinstance(failure, UserError | TrainingError):
-                    raise failure from None
-            raise
-        finally:
-            remove(scratch)
+
+class _Watch:
+    """Follows a live group, and knows when it should save and stop."""
+
+    def __init__(
+        self, run: Run, placement: Placement, interruption: Interruption, show: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._placement = placement
+        self._interruption = interruption
+        self._show = show
+        wanted = run.job.scaling.workers
+        self._missing = min(wanted[1], run.job.train.batch_size) - placement.workers if isinstance(wanted, list) else 0
+        self._nodes: set[str] = set()
+        self._demand = Demand(())
+        self.cause = ""
+
+    def see(self, line: dict[str, Any]) -> None:
+        if "nodes" in line:  # Not before, or the request could take the group's own room.
+            self._nodes = set(line["nodes"])
+            self._demand = Demand([self._placement.resources] for _ in range(self._missing))
+            self._interruption.worth_waiting = True
+        self._show(line)
+
+    def wants_stop(self) -> bool:
+        if self.cause:
+            return True
+        if self._interruption.asked:
+            self.cause = "interrupted"
+            self._show({"notice": "Saving a checkpoint. Interrupt again to stop without one."})
+        elif self._demand.is_met():
+            self.cause = "the cluster has room for more workers"
+        elif not self._placement.embedded and self._nodes & draining_nodes():
+            self.cause = "a worker's node is about to leave"
+        return bool(self.cause)
+
+    def close(self) -> None:
+        self._interruption.worth_waiting = False
+        self._demand.close()

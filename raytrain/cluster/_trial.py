@@ -1,57 +1,121 @@
 """One trial of a sweep, in an actor that goes on to the next."""
 
-import math
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray.tune
 import torch
 
+from raytrain._errors import TrainingError, UserError
+from raytrain.cluster._data import feed_from_pool
+from raytrain.cluster._group import GroupLost, GroupNotPlaced, run_on_group
+from raytrain.cluster._mailbox import Channel
+from raytrain.cluster._resources import Placement, runs_as_group
 from raytrain.training._batches import feed_in_process
-from raytrain.training._loop import Trainer
+from raytrain.training._loop import Stopped, Trainer
+from raytrain.training._model import StartingPoints
 from raytrain.training._run import Run
-from raytrain.training._search import first_rung, rung_steps, trial_run
 from raytrain.training._world import World
+from raytrain.training.search._ledger import trial_folder
+from raytrain.training.search._stages import judged_steps, stages
 
-_TIE_BREAK = 1e-7
+_LOSS_GROWTH_LIMIT = 100
+"""With clipping and Adam, a rate that is far too high gives a huge loss, and seldom a NaN."""
 
 
-def lone_world(run: Run, threads: int) -> World:
-    world = World(torch.device("cuda", 0) if run.on_gpu else torch.device("cpu"))
-    world.settle(threads)
+@dataclass(frozen=True)
+class TrialSetting:
+    variants: list[tuple[dict[str, Any], Run]]
+    """A run for each combination of the values that change the corpus or the model."""
+    placement: Placement
+    channel: Channel
+
+    def run_with(self, values: dict[str, Any]) -> Run:
+        base = next(run for fixed, run in self.variants if all(values[key] == fixed[key] for key in fixed))
+        return replace(base.with_values(values), workers=self.placement.workers, on_gpu=self.placement.on_gpu)
+
+
+def lone_world(placement: Placement) -> World:
+    world = World(torch.device("cuda", 0) if placement.on_gpu else torch.device("cpu"))
+    world.settle(placement.threads)
     return world
 
 
 class TrialActor(ray.tune.Trainable):
-    def setup(self, config: dict[str, Any], sweep: Run, threads: int) -> None:  # type: ignore[override]
-        self._sweep = sweep
-        self._world = lone_world(sweep, threads)
-        self._begin(config)
+    """A one-device trial trains in this process. A larger one starts a worker group for each of its stages."""
+
+    def setup(self, config: dict[str, Any], setting: TrialSetting) -> None:  # type: ignore[override]
+        self._setting = setting
+        self._kept = StartingPoints()
+        self._stages = self._train(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._stages.close()
-        self._begin(new_config)
+        self._stages = self._train(new_config)
         return True
-
-    def _begin(self, config: dict[str, Any]) -> None:
-        self._run = trial_run(self._sweep, config["number"], config["values"])
-        self._rungs = rung_steps(self._run, first_rung(self._sweep))
-        self._trainer = Trainer(self._run, self._world, report=lambda line: None)
-        self._stages = self._trainer.fit_in_stages(feed_in_process(self._run, rank=0), self._rungs)
-
-    def step(self) -> dict[str, Any]:
-        """Train up to the next rung."""
-        progress = self._trainer.progress
-        at_rung = next(self._stages, None)
-        metrics = at_rung or (progress.best and progress.best["validation"])
-        assert metrics is not None, "a sweep has validation data, and the last step is evaluated"
-        return {
-            "share": self._rungs[progress.step] if at_rung else 1.0,
-            "steps": progress.step,
-            "score": metrics[self._run.selection_metric()],
-            # The loss breaks ties: at the first rung, fresh heads often all score 0, and none would stop.
-            "merit": self._run.merit(metrics) - _TIE_BREAK * math.log1p(metrics["loss"]),
-            "done": not at_rung,
-        }
 
     def cleanup(self) -> None:
         self._stages.close()
+
+    def step(self) -> dict[str, Any]:
+        """Train up to the next step of judgement."""
+        try:
+            point, progress = next(self._stages)
+        except Stopped:
+            return {"paused": True, "done": True}
+        except GroupLost as error:
+            return {"lost": str(error), "done": True}
+        except (TrainingError, UserError) as error:  # As a result, since Tune discards an actor that raises.
+            return {
+                "failure": str(error).partition(" That step")[0],
+                "by_user": isinstance(error, UserError),
+                "done": True,
+            }
+        judged = {"share": point.share, "merit": point.merit} if not progress else {}
+        pauses = self.config["pauses"] and not progress
+        return {
+            "reached": [point.model_dump_json(), progress and progress.model_dump_json()],
+            **judged,
+            "paused": pauses,
+            "done": pauses or bool(progress),
+        }
+
+    def _train(self, config: dict[str, Any]) -> Generator[Any, None, None]:
+        placement, channel = self._setting.placement, self._setting.channel.headed(trial=config["number"])
+        run = self._setting.run_with(dict(config["values"]) | {"train.eval_at_start": False, "train.keep_last": 1})
+        run = replace(run, folder=trial_folder(run.folder, config["number"]), loss_growth_limit=_LOSS_GROWTH_LIMIT)
+        steps = judged_steps(run, config["shares"])
+        if not runs_as_group(run.job):
+            trainer = Trainer(run, lone_world(placement), channel.report, _timing_start(channel), self._kept)
+            yield from stages(trainer, feed_in_process(run, rank=0), run, steps)
+            return
+        while True:  # Between stages the group holds nothing, so a trial that is stopped there cannot leak.
+            try:
+                point, progress = run_on_group(partial(_one_stage, run, placement, channel, steps), run, placement)
+            except GroupNotPlaced:
+                continue
+            steps = {step: share for step, share in steps.items() if step > point.step}
+            yield point, progress
+
+
+def _one_stage(run: Run, placement: Placement, channel: Channel, steps: dict[int, float], world: World) -> Any:
+    trainer = Trainer(run, world, channel.report, _timing_start(channel))
+    with closing(stages(trainer, feed_from_pool(run, world.rank, placement), run, steps)) as remaining:
+        return next(remaining)
+
+
+def _timing_start(channel: Channel) -> Any:
+    """The loop asks whether to stop before each step, so its first question marks the start of training."""
+    started = False
+
+    def should_stop() -> bool:
+        nonlocal started
+        if not started:
+            channel.report({"started": True})
+        started = True
+        return channel.should_stop()
+
+    return should_stop

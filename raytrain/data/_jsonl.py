@@ -2,13 +2,15 @@
 
 import codecs
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
 from raytrain._errors import RowError, UserError
+from raytrain._storage import AnyPath, files_below, locate, reason, stamp
 
 _SUFFIXES = (".jsonl", ".ndjson")
 _OTHER_FORMATS = {
@@ -24,26 +26,19 @@ _OTHER_FORMATS = {
 class ByteRange(NamedTuple):
     """The lines of a file whose first byte lies in `[start, stop)`."""
 
-    path: Path
+    path: AnyPath
     start: int
     stop: int
 
 
-def find_files(sources: Sequence[str], key: str) -> list[Path]:
+def find_files(sources: Sequence[str], key: str, options: Mapping[str, str] | None = None) -> list[AnyPath]:
     """The files that the job's `key` names, in an order that depends on their names alone."""
     files = []
     for source in sources:
-        if "://" in source:
-            raise UserError(f"{key}: '{source}' is a URI; only files on a mounted disk can be read")
-        path = Path(source).expanduser()
-        if path.is_dir():
-            found = [file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES]
-            found = [file for file in found if not file.name.startswith(".")]
-        elif path.exists():  # Before globbing, since a real name may hold brackets.
-            found = [path]
-        else:
-            found = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        found = sorted(file for file in found if file.is_file())
+        try:
+            found = _matches(locate(source, options))
+        except OSError as error:
+            raise UserError(f"{key}: cannot list '{source}': {reason(error)}") from None
         if not found:
             raise UserError(f"{key}: no JSONL file matches '{source}' (looked from {Path.cwd()})")
         files += found
@@ -52,12 +47,35 @@ def find_files(sources: Sequence[str], key: str) -> list[Path]:
     return files
 
 
-def _check_is_jsonl(path: Path) -> None:
+def _matches(path: AnyPath) -> list[Any]:
+    if path.is_dir():
+        return [file for file in files_below(path) if file.suffix.lower() in _SUFFIXES and file.name[0] != "."]
+    if path.exists():  # Before globbing, since a real name may hold brackets.
+        return [path]
+    if isinstance(path, Path):
+        found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        return sorted(file for file in found if file.is_file())
+    folder = path.parent
+    while glob.has_magic(str(folder.key)):
+        folder = folder.parent
+    pattern = path.relative_to(folder).parts
+    return [file for file in files_below(folder) if _fits(file.relative_to(folder).parts, pattern)]
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern) or len(pattern) == 1
+    return fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _check_is_jsonl(path: AnyPath) -> None:
     try:
         with path.open("rb") as file:
             head = file.read(4096).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
+        raise UserError(f"{path}: cannot be read: {reason(error)}") from None
     if not head:
         raise UserError(f"{path}: the file is empty")
     for magic, name in _OTHER_FORMATS.items():
@@ -65,8 +83,8 @@ def _check_is_jsonl(path: Path) -> None:
             raise UserError(f"{path}:1: the file is {name}; save it as UTF-8, one JSON object a line")
 
 
-def split_file(path: Path, range_bytes: int) -> list[ByteRange]:
-    size = path.stat().st_size
+def split_file(path: AnyPath, range_bytes: int) -> list[ByteRange]:
+    size = stamp(path).size
     return [ByteRange(path, start, min(start + range_bytes, size)) for start in range(0, size, range_bytes)]
 
 

@@ -6,11 +6,11 @@ They are two because a row's length depends on the labels of the whole corpus.
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from raytrain._errors import RowError
-from raytrain._files import json_line
+from raytrain._files import atomic, json_line
+from raytrain._storage import AnyPath
 from raytrain.data._jsonl import ByteRange, decode_record, read_lines
 from raytrain.data._store import Shard, place, read_rows, write_lengths, write_rows
 
@@ -53,12 +53,12 @@ class Measured(NamedTuple):
     fault_count: int
 
 
-def scan(task: RowFormat, part: ByteRange, shard: Path) -> Scanned:
+def scan(task: RowFormat, part: ByteRange, shard: AnyPath) -> Scanned:
     """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
     records, lines, rows = [], [], []
     digest = hashlib.sha256()
     line = rejected = 0
-    with shard.with_suffix(".rejected").open("wb") as rejections:
+    with atomic(shard.with_suffix(".rejected")) as draft, draft.open("wb") as rejections:
         for line, record in enumerate(read_lines(part), 1):
             if not record:
                 continue
@@ -76,14 +76,14 @@ def scan(task: RowFormat, part: ByteRange, shard: Path) -> Scanned:
     return Scanned(len(rows), line, task.gather_labels(rows), digest.hexdigest(), rejected)
 
 
-def measure(task: RowFormat, folder: Path, shard: Shard, labels: Any, training: bool) -> Measured:
+def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, training: bool) -> Measured:
     """Write a shard's index of lengths, and list beside it what the model's limits cost."""
     path = folder / shard.name
     collator = task.collator(labels, training=training)
     lengths, faults = [], []
     truncated = 0
     lost_labels: Counter[str] = Counter()
-    with path.with_suffix(".losses").open("wb") as losses:
+    with atomic(path.with_suffix(".losses")) as draft, draft.open("wb") as losses:
         for stored in read_rows(path).slice(0, shard.rows).to_pylist():
             where = place(shard, stored["line"])
             try:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import orjson
 from filelock import FileLock
 
 from raytrain._errors import UserError
-from raytrain._files import atomic, json_line, read_json, write_json
+from raytrain._files import atomic, json_line, read_json, remove, write_json
+from raytrain._storage import AnyPath, stamp
 from raytrain.data._jsonl import ByteRange, find_files, split_file
 from raytrain.data._passes import FAULTS_SHOWN, Measured, RowFormat, Scanned, measure, scan
 from raytrain.data._store import LOSSES, MANIFEST, REJECTED, Corpus, Shard, Split, place
-from raytrain.job import Data
+from raytrain.job import Data, Job
 
 FORMAT = 1
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
@@ -24,23 +26,29 @@ RANGE_BYTES = 4 * 2**20
 Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any]]
 
 
-def prepare(data: Data, task: RowFormat, cache: Path, parallel_map: Starmap = starmap) -> Corpus:
+def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
     """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
-    sources = {"train": data.train, **_validation_sources(data), "test": data.test}
-    files = {split: find_files(names, f"data.{split}") for split, names in sources.items() if names}
-    stamps = {split: [_stamp(file) for file in paths] for split, paths in files.items()}
+    data, files = job.data, split_files(job)
+    stamps = {split: [(ascii(file), ascii(file.absolute()), *stamp(file)) for file in files[split]] for split in files}
     folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, data.limit, data.on_error, task.signature()])
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            small = sum(file.stat().st_size for paths in files.values() for file in paths) <= RANGE_BYTES
-            with atomic(folder) as draft:
-                draft.mkdir()
-                # One range's worth of rows is done sooner than a cluster's tasks can start.
-                splits = _build(data, files, task, draft, starmap if small else parallel_map)
-                dumped = {name: split.model_dump() for name, split in splits.items()}
-                write_json(draft / MANIFEST, {"format": FORMAT, "splits": dumped})
-    return Corpus(folder=folder, splits=read_json(folder / MANIFEST)["splits"])
+    # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
+    with FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
+        if not (folder / MANIFEST).exists():
+            # One range's worth of rows is done sooner than a cluster's tasks can start.
+            small = sum(size for each in stamps.values() for _, _, size, _ in each) <= RANGE_BYTES
+            try:
+                splits = _build(data, files, task, folder, starmap if small else parallel_map)
+            except UserError:
+                remove(folder)
+                raise
+            dumped = {name: split.model_dump() for name, split in splits.items()}
+            write_json(folder / MANIFEST, {"format": FORMAT, "splits": dumped})
+    return Corpus(folder, {name: Split(**split) for name, split in read_json(folder / MANIFEST)["splits"].items()})
+
+
+def split_files(job: Job) -> dict[str, list[AnyPath]]:
+    sources = {"train": job.data.train, **_validation_sources(job.data), "test": job.data.test}
+    return {split: find_files(names, f"data.{split}", job.storage_options) for split, names in sources.items() if names}
 
 
 def named_validation_splits(data: Data) -> dict[str, str]:
@@ -55,18 +63,15 @@ def _validation_sources(data: Data) -> dict[str, list[str] | None]:
     return {split: data.validation[name] for name, split in named_validation_splits(data).items()}
 
 
-def _stamp(file: Path) -> list[Any]:
-    status = file.stat()
-    return [ascii(file), ascii(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def _digest(value: Any) -> str:
     return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
 
 
-def _build(data: Data, files: dict[str, list[Path]], task: RowFormat, folder: Path, run: Starmap) -> dict[str, Split]:
+def _build(
+    data: Data, files: dict[str, list[AnyPath]], task: RowFormat, folder: AnyPath, run: Starmap
+) -> dict[str, Split]:
     parts = [
-        (split, part._replace(path=file.resolve()), str(file))
+        (split, part._replace(path=file.absolute()), str(file))
         for split, paths in files.items()
         for file in paths
         for part in split_file(file, RANGE_BYTES)
@@ -78,8 +83,8 @@ def _build(data: Data, files: dict[str, list[Path]], task: RowFormat, folder: Pa
     if rejected and data.on_error == "fail":
         faults = (f"{bad['at']}: {bad['reason']}" for bad in _rejections(folder, shards))
         raise _bad_rows(faults, rejected, "\nMend them, or leave them out with data.on_error=skip.")
-    with (folder / REJECTED).open("wb") as file:
-        file.writelines(map(json_line, _rejections(folder, shards)))
+    with atomic(folder / REJECTED) as draft, draft.open("wb") as file:
+        file.writelines(map(json_line, _rejections(folder, shards if rejected else ())))
 
     splits: dict[str, Split] = {}
     for name in files:
@@ -109,7 +114,7 @@ def _number_lines(parts: Sequence[tuple[str, ByteRange, str]], scans: Sequence[S
         lines_before += scanned.lines
 
 
-def _rejections(folder: Path, shards: Iterable[Shard]) -> Iterator[dict[str, str]]:
+def _rejections(folder: AnyPath, shards: Iterable[Shard]) -> Iterator[dict[str, str]]:
     for shard in shards:
         for line in (folder / shard.name).with_suffix(".rejected").read_bytes().splitlines():
             bad = orjson.loads(line)
@@ -126,17 +131,18 @@ def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
     return kept
 
 
-def _measure_splits(splits: dict[str, Split], task: RowFormat, folder: Path, run: Starmap) -> None:
+def _measure_splits(splits: dict[str, Split], task: RowFormat, folder: AnyPath, run: Starmap) -> None:
     owned = [(name, split, shard) for name, split in splits.items() for shard in split.shards]
     calls = [(task, folder, shard, split.labels, name == "train") for name, split, shard in owned]
     results: list[Measured] = list(run(measure, calls))
     if count := sum(measured.fault_count for measured in results):
         raise _bad_rows((fault for measured in results for fault in measured.faults), count, "")
-    with (folder / LOSSES).open("wb") as losses:
+    with atomic(folder / LOSSES) as draft, draft.open("wb") as losses:
         for (_, split, shard), measured in zip(owned, results, strict=True):
             split.truncated += measured.truncated
             split.lost_labels = dict(Counter(split.lost_labels) + measured.lost_labels)
-            losses.write((folder / shard.name).with_suffix(".losses").read_bytes())
+            if measured.truncated or measured.lost_labels:
+                losses.write((folder / shard.name).with_suffix(".losses").read_bytes())
 
 
 def _bad_rows(faults: Iterable[str], total: int, advice: str) -> UserError:

@@ -1,14 +1,17 @@
 """A prepared corpus on disk: Arrow shards of opaque rows, an index of their lengths, and a manifest."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
+
+from raytrain._files import atomic, cached
+from raytrain._storage import AnyPath
 
 Ids = NDArray[np.int64]
 
@@ -40,8 +43,9 @@ class Split(BaseModel):
         return sum(shard.rows for shard in self.shards)
 
 
-class Corpus(BaseModel):
-    folder: Path
+@dataclass(frozen=True)
+class Corpus:
+    folder: AnyPath
     splits: dict[str, Split]
 
     def counts(self) -> dict[str, dict[str, Any]]:
@@ -49,18 +53,19 @@ class Corpus(BaseModel):
         return {name: {"rows": split.rows, **split.model_dump(include=counted)} for name, split in self.splits.items()}
 
 
-def write_rows(shard: Path, records: Sequence[bytes], lines: Sequence[int]) -> None:
+def write_rows(shard: AnyPath, records: Sequence[bytes], lines: Sequence[int]) -> None:
     table = pa.table({"record": pa.array(records, pa.large_binary()), "line": pa.array(lines, pa.int64())})
-    with pa.ipc.new_file(str(shard.with_suffix(".arrow")), table.schema) as writer:
+    with atomic(shard.with_suffix(".arrow")) as draft, pa.ipc.new_file(str(draft), table.schema) as writer:
         writer.write_table(table)
 
 
-def read_rows(shard: Path) -> Any:
-    return pa.ipc.open_file(pa.memory_map(str(shard.with_suffix(".arrow")))).read_all()
+def read_rows(shard: AnyPath) -> Any:
+    return pa.ipc.open_file(pa.memory_map(str(cached(shard.with_suffix(".arrow"))))).read_all()
 
 
-def write_lengths(shard: Path, lengths: Sequence[int]) -> None:
-    np.save(shard.with_suffix(".npy"), np.array(lengths, np.int32))
+def write_lengths(shard: AnyPath, lengths: Sequence[int]) -> None:
+    with atomic(shard.with_suffix(".npy")) as draft:
+        np.save(draft, np.array(lengths, np.int32))
 
 
 class SplitReader:
@@ -71,7 +76,7 @@ class SplitReader:
         self._first_ids = np.cumsum([0, *(shard.rows for shard in self._shards)])
         paths = [corpus.folder / shard.name for shard in self._shards]
         self._rows = lru_cache(_OPEN_SHARDS)(lambda shard: read_rows(paths[shard]))
-        self._lengths = lru_cache(_OPEN_SHARDS)(lambda shard: np.load(paths[shard].with_suffix(".npy")))
+        self._lengths = lru_cache(_OPEN_SHARDS)(lambda shard: np.load(cached(paths[shard].with_suffix(".npy"))))
 
     def lengths(self, ids: Ids) -> Ids:
         return np.array([self._lengths(shard)[row] for shard, row in self._locate(ids)], np.int64)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -14,8 +13,7 @@ _PREDICTIONS_SHOWN = 3
 _TEXT_SHOWN = 300
 
 
-def summarise(result: dict[str, Any]) -> Iterator[str]:
-    folder = RunFolder(Path(result["model"]).parent)
+def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     if folder.predictions.exists():
         with folder.predictions.open("rb") as file:
             for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
@@ -24,6 +22,7 @@ def summarise(result: dict[str, Any]) -> Iterator[str]:
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
+        yield from _doubts(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
     if result["stopped_early"]:
         yield f"Stopped early at step {result['steps']:,}: train.patience ran out."
@@ -39,6 +38,17 @@ def summarise(result: dict[str, Any]) -> Iterator[str]:
             )
             yield f"{split} ({scores['rows']:,} rows): {figures}"
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
+
+
+def _doubts(result: dict[str, Any]) -> Iterator[str]:
+    for key in result["at_edge"]:
+        yield f"Warning: the winner's {key} lies at the edge of the space; a better value may lie beyond it."
+    if seeds := result["confirmation"]:
+        verdict = "exceeds" if seeds["exceeds_noise"] else "does not exceed"
+        yield (
+            f"On new seeds, the winner's lead over trial {seeds['rival']} is {seeds['lead']:+.4f}, "
+            f"which {verdict} the seed noise of {seeds['noise']:.4f}."
+        )
 
 
 def _brief(prediction: Any) -> Any:

@@ -1,15 +1,15 @@
-"""The terminal during a run: raytrain's own few lines, while all other output goes to the log."""
+"""The terminal during a run: raytrain's own few lines."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TextIO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from raytrain._storage import AnyPath
 
 _WAITING_SHARE = 0.1
 _WAITING_LINES = 3
@@ -39,11 +39,24 @@ class Terminal:
         self._console = console
         self._log = log
 
-    def say(self, message: str) -> None:
-        self._console.print(message)
-        print(message, file=self._log)
+    def say(self, message: str, *, in_a_terminal: bool = True) -> None:
+        """Without `in_a_terminal`, it is left to a live display where there is one."""
+        if in_a_terminal or not self._console.is_terminal:
+            self._console.print(message)
+        self._write_log(message)
 
-    def show_data(self, counts: Mapping[str, Mapping[str, Any]], folder: Path) -> None:
+    def _write_log(self, message: str) -> None:
+        with suppress(OSError):  # A full disk is the checkpoint's to report, and must not hide that report.
+            print(message, file=self._log)
+
+    def showing(self, render: Callable[[], RenderableType]) -> AbstractContextManager[Any]:
+        """Keeps what `render` returns up to date at the foot of a terminal."""
+        if not self._console.is_terminal:
+            return nullcontext()
+        redirects = {"redirect_stdout": False, "redirect_stderr": False}
+        return Live(console=self._console, get_renderable=render, refresh_per_second=2, **redirects)  # type: ignore[arg-type]
+
+    def show_data(self, counts: Mapping[str, Mapping[str, Any]], folder: AnyPath) -> None:
         self.say("Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in counts.items()))
         for name, split in counts.items():
             if split["rejected"]:
@@ -54,19 +67,24 @@ class Terminal:
                 self.say(f"Warning: {name}: {', '.join(losses)}; see {folder / 'losses.jsonl'}")
 
     @contextmanager
-    def training_progress(self, steps: int, done: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def training_progress(self, steps: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:
         """A function that shows a line of `metrics.jsonl`: on a bar, or as text where there is no terminal."""
         columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}")
         live = self._console.is_terminal
-        bar = Progress(
-            *columns, console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
-        )
-        task = bar.add_task("starting the workers", total=steps, completed=done)
+        bar = Progress(*columns)
+        task = bar.add_task("starting the workers", total=steps)
 
         waiting_lines = 0
 
         def show(line: dict[str, Any]) -> None:
             nonlocal waiting_lines
+            if line.get("resumed"):
+                bar.update(task, completed=line["resumed"])
+                self.say(f"Going on from step {line['resumed']:,}")
+            if "notice" in line:
+                self.say(line["notice"])
+            if "step" not in line:
+                return
             head = f"step {line['step']:,}/{steps:,}"
             if "validation" in line:
                 self.say(f"{head}  {_validation_figures(line, metric)}")
@@ -75,8 +93,8 @@ class Terminal:
             in_full = f"{head}  {_training_figures(line)}  {left}"
             if live:
                 brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
-                bar.update(task, completed=line["step"], description=brief, refresh=True)
-                print(in_full, file=self._log)
+                bar.update(task, completed=line["step"], description=brief)
+                self._write_log(in_full)
             else:
                 self.say(in_full)
             if waiting_lines < _WAITING_LINES:  # It stays there once the warning is given.
@@ -85,9 +103,7 @@ class Terminal:
                 if waiting_lines == _WAITING_LINES:
                     self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
 
-        with ExitStack() as stack:
-            if live:
-                stack.enter_context(bar)
+        with self.showing(bar.get_renderable):
             yield show
 
 
@@ -102,28 +118,3 @@ def _validation_figures(line: Mapping[str, Any], metric: str) -> str:
     # A set may lack the kind of label that the selection metric scores.
     shown = {name: metric if metric in scores else "loss" for name, scores in sets.items()}
     return "  ".join(f"{name} {figure} {sets[name][figure]:.4f}" for name, figure in shown.items())
-
-
-@contextmanager
-def output_sent_to(log_path: Path) -> Iterator[Terminal]:
-    """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
-    with ExitStack() as stack:
-        log = stack.enter_context(log_path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
-        screen = sys.stderr
-        for descriptor in (1, 2):
-            saved = stack.enter_context(os.fdopen(os.dup(descriptor), "w", errors="backslashreplace"))
-            if descriptor == 2 and sys.stderr is sys.__stderr__:  # A notebook has a stream of its own.
-                screen = saved
-            _flush()
-            os.dup2(log.fileno(), descriptor)
-            stack.callback(os.dup2, saved.fileno(), descriptor)
-        stack.callback(_flush)
-        if screen is sys.stderr:
-            stack.enter_context(redirect_stdout(log))
-            stack.enter_context(redirect_stderr(log))
-        yield Terminal(plain_console(screen), log)
-
-
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Any, Generic, Self, TypeVar
@@ -11,6 +12,9 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from raytrain._errors import UserError
+from raytrain._files import cached
+from raytrain._storage import RemotePath, locate
 from raytrain.data._passes import Measure
 from raytrain.job import Job
 
@@ -93,6 +97,16 @@ class Collator(ABC, Generic[RowT]):
 class Task(ABC, Generic[RowT]):
     def __init__(self, job: Job) -> None:
         self.job = job
+        place = locate(job.model.name, job.storage_options)
+        self.model_folder = place.absolute() if isinstance(place, RemotePath) or place.is_dir() else None
+        """Where every node finds the starting model, unless it is on the hub."""
+
+    @cached_property
+    def model_name(self) -> str:
+        """The starting model, as `from_pretrained` takes it on this node."""
+        if self.model_folder and not self.model_folder.is_dir():
+            raise UserError(f"model.name: there is no folder {self.model_folder}")
+        return str(cached(self.model_folder)) if self.model_folder else self.job.model.name
 
     def for_job(self, job: Job) -> Self:
         """The task of a job with the same signature, sharing what this one has loaded."""
@@ -102,7 +116,7 @@ class Task(ABC, Generic[RowT]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task travels as its job, and loads its tokenizer again where it lands."""
-        return type(self), (self.job,)
+        return type(self), (self.job,), {"model_folder": self.model_folder}
 
     @property
     @abstractmethod

@@ -1,12 +1,18 @@
-"""Saying which rows a failure came with, and what to do about running out of memory."""
+"""Saying which rows a failure came with, and what to do about running out of memory or disk."""
 
+import errno
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from raytrain._errors import TrainingError
+from raytrain._run_folder import RunFolder
 from raytrain.data._store import Ids, SplitReader
 from raytrain.training._run import Run
 
@@ -65,3 +71,17 @@ def _out_of_memory(run: Run, when: str, split: str, ids: Ids) -> TrainingError:
     while max_tokens >= tokens:  # Or the same micro-batch would come again.
         max_tokens //= 2
     return MicroBatchTooLarge(f"out of memory {when}, on {len(ids)} rows of {tokens:,} tokens in all", max_tokens)
+
+
+@contextmanager
+def explaining_full_disk(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:  # safetensors keeps only the text of the system's error.
+        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        disk = "its disk" if isinstance(folder.path, Path) else f"the disk of {tempfile.gettempdir()}, on the way,"
+        raise TrainingError(
+            f"cannot write to {folder.path}: {disk} is full. The last checkpoint is whole; "
+            "make room, and the same command goes on from it."
+        ) from error

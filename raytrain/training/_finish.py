@@ -6,23 +6,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raytrain._files import atomic, json_line, read_json_lines
+from raytrain._files import atomic, downloaded, json_line, read_json_lines
 from raytrain._run_folder import FORMAT, RunFolder
-from raytrain.training._checkpoint import Checkpoints
+from raytrain.training._checkpoint import Checkpoints, Progress
 from raytrain.training._evaluation import Validator, collate_split, evaluate
+from raytrain.training._failures import explaining_full_disk
 from raytrain.training._lora import merge_adapters
 from raytrain.training._run import Run
 from raytrain.training._world import World
 
 
-def finish(run: Run, world: World, trained: RunFolder | None = None) -> dict[str, Any]:
-    """The run's result. `trained` holds the checkpoints, if the run's own folder does not."""
-    checkpoints = Checkpoints(trained or run.folder)
-    if world.leads:
-        _export(run, checkpoints.weights(checkpoints.latest().chosen_step))
+def finish(run: Run, world: World, trained: tuple[RunFolder, Progress] | None = None) -> dict[str, Any]:
+    """The run's result. `trained` is a trial's folder and its last state, if the run itself did not train."""
     world.wait_for_all()
-    progress = checkpoints.latest()
-    exported = cache(lambda: run.task.build_model(run.labels, run.folder.model).to(world.device))
+    folder, progress = trained or (run.folder, Checkpoints(run.folder).latest())
+    if world.leads:
+        with explaining_full_disk(run.folder):
+            _export(run, Checkpoints(folder).verified_weights(progress.chosen_step))
+    world.wait_for_all()
+
+    @cache
+    def exported() -> nn.Module:
+        with downloaded(run.folder.model) as local:
+            return run.task.build_model(run.labels, local).to(world.device)
+
     best = Validator(run, world).score(exported()) if progress.best and run.job.train.eval_rows else progress.best
     return {
         "format": FORMAT,

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Generator
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -15,93 +15,124 @@ from raytrain._errors import TrainingError
 from raytrain.data._store import Ids, SplitReader
 from raytrain.tasks._task import Batch
 from raytrain.training._batches import Feed, Prefetcher
-from raytrain.training._checkpoint import Checkpoints
 from raytrain.training._diagnostics import diagnosed
 from raytrain.training._evaluation import Validator
 from raytrain.training._failures import explaining_failure
-from raytrain.training._journal import Report, open_journal
+from raytrain.training._journal import Report
 from raytrain.training._meter import Meter
-from raytrain.training._model import build_model, tune_layers
+from raytrain.training._model import StartingPoints, build_model, tune_layers
+from raytrain.training._recorder import Recorder
 from raytrain.training._run import Run
 from raytrain.training._world import World
 from raytrain.training.strategies._base import Strategy
 from raytrain.training.strategies._choice import create_strategy
 
 
+class Stopped(Exception):
+    """Training was asked to stop, and has stored a checkpoint to go on from."""
+
+
 class Trainer:
     """Trains from the run's latest checkpoint, or from the start if it has none."""
 
-    def __init__(self, run: Run, world: World, report: Report) -> None:
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        report: Report,
+        should_stop: Callable[[], bool] = lambda: False,
+        kept: StartingPoints | None = None,
+    ) -> None:
         self._run = run
         self._world = world
-        self._checkpoints = Checkpoints(run.folder)
+        self._should_stop = should_stop
+        self._kept = kept
+        self._recorder = Recorder(run, world, report)
         self._validator = Validator(run, world, run.job.train.eval_rows)
-        self.progress = self._checkpoints.latest()
-        self._log = open_journal(run.folder, self.progress.step, report) if world.leads else lambda line: None
+        self.progress = self._recorder.resumed
 
     def fit(self, feed: Feed) -> None:
         for _ in self.fit_in_stages(feed, probes=()):
             pass
 
     def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[dict[str, Any], None, None]:
-        """Pauses at each of the steps in `probes` with its validation metrics, which select nothing."""
-        run, train, progress = self._run, self._run.job.train, self.progress
+        """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing."""
+        run, progress = self._run, self.progress
         steps = range(progress.step + 1, run.steps + 1)
         if not steps or self._out_of_patience:
             return
-        validates = "validation" in run.corpus.splits
-        # Started first, so that the collators come up while the model loads.
-        with closing(Prefetcher(feed(steps), self._world.device)) as prefetcher:
+        with ExitStack() as stack:
+            # Started first, so that the collators come up while the model loads.
+            prefetcher = stack.enter_context(closing(Prefetcher(feed(steps), self._world.device)))
+            stack.callback(self._recorder.wait)
             self.strategy = self._load()
-            if validates and train.eval_at_start and not progress.step:
+            if "validation" in run.corpus.splits and run.job.train.eval_at_start and not progress.step:
                 progress.baseline = self._validate()
             prefetcher.wait_for_first()  # Start-up is not part of any step.
-            with diagnosed(run, self._world, len(steps)) as after_step:
-                meter = Meter(run, self._world)
-                for step in steps:
-                    asked = time.perf_counter()
-                    batches = prefetcher.take()
-                    meter.add(batches, time.perf_counter() - asked, *self._step(step, batches))
-                    progress.step = step
-                    after_step()
+            after_step = stack.enter_context(diagnosed(run, self._world, len(steps)))
+            meter = Meter(run, self._world, progress)
+            for step in steps:
+                asked = time.perf_counter()
+                batches = prefetcher.take()
+                waited = time.perf_counter() - asked
+                units, stops, overdue = self._agree(batches)
+                meter.add(batches, waited, *self._step(step, batches, units))
+                progress.step = step
+                after_step()
 
-                    selects = validates and run.is_due(step, train.eval_every)
-                    saves = run.is_due(step, train.save_every)
-                    if selects or saves or step in probes or run.is_due(step, train.log_every):
-                        self._log_training(meter)
-                        scores = self._validate() if selects or step in probes else {}
-                        if (selects and self._select(scores)) or saves or self._out_of_patience:
-                            self._save()
-                        if self._out_of_patience:
-                            return
-                        if step in probes:
-                            yield scores["validation"]
-                        meter.restart()
+                scores = self._keep_records(meter, probed=step in probes, must_save=bool(stops or overdue))
+                if self._out_of_patience:
+                    return
+                if step in probes or stops:
+                    self._recorder.wait()
+                    self._world.wait_for_all()
+                    if step not in probes:
+                        raise Stopped
+                    yield scores["validation"]
+                    meter.restart()
 
     def _load(self) -> Strategy:
-        run, step = self._run, self.progress.step
+        run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
         with explaining_failure(run, "at the start"):
-            model = build_model(run.task, run.labels)
+            model = build_model(run.task, run.labels, self._kept)
             if step:
-                model.load_state_dict(self._checkpoints.weights(step))
+                model.load_state_dict(checkpoints.weights(step))
             tune_layers(model, run.job.train)
             strategy = create_strategy(model, run.job, self._world)
             if step:
-                strategy.load_optimizer(self._checkpoints.optimizer(step))
+                strategy.load_optimizer(checkpoints.optimizer(step))
         return strategy
 
-    def _step(self, step: int, batches: list[Batch]) -> tuple[Tensor, Tensor]:
+    def _agree(self, batches: list[Batch]) -> list[int]:
+        """The step's loss units on all ranks, and whether the leader wants to stop, or to save, after it."""
+        leads, units = self._world.leads, sum(batch.loss_units for batch in batches)
+        return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_overdue)
+
+    def _step(self, step: int, batches: list[Batch], units: int) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss, and the gradient's norm."""
         run, world = self._run, self._world
-        units = torch.full((), sum(batch.loss_units for batch in batches), device=world.device)
-        weight = 1 / world.sum(units)
         losses = []
         for index, batch in enumerate(batches):
             _seed_dropout(run.job.train.seed, step, world.rank, index)
             with explaining_failure(run, f"at step {step}", rows=partial(self._rows_of, step, index)):
-                losses.append(self.strategy.backward(batch.to(world.device).inputs, weight, last=batch is batches[-1]))
+                inputs = batch.to(world.device).inputs
+                losses.append(self.strategy.backward(inputs, 1 / units, last=batch is batches[-1]))
         with explaining_failure(run, f"in the update of step {step}"):
             return torch.stack(losses).sum(), self.strategy.step(run.learning_rates(step))
+
+    def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> dict[str, Any]:
+        """Log, evaluate and save, as far as each is due. Returns the scores, if there are any."""
+        run, train, step = self._run, self._run.job.train, self.progress.step
+        selects = "validation" in run.corpus.splits and run.is_due(step, train.eval_every)
+        saves = must_save or probed or run.is_due(step, train.save_every)
+        if not (selects or saves or run.is_due(step, train.log_every)):
+            return {}
+        self._log_training(meter)
+        scores = self._validate() if selects or probed else {}
+        if (selects and self._select(scores)) or saves or self._out_of_patience:
+            self._recorder.save(self.progress, self.strategy.full_state())
+        meter.restart()
+        return scores
 
     def _rows_of(self, step: int, micro_batch: int) -> Ids:
         ids = self._run.plan.rows_of(step)
@@ -110,21 +141,17 @@ class Trainer:
 
     def _log_training(self, meter: Meter) -> None:
         run, step = self._run, self.progress.step
-        scale = self.strategy.loss_scale[0] if self.strategy.precision.scales_loss else None
-        figures, skipped = meter.read(step, scale)
-        self.progress.skipped_steps += skipped
-        if scale is not None:
-            figures |= {"loss_scale": scale, "skipped_steps": self.progress.skipped_steps}
+        figures = meter.read(self.strategy.loss_scale[0] if self.strategy.precision.scales_loss else None)
         rates = {f"{part}_lr": rate for part, rate in run.learning_rates(step).items()}
         epoch = step / run.plan.steps_per_epoch
-        self._log({"step": step, "total_steps": run.steps, "epoch": epoch, **figures, **rates})
+        self._recorder.log({"step": step, "total_steps": run.steps, "epoch": epoch, **figures, **rates})
 
     def _validate(self) -> dict[str, Any]:
         scores, step = self._validator.score(self.strategy.runner), self.progress.step
         self.strategy.runner.train()
         if not math.isfinite(loss := scores["validation"]["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
-        self._log({"step": step, **scores})
+        self._recorder.log({"step": step, **scores})
         return scores
 
     def _select(self, scores: dict[str, Any]) -> bool:
@@ -143,11 +170,6 @@ class Trainer:
     @property
     def _out_of_patience(self) -> bool:
         return self.progress.evaluations_since_best == self._run.job.train.patience
-
-    def _save(self) -> None:
-        state = self.strategy.full_state()
-        if self._world.leads:
-            self._checkpoints.save(self.progress, state, self._run.job.train.keep_last)
 
 
 def _seed_dropout(*entropy: int) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from raytrain._errors import TrainingError
 from raytrain.tasks._task import Batch
+from raytrain.training._checkpoint import Progress
 from raytrain.training._failures import name_rows
 from raytrain.training._precision import LEAST_LOSS_SCALE
 from raytrain.training._run import Run
@@ -20,8 +21,9 @@ from raytrain.training._world import World
 
 
 class Meter:
-    def __init__(self, run: Run, world: World) -> None:
+    def __init__(self, run: Run, world: World, progress: Progress) -> None:
         self._run = run
+        self._progress = progress
         self._world = world
         self.restart()
 
@@ -38,21 +40,24 @@ class Meter:
         self._losses.append(loss)
         self._norms.append(norm)
 
-    def read(self, step: int, loss_scale: float | None) -> tuple[dict[str, Any], int]:
-        """Means over the steps since `restart`, and how many overflowed. If one diverged, all ranks raise."""
-        steps = len(self._losses)
+    def read(self, loss_scale: float | None) -> dict[str, Any]:
+        """Means over the steps since `restart`. If one of them diverged, all ranks raise."""
+        progress, steps = self._progress, len(self._losses)
         losses = self._world.sum(torch.stack(self._losses)).tolist()
         norms = torch.stack(self._norms).tolist()
         seconds = time.perf_counter() - self._began
+        progress.first_loss = progress.first_loss or losses[0]
+        largest_loss = max(progress.first_loss, 1) * self._run.loss_growth_limit
         may_overflow = loss_scale is not None and loss_scale >= LEAST_LOSS_SCALE
-        for number, (loss, norm) in enumerate(zip(losses, norms, strict=True), step - steps + 1):
-            if not math.isfinite(loss) or not (math.isfinite(norm) or may_overflow):
+        for number, (loss, norm) in enumerate(zip(losses, norms, strict=True), progress.step - steps + 1):
+            if not math.isfinite(loss) or loss > largest_loss or not (math.isfinite(norm) or may_overflow):
                 raise self._divergence(number, loss, norm, in_fp16=loss_scale is not None)
         applied = [norm for norm in norms if math.isfinite(norm)]
         own = self._sizes, self._waited, _peak_memory(self._world.device)
         sizes, waits, memories = zip(*self._world.gather(own), strict=True)
         rows, tokens, padding = np.sum(sizes, axis=0).tolist()
-        figures = {
+        progress.skipped_steps += steps - len(applied)
+        return {
             "loss": sum(losses) / steps,
             "grad_norm": sum(applied) / len(applied) if applied else None,
             "step_seconds": seconds / steps,
@@ -62,8 +67,8 @@ class Meter:
             "tokens_per_second": tokens / seconds,
             "padding_share": padding / (tokens + padding),
             **{name: max(memory[name] for memory in memories) for name in memories[0]},
+            **({"loss_scale": loss_scale, "skipped_steps": progress.skipped_steps} if loss_scale else {}),
         }
-        return figures, steps - len(applied)
 
     def _divergence(self, step: int, loss: float, norm: float, *, in_fp16: bool) -> TrainingError:
         return TrainingError(

@@ -1,5 +1,6 @@
 """A task's model as the job wants it trained: adapted, frozen, checkpointed and compiled."""
 
+import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -17,11 +18,27 @@ _MOST_GRAPHS = 64
 """A layer has a graph for each of: training or not, last or not, first or not, and sizes of 0 or 1."""
 
 
-def build_model(task: Task[Any], labels: Any) -> TaskModel:
+class StartingPoints:
+    """Keeps the model that a task last built, so that the next trial copies it and does not load it."""
+
+    def __init__(self) -> None:
+        self._recipe: Any = None
+
+    def build(self, task: Task[Any], labels: Any) -> TaskModel:
+        job = task.job
+        recipe = job.model_dump(exclude={"train"}), job.train.seed, labels
+        if recipe != self._recipe:
+            self._model = task.build_model(labels)
+            self._recipe, self._random_state = recipe, torch.get_rng_state()
+        torch.set_rng_state(self._random_state)  # Adapters draw their weights next.
+        return copy.deepcopy(self._model)
+
+
+def build_model(task: Task[Any], labels: Any, kept: StartingPoints | None = None) -> TaskModel:
     """With the weights of step 0, which are the same on every rank."""
     train = task.job.train
     torch.manual_seed(train.seed)
-    model = task.build_model(labels)
+    model = kept.build(task, labels) if kept else task.build_model(labels)
     if train.lora.rank:
         add_adapters(model, task.job)
     _freeze(model, train.freeze or ())

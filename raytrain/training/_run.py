@@ -1,5 +1,6 @@
 """What every rank and collator knows of a run, and what follows from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +27,8 @@ class Run:
     folder: RunFolder
     workers: int
     on_gpu: bool
+    loss_growth_limit: float = math.inf
+    """A loss this many times the first counts as divergence."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -2,7 +2,7 @@
 
 import math
 
-from raytrain.job import Train
+from raytrain.job import RateChange, Train
 
 
 def warmup_steps(train: Train, steps: int) -> int:
@@ -11,7 +11,9 @@ def warmup_steps(train: Train, steps: int) -> int:
 
 def learning_rates(train: Train, step: int, steps: int, steps_per_epoch: int) -> dict[str, float]:
     factor = _factor(train, step, steps, steps_per_epoch)
-    return {"encoder": train.encoder_lr * factor, "head": train.head_lr * factor}
+    reached = (change for change in train.rate_changes if change.step <= step)
+    peaks: Train | RateChange = max(reached, key=lambda change: change.step, default=None) or train
+    return {"encoder": peaks.encoder_lr * factor, "head": peaks.head_lr * factor}
 
 
 def _factor(train: Train, step: int, steps: int, steps_per_epoch: int) -> float:

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,18 @@ class World:
         if self.size > 1:
             distributed.all_reduce(values)
         return values
+
+    def sum_on_host(self, *numbers: int) -> list[int]:
+        """Unlike `sum`, this does not wait for the work that is queued on a GPU."""
+        if self.size == 1:
+            return list(numbers)
+        totals = torch.tensor(numbers)
+        distributed.all_reduce(totals, group=self._host_group)
+        return totals.tolist()
+
+    @cached_property
+    def _host_group(self) -> Any:
+        return None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
 
     def gather(self, value: _T) -> list[_T]:
         if self.size == 1:

@@ -35,7 +35,7 @@ class Source:
     """A GLiNER2 checkpoint, or a plain encoder that is to get fresh heads."""
 
     def __init__(self, name: str, settings: Extraction) -> None:
-        self.name = str(Path(name).expanduser()) if name.startswith("~") else name
+        self.name = name
         self._word_splitter = settings.word_splitter
         stored = self._read_config()
         self.has_heads = stored.get("model_type") == "extractor"

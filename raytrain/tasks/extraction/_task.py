@@ -26,7 +26,7 @@ from raytrain.tasks.extraction._schema import Schema, summarise
 class ExtractionTask(Task[Row]):
     @cached_property
     def _source(self) -> Source:
-        return Source(self.job.model.name, self.job.extraction)
+        return Source(self.model_name, self.job.extraction)
 
     @property
     def pads(self) -> bool:

@@ -44,7 +44,7 @@ class Strategy(ABC):
             model.forward = torch.autocast(world.device.type, self.precision.dtype)(model.forward)
 
     @abstractmethod
-    def backward(self, inputs: Any, weight: Tensor, *, last: bool) -> Tensor:
+    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
         """Add `weight` times the loss's gradient to the sum over ranks. Returns the weighted loss."""
 
     @abstractmethod
@@ -68,16 +68,16 @@ class Strategy(ABC):
         """Keep this rank's part of a moment."""
 
     def full_state(self) -> State:
-        """All ranks call this together, and the leader alone is given the tensors."""
+        """All ranks call this together, and the leader alone is given the tensors, as copies."""
         buffers = dict(self.model.named_buffers())
-        stored = {name: buffers[name] for name in self.model.state_dict() if name in buffers}
-        state = State(self._frozen | stored, {"updates": self._update_counts()[0]})
+        stored = {name: buffers[name].to("cpu", copy=True) for name in self.model.state_dict() if name in buffers}
+        state = State(self._frozen | stored, {"updates": self._update_counts()[0].to("cpu", copy=True)})
         for name in self._trained:
             for moment in (None, *MOMENTS):
                 value = self._gather(name, moment)
                 if self._world.leads:
                     part, key = (state.optimizer, f"{name}/{moment}") if moment else (state.weights, name)
-                    part[key] = value.detach().cpu()
+                    part[key] = value.detach().to("cpu", copy=True)
         if self.precision.scales_loss:
             state.optimizer.update(zip(("loss_scale", "calm_steps"), map(torch.tensor, self.loss_scale), strict=True))
         return state

@@ -52,7 +52,7 @@ class ZeroRedundancy(Strategy):
             self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
             self._restore_loss_scale(job.train.loss_scale, 0)
 
-    def backward(self, inputs: Any, weight: Tensor, *, last: bool) -> Tensor:
+    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
         loss: Tensor = self._engine(inputs) * weight
         self._engine.backward(loss * self._world.size)  # It takes the mean over ranks.
         return loss.detach()

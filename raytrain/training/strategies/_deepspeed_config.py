@@ -32,15 +32,18 @@ _DECIDED_BY = {
 }
 
 
-def with_deepspeed_checked(job: Job) -> Job:
-    """The job with its DeepSpeed file read in, since the workers may not see that file."""
-    if not job.scaling.strategy.startswith("zero"):
-        return job
-    if not importlib.util.find_spec("deepspeed"):
+def check_deepspeed_is_installed(job: Job) -> None:
+    if job.scaling.strategy.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         raise UserError(
             f"scaling.strategy: {job.scaling.strategy} needs DeepSpeed, which is not installed. "
             "Run: pip install 'deepspeed>=0.20.3,<0.21'. The strategy fsdp shards without it."
         )
+
+
+def with_deepspeed_checked(job: Job) -> Job:
+    """The job with its DeepSpeed file read in, since the workers may not see that file."""
+    if not job.scaling.strategy.startswith("zero"):
+        return job
     given = job.scaling.deepspeed
     source, entries = (given, _read(Path(given))) if isinstance(given, str) else ("scaling.deepspeed", given or {})
     faults = [f"remove '{entry}', and use {_REFUSED[entry]}" for entry in entries if entry in _REFUSED]

@@ -43,7 +43,7 @@ class _TorchStrategy(Strategy):
     def _gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm([master.grad for master in self._masters.values()])
 
-    def backward(self, inputs: Any, weight: Tensor, *, last: bool) -> Tensor:
+    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
         with nullcontext() if last else self._accumulating():
             loss: Tensor = self.runner(inputs) * weight
             loss.backward(self._scale.value * self._world.size)  # Both take the mean over ranks.
@@ -91,7 +91,14 @@ class DataParallel(_TorchStrategy):
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need their digits.
                 parameter.data = parameter.data.to(self.precision.dtype)
         if self._world.size > 1:
-            self.runner = DistributedDataParallel(self.model, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.runner = DistributedDataParallel(
+                self.model,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                # Or DDP regroups the gradients after its first step. Beyond two ranks that changes the order of
+                # their sums, and a resumed run would round differently.
+                find_unused_parameters=self._world.size > 2,
+            )
         return masters
 
     def _accumulating(self) -> AbstractContextManager[Any]:

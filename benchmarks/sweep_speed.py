@@ -1,0 +1,115 @@
+"""A sweep of 16 trials beside gliner2's trainer run in full over a 4x4 grid of the same space.
+
+    python benchmarks/sweep_speed.py DATA/mit_restaurant
+
+The sweep's time is that of the whole command. The grid runs in one process, and only its training is timed: its
+models are scored afterwards, by raytrain's scorer on the same validation rows.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain import Job
+from raytrain._files import read_json_lines
+from raytrain._run_folder import RunFolder
+from raytrain.data._prepare import prepare
+from raytrain.tasks._registry import create_task
+from raytrain.training._evaluation import Validator
+from raytrain.training._run import Run
+from raytrain.training._world import World
+
+SPACE = {"train.encoder_lr": [1e-5, 1e-3], "train.head_lr": [2e-5, 5e-3]}
+
+
+def train_gliner2(job: Job, folder: Path) -> float:
+    """Returns the seconds taken, and leaves the model in `folder`."""
+    from gliner2 import ExtractorConfig, GLiNER2
+    from gliner2.training.trainer import ExtractorTrainer, TrainingConfig
+
+    began = time.perf_counter()
+    model = GLiNER2(ExtractorConfig(model_name=job.model.name))
+    config = TrainingConfig(
+        output_dir=str(folder / "trainer"),
+        num_epochs=job.train.epochs,
+        batch_size=job.train.batch_size,
+        encoder_lr=job.train.encoder_lr,
+        task_lr=job.train.head_lr,
+        fp16=False,
+        bf16=False,
+        eval_strategy="no",
+        num_workers=0,
+        pin_memory=False,
+    )
+    ExtractorTrainer(model, config).train(read_json_lines(Path(job.data.train[0])))
+    seconds = time.perf_counter() - began
+    model.save_pretrained(str(folder))
+    return seconds
+
+
+def run_grid(job: Job) -> tuple[float, float]:
+    """The seconds of all 16 runs, and the best validation score."""
+    task, folder = create_task(job), RunFolder.of(job)
+    run = Run(task, prepare(job, task, folder.cache), folder, workers=1, on_gpu=False)
+    validator, seconds, scores = Validator(run, World(torch.device("cpu"))), 0.0, []
+    for rates in product(*(np.geomspace(*ends, 4).tolist() for ends in SPACE.values())):
+        with tempfile.TemporaryDirectory() as model, redirect_stdout(sys.stderr):
+            seconds += train_gliner2(job.replace(dict(zip(SPACE, rates, strict=True))), Path(model))
+            validation = validator.score(task.build_model(run.labels, Path(model)))["validation"]
+        scores.append(validation[run.selection_metric()])
+        print(f"grid {rates[0]:.1e} {rates[1]:.1e}: {scores[-1]:.4f}, {seconds:.0f} s so far", flush=True)
+    return seconds, max(scores)
+
+
+def run_sweep(job: Job) -> tuple[float, dict[str, Any]]:
+    job_file = Path(job.storage, f"{job.name}.yaml")
+    job_file.write_text(job.to_yaml())
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "raytrain", "tune", str(job_file), "--json"]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return time.perf_counter() - began, result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="a folder with train.jsonl and validation.jsonl")
+    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as storage:
+        job = Job(
+            storage=storage,
+            model={"name": options.model},
+            data={split: options.data.absolute() / f"{split}.jsonl" for split in ("train", "validation")},
+            train={"epochs": 1, "batch_size": 16, "encoder_lr": 1e-4},
+            tune={"trials": 16, "space": {key: {"log_uniform": ends} for key, ends in SPACE.items()}},
+        )
+        times, scores = [], []
+        for seed in range(options.seeds):
+            seconds, result = run_sweep(job.replace({"name": f"seed-{seed}", "train.seed": seed}))
+            times.append(seconds)
+            scores.append(result["best"]["score"])
+            starts = sorted(trial["start_seconds"] for trial in result["trials"])
+            print(
+                f"sweep {seed}: {seconds:.0f} s, {scores[-1]:.4f}; seconds to start a trial: {np.round(starts, 1)}",
+                flush=True,
+            )
+        grid_seconds, grid_score = run_grid(job)
+    seconds, score = statistics.median(times), statistics.median(scores)
+    print(f"grid: {grid_seconds:.0f} s, {grid_score:.4f}. Median sweep: {seconds:.0f} s, {score:.4f}")
+    print(f"{grid_seconds / seconds:.1f}x sooner, {100 * (score - grid_score):+.1f} points")
+
+
+if __name__ == "__main__":
+    main()

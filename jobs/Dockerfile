@@ -1,0 +1,14 @@
+# From the repository's root: docker build --file jobs/Dockerfile --tag raytrain:0.1.0 .
+# This image has never been built. torch's wheel brings its own CUDA libraries.
+FROM python:3.11-slim-bookworm
+
+# `ray up` needs rsync, KubeRay's probes need wget, and torch.compile needs a compiler.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /raytrain
+COPY pyproject.toml constraints.txt README.md ./
+COPY raytrain raytrain
+RUN pip install --no-cache-dir --constraint constraints.txt '.[deepspeed]' boto3
+COPY jobs jobs

@@ -1,0 +1,57 @@
+"""All that a run writes while it trains. Only the leader writes, and checkpoints go out in the background."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from raytrain.training._checkpoint import Checkpoints, Progress
+from raytrain.training._failures import explaining_full_disk
+from raytrain.training._journal import Journal, Report
+from raytrain.training._run import Run
+from raytrain.training._world import World
+from raytrain.training.strategies._base import State
+
+
+class Recorder:
+    def __init__(self, run: Run, world: World, report: Report) -> None:
+        self._run = run
+        self._report = report
+        self.checkpoints = Checkpoints(run.folder)
+        for warning in self.checkpoints.set_damaged_aside() if world.leads else ():
+            report({"notice": warning})
+        self.resumed: Progress = world.gather(self.checkpoints.latest() if world.leads else Progress())[0]
+        self._journal = Journal(run.folder, self.resumed.step) if world.leads else None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._saved_at = time.monotonic()
+
+    def log(self, line: dict[str, Any]) -> None:
+        if self._journal:
+            if self._writing and self._writing.done():
+                self.wait()
+            with explaining_full_disk(self._run.folder):
+                self._journal.append(line)
+            self._report(line)
+
+    @property
+    def save_is_overdue(self) -> bool:
+        minutes = self._run.job.train.save_minutes
+        return bool(minutes and time.monotonic() - self._saved_at >= minutes * 60)
+
+    def save(self, progress: Progress, state: State) -> None:
+        """`state` must share no memory with the training."""
+        self._saved_at = time.monotonic()
+        if self._journal:
+            self.wait()
+            self._writing = self._writer.submit(self._write, self._journal, progress.model_copy(deep=True), state)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is stored. Raises what went wrong with it."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, journal: Journal, progress: Progress, state: State) -> None:
+        with explaining_full_disk(self._run.folder):
+            journal.flush()
+            self.checkpoints.save(progress, state, self._run.job.train.keep_last)

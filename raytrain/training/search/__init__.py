@@ -1,0 +1,1 @@
+"""What a sweep tries next, and what it concludes. Nothing here knows Ray."""

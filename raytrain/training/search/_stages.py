@@ -1,0 +1,62 @@
+"""The steps at which a trial is judged, and a trial's way from one to the next."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+from raytrain.training._batches import Feed
+from raytrain.training._checkpoint import Progress
+from raytrain.training._loop import Trainer
+from raytrain.training._run import Run
+from raytrain.training._schedule import warmup_steps
+from raytrain.training.search._ledger import Point
+
+REDUCTION = 3
+"""At each of ASHA's rungs, the best third of the trials go on, for three times as long."""
+_FIRST_RUNG = 0.2
+_GENERATIONS = 5
+_TIE_BREAK = 1e-7
+
+
+def first_share(run: Run) -> float:
+    """Of a trial's steps, at which it is first judged."""
+    return min(max(_FIRST_RUNG, warmup_steps(run.job.train, run.steps) / run.steps), 1.0)
+
+
+def judged_shares(sweep: Run) -> list[float]:
+    first = first_share(sweep)
+    match sweep.job.tune.scheduler:
+        case "asha":
+            return [first * REDUCTION**rung for rung in range(math.ceil(math.log(1 / first, REDUCTION)))]
+        case "pbt":
+            steps = {
+                math.ceil(sweep.steps * (first + (1 - first) * each / (_GENERATIONS - 1)))
+                for each in range(_GENERATIONS)
+            }
+            return [step / sweep.steps for step in sorted(steps) if step < sweep.steps]
+        case "none":
+            return []
+
+
+def judged_steps(run: Run, shares: list[float]) -> dict[int, float]:
+    """With the share that each stands for. None lies within the trial's own warm-up."""
+    steps = {math.ceil(share * run.steps - 1e-9): share for share in shares}
+    return {step: share for step, share in steps.items() if warmup_steps(run.job.train, run.steps) <= step < run.steps}
+
+
+def stages(
+    trainer: Trainer, feed: Feed, run: Run, steps: dict[int, float]
+) -> Generator[tuple[Point, Progress | None], None, None]:
+    """A point for each of the `steps`, and one for the end, which comes with the trial's last state."""
+
+    def point(metrics: dict[str, Any], share: float) -> Point:
+        # The loss breaks ties: at the first rung, fresh heads often all score 0, and none would stop.
+        merit = run.merit(metrics) - _TIE_BREAK * math.log1p(metrics["loss"])
+        return Point(step=trainer.progress.step, share=share, score=metrics[run.selection_metric()], merit=merit)
+
+    with closing(trainer.fit_in_stages(feed, steps)) as probes:
+        for metrics in probes:
+            yield point(metrics, steps[trainer.progress.step]), None
+    assert trainer.progress.best, "a sweep has validation data, and the last step is evaluated"
+    yield point(trainer.progress.best["validation"], 1.0), trainer.progress

@@ -1,0 +1,146 @@
+"""On a real cluster of a head and two nodes, on loopback. Only the two nodes have the resource that workers ask for."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from random import Random
+
+import pytest
+import yaml
+
+from benchmarks.faults import NODE, LiveRun, differences, disturb, placed
+from benchmarks.faults import make_job as fault_job
+from benchmarks.local_cluster import local_cluster
+from raytrain._files import read_json
+from raytrain._run_folder import RunFolder
+from tests.ranks import Killed, curve, fit, kill_at, make_run
+from tests.samples import MIXED, ROOT, SHORT, make_job
+
+ON_THE_NODES = {"device": "cpu", "workers": 2, "resources": {"CPU": 1, "trainer": 1}}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with local_cluster(dashboard=True) as cluster:
+        for _ in range(2):
+            cluster.add_node(**NODE)
+        yield cluster
+
+
+def finished(process, status=0):
+    output, _ = process.communicate(timeout=400)
+    assert process.returncode == status, output
+    return output
+
+
+def write_project(folder, model, values):
+    """A job file, its data and its model, all by relative paths."""
+    shutil.copytree(model, folder / "encoder")
+    make_job(folder, model, train=MIXED, validation=MIXED[:3])
+    job = {"model": {"name": "encoder"}, "data": {"train": "train.jsonl", "validation": "validation.jsonl"}}
+    job |= {"train": {"max_steps": 5, "batch_size": 4}, **values}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+
+
+def test_plain_ray_job_submit_trains_across_the_nodes(tmp_path, encoder, nodes):
+    write_project(tmp_path / "project", encoder(), {"scaling": ON_THE_NODES})
+
+    def submit(*overrides):
+        options = ["--address", nodes.url, "--runtime-env", ROOT / "jobs/runtime-env.yaml", "--working-dir", "."]
+        command = ["ray", "job", "submit", *options, "--", "python", "-m", "raytrain", "train", "job.yaml", *overrides]
+        environment = nodes.environment | {"RAY_ADDRESS": nodes.url}
+        return subprocess.run(command, cwd=tmp_path / "project", env=environment, capture_output=True, text=True)
+
+    assert "Give storage that lasts" in submit().stdout
+    done = submit(f"storage={tmp_path / 'runs'}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = tmp_path / "runs/run"
+    assert read_json(run / "result.json")["steps"] == 5
+    assert {node for _, node in placed(run, "worker").values()} == set(nodes.nodes) - {nodes.head}
+    assert [node for _, node in placed(run, "a collator of worker").values()] == [nodes.head] * 2
+    assert nodes.environment["RAY_AUTH_TOKEN"] not in done.stdout + (run / "train.log").read_text()
+
+
+def test_raytrain_submit_ships_a_sweep_with_its_own_task_and_returns_its_status(tmp_path, encoder, nodes):
+    project = tmp_path / "project"
+    values = {"task": "mine:Mine", "storage": str(tmp_path / "runs"), "tune": {"trials": 2, "search": "random"}}
+    write_project(project, encoder(), values | {"scaling": ON_THE_NODES | {"workers": 1}})
+    (project / "mine.py").write_text(
+        "from raytrain.tasks.extraction._task import ExtractionTask\nclass Mine(ExtractionTask): ..."
+    )
+
+    def submit(*arguments, **variables):
+        environment = nodes.environment | variables
+        return nodes.raytrain(
+            "submit", "tune", "job.yaml", "--address", nodes.url, *arguments, cwd=project, env=environment
+        )
+
+    output = finished(submit())
+    assert "2 at a time" in output
+    assert "Best of 2 trials" in output
+    assert (tmp_path / "runs/run/model/model.safetensors").exists()
+
+    (project / "train.jsonl").write_text("{")
+    assert "\n  train.jsonl:1: broken JSON" in finished(submit(), status=2)
+    assert "Give storage that lasts" in finished(submit("storage=runs"), status=2)
+    refused = finished(submit(RAY_AUTH_TOKEN="not-the-token"), status=2)
+    assert "token is missing or wrong" in refused
+    assert "not-the-token" not in refused
+    assert "cannot reach Ray's Jobs API" in finished(submit("--address", "http://127.0.0.1:1"), status=2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_what_only_the_driver_sees_and_what_cannot_fit(tmp_path, encoder, nodes):
+    write_project(tmp_path, encoder(), {"scaling": ON_THE_NODES})
+    # To each process, this path means its own working folder.
+    unshared = finished(nodes.raytrain("train", "job.yaml", "storage=/proc/self/cwd/runs", cwd=tmp_path), status=2)
+    assert "does not see what the driver wrote" in unshared
+    too_many = nodes.raytrain(
+        "train", "job.yaml", "scaling.workers=3", "model.name=/proc/self/cwd/encoder", cwd=tmp_path
+    )
+    assert "no room for 3 workers with 1 CPU, 1 trainer each; the cluster has room for 2" in finished(
+        too_many, status=2
+    )
+    assert len(list(tmp_path.glob("runs/.models/*/model.safetensors"))) == 1
+
+
+def test_a_run_is_bit_identical_after_kills(tmp_path, encoder, nodes):
+    job = fault_job(tmp_path, encoder(), kills=2)
+    undisturbed = LiveRun(nodes, job)
+    undisturbed.wait_for_end()
+    run = LiveRun(nodes, job.replace({"name": "disturbed"}))
+    assert len(list(disturb(run, ["collator", "save"], Random(0)))) == 2
+    assert differences(run, undisturbed) == []
+    assert [restart["cause"] for restart in read_json(run.folder / "result.json")["restarts"]] == ["worker 0 died"]
+
+
+def test_an_elastic_run_shrinks_grows_and_saves_on_sigterm(tmp_path, encoder, nodes):
+    values = SHORT | {"model.dropout": 0.0, "train.max_steps": 10_000, "train.save_every": 1000, "train.warmup": 5}
+    values |= {"task": "benchmarks.faults:PacedTask", "scaling": ON_THE_NODES | {"workers": [1, 2]}}
+    job = make_job(tmp_path, encoder(), values | {"train.save_minutes": 0.01}, train=MIXED)
+    run = LiveRun(nodes, job)
+
+    def train_on(workers):
+        run.wait_until(
+            lambda: (
+                run.output.rpartition("steps on ")[2].startswith(workers)
+                and "loss" in run.output.rpartition("steps on ")[2]
+            )
+        )
+        run.wait_for_step(len(run.lines()) + 10)
+
+    train_on("2 CPU workers")
+    nodes.kill_node(run.placed("worker")[1][1])
+    train_on("1 CPU worker")
+    nodes.add_node(**NODE)
+    train_on("2 CPU workers")
+    run.driver.send_signal(signal.SIGTERM)
+    assert run.driver.wait(60) == 130
+
+    steps = len(run.lines())
+    assert (run.folder / f"checkpoints/step-{steps:08d}").exists()
+    alone = make_run(job.replace({"name": "alone", "task": "extraction"}))
+    with pytest.raises(Killed):
+        fit(alone, report=kill_at(steps))
+    assert curve(RunFolder.of(job), "step", "loss") == pytest.approx(curve(alone.folder, "step", "loss"), rel=1e-3)

@@ -1,0 +1,130 @@
+"""A sweep's decisions, without Ray."""
+
+import math
+
+import pytest
+
+from raytrain import Job, UserError
+from raytrain.training._checkpoint import Progress
+from raytrain.training.search._ledger import Ledger, Point
+from raytrain.training.search._noise import confirmation
+from raytrain.training.search._proposals import propose
+from raytrain.training.search._space import Space
+from raytrain.training.search._stages import judged_shares, judged_steps
+from raytrain.training.search._sweep import Sweep, check_sweep
+from tests.ranks import make_run
+from tests.samples import MIXED, make_job
+
+
+def job_with(*overrides):
+    return Job.load(None, ["data.train=a", "data.validation=b", *overrides])
+
+
+def finish_trial(trial, merit):
+    trial.curve, trial.status = [Point(step=9, share=1, score=merit, merit=merit)], "finished"
+    trial.progress = Progress(step=9)
+
+
+def proposals(job, objective=lambda values: 0):
+    space, ledger = Space(job), Ledger()
+    space.check()
+    while len(ledger.trials) < space.trials:
+        trial = ledger.add(propose(job, space, ledger.trials))
+        finish_trial(trial, objective(trial.values))
+    return [trial.values for trial in ledger.trials]
+
+
+def test_the_jobs_own_values_come_first_even_from_outside_the_space():
+    own, *others = proposals(job_with("tune.space.train.head_lr={log_uniform: [1e-3, 1e-2]}"))
+    assert own == {"train.head_lr": 5e-4}
+    assert len({values["train.head_lr"] for values in others if 1e-3 <= values["train.head_lr"] <= 1e-2}) == 11
+
+
+def test_tpe_homes_in_and_random_search_does_not():
+    def objective(values):
+        return -abs(math.log(values["train.head_lr"] / 2e-3)) - abs(math.log(values["train.encoder_lr"] / 1e-4))
+
+    tpe, random = (proposals(job_with("tune.trials=40", f"tune.search={how}"), objective) for how in ("tpe", "random"))
+    assert sum(map(objective, tpe[20:])) > sum(map(objective, random[20:])) / 1.5
+
+
+def test_a_grid_is_tried_once_through():
+    grid = ["tune.space.train.head_lr={grid: [5e-4, 1e-3]}", "tune.space.train.schedule={grid: [linear, cosine]}"]
+    tried = [tuple(values.values()) for values in proposals(job_with(*grid))]
+    assert tried == [(5e-4, "linear"), (5e-4, "cosine"), (1e-3, "linear"), (1e-3, "cosine")]
+    over_ranges = proposals(job_with("tune.search=grid", "tune.trials=16"))[1:]
+    assert (len(over_ranges), len({values["train.head_lr"] for values in over_ranges})) == (16, 4)
+
+
+def test_whole_numbers_and_lists_can_be_searched():
+    space = [
+        "tune.space.train.batch_size={uniform: [4, 8]}",
+        "tune.space.train.betas={choice: [[0.9, 0.98], [0.8, 0.9]]}",
+    ]
+    tried = proposals(job_with(*space))[1:]
+    assert {values["train.batch_size"] for values in tried} <= {4, 5, 6, 7, 8}
+    assert {tuple(values["train.betas"]) for values in tried} == {(0.9, 0.98), (0.8, 0.9)}
+
+
+def test_the_default_space():
+    assert Space(job_with()).dimensions["train.head_lr"].log_uniform == [2e-5, 5e-3]
+    assert list(Space(job_with("train.freeze=encoder")).dimensions) == ["train.head_lr"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.freeze=encoder", "tune.space.train.encoder_lr={uniform: [0, 1]}"], "no effect: the encoder is frozen"),
+        (["tune.space.train.gamma={uniform: [0.1, 1]}"], "no effect: train.schedule is not step"),
+        (["tune.space.train.max_tokens={choice: [64, 128]}"], "no effect"),
+        (["tune.space.train.metric={choice: [loss]}"], "would not compare"),
+        (["tune.space.model.max_length={uniform: [64, 128]}"], "list them as a choice"),
+        (["tune.space.train.schedule={choice: [cosin]}"], "train.schedule: should be"),
+        (["tune.scheduler=pbt", "tune.space.train.batch_size={choice: [4, 8]}"], "only ranges of the two rates"),
+    ],
+)
+def test_a_space_that_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        Space(job_with(*overrides)).check()
+
+
+def test_a_key_has_effect_if_another_searched_key_can_give_it_one():
+    space = ["tune.space.train.gamma={uniform: [0.1, 1]}", "tune.space.train.schedule={choice: [linear, step]}"]
+    assert len(proposals(job_with(*space))) == 12
+
+
+def test_a_winner_at_the_edge_is_noticed():
+    space = Space(
+        job_with("tune.space.train.head_lr={log_uniform: [1e-5, 1e-2]}", "tune.space.model.dropout={uniform: [0, 0.2]}")
+    )
+    assert space.edges({"train.head_lr": 9e-3, "model.dropout": 0.0}) == ["train.head_lr"]
+    assert space.edges({"train.head_lr": 1e-4, "model.dropout": 0.199}) == ["model.dropout"]
+
+
+def test_rungs_lie_within_one_epoch_and_after_each_trials_warm_up(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), {"train.epochs": 1, "train.batch_size": 1}, train=MIXED * 2))
+    assert list(judged_steps(run, judged_shares(run))) == [6, 18]
+    assert list(judged_steps(run.with_values({"train.warmup": 0.5}), judged_shares(run))) == [18]
+    with pytest.raises(UserError, match="needs validation data"):
+        check_sweep(run)
+
+
+def test_no_trial_starts_once_the_time_is_up(tmp_path, encoder):
+    run = make_run(make_job(tmp_path, encoder(), {"tune.minutes": 1}, train=MIXED, validation=MIXED))
+    sweep = Sweep(run, print)
+    assert all(sweep.next_trial() for _ in range(13))
+    sweep.ledger.seconds = 61
+    sweep.ledger.write(run.folder)
+    resumed = Sweep(run, print)
+    assert [trial.number for trial in iter(resumed.next_trial, None)] == list(range(1, 14))
+
+
+@pytest.mark.parametrize(("rival", "exceeds"), [([0.70, 0.71, 0.72], True), ([0.75, 0.79, 0.83], False)])
+def test_a_lead_is_weighed_against_seed_noise(rival, exceeds):
+    ledger = Ledger()
+    for merit in (0.9, 0.8):
+        finish_trial(ledger.add({}), merit)
+    for number, merits in enumerate([[0.80, 0.81, 0.82], rival], 1):
+        for merit in merits:
+            finish_trial(ledger.add({}, confirms=number), merit)
+    assert confirmation(ledger)["exceeds_noise"] == exceeds

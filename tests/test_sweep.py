@@ -1,0 +1,100 @@
+"""Sweeps end to end, on one real Ray that the tests share."""
+
+import csv
+import time
+
+import pytest
+import ray
+
+import raytrain
+from raytrain._files import read_json
+from raytrain._run_folder import RunFolder
+from raytrain.training.search._ledger import trial_folder
+from tests.ranks import curve, fit, fit_and_finish, make_run
+from tests.samples import example_rows, make_job
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+BASE = {
+    "train.batch_size": 4,
+    "train.max_steps": 20,
+    "train.log_every": 1,
+    "train.metric": "loss",
+    "train.head_lr": 5e-3,
+}
+SPLITS = {split: example_rows(split, 24) for split in ("train", "validation", "test")}
+
+
+def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path, encoder):
+    space = {"train.head_lr": {"grid": [10.0, 1e-6, 1e-5, 3e-3]}, "model.max_length": {"choice": [128, 256]}}
+    values = BASE | {"tune": {"trials": 6, "space": space, "concurrency": 1}, "train.lora.rank": 2}
+    job = make_job(tmp_path, encoder(), values, **SPLITS)
+    result, folder = raytrain.tune(job), RunFolder.of(job)
+    trials = result["trials"]
+    assert trials[0]["values"] == {"train.head_lr": 5e-3, "model.max_length": 512}
+    assert [trial["status"] for trial in trials[:4]] == ["finished", "failed", "stopped", "stopped"]
+    assert "diverged" in trials[1]["error"]
+    assert result["best"]["score"] == min(trial["score"] for trial in trials if trial["status"] == "finished")
+    assert (result["validation"]["loss"], result["test"]["rows"]) == (result["best"]["score"], 24)
+    assert len(list(folder.trials.glob("*/checkpoints/*"))) == 1
+    with (folder.path / "trials.csv").open() as file:
+        assert [line["status"] for line in csv.DictReader(file)] == [trial["status"] for trial in trials]
+
+    # All ran in one actor, the third of them straight after one that diverged.
+    for trial in trials[2:5]:
+        alone = make_run(job.replace({**trial["values"], "name": f"alone-{trial['number']}"}))
+        fit(alone)
+        in_sweep = curve(trial_folder(folder, trial["number"]))
+        assert in_sweep == pytest.approx(curve(alone.folder)[: len(in_sweep)], rel=1e-5)
+
+    written = {path: path.stat().st_mtime_ns for path in folder.trials.glob("*/metrics.jsonl")}
+    extended = raytrain.tune(job.replace({"tune.trials": 7, "tune.confirm_seeds": 2}))
+    assert (extended["trials"][:6], len(extended["trials"])) == (trials, 7)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert [len(set(each["scores"])) for each in extended["confirmation"]["trials"]] == [2, 2, 2]
+    assert read_json(folder.result) == extended
+
+
+def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained_again(tmp_path, encoder):
+    tune = {
+        "trials": 3,
+        "scheduler": "pbt",
+        "concurrency": 1,
+        "space": {"train.head_lr": {"log_uniform": [1e-5, 1e-2]}},
+    }
+    job = make_job(
+        tmp_path, encoder(), BASE | {"tune": tune, "train.head_lr": 1e-4, "train.schedule": "constant"}, **SPLITS
+    )
+    result, folder = raytrain.tune(job), RunFolder.of(job)
+    heirs = [trial for trial in result["trials"] if "train.rate_changes" in trial["values"]]
+    assert heirs
+    for heir in heirs:
+        change = heir["values"]["train.rate_changes"][-1]
+        logged = curve(trial_folder(folder, heir["number"]), "head_lr")
+        assert logged[change["step"] - 1] == change["head_lr"] != logged[change["step"] - 2]
+        again = make_run(job.replace({**heir["values"], "name": f"again-{heir['number']}"}))
+        groups = fit(again).strategy.optimizer.param_groups
+        assert {group["lr"] for group in groups if group["part"] == "head"} == {change["head_lr"]}
+        assert curve(trial_folder(folder, heir["number"])) == pytest.approx(curve(again.folder), rel=1e-4)
+    best = fit_and_finish(make_run(raytrain.Job.load(folder.path / "best.yaml")))
+    assert best["test"]["loss"] == pytest.approx(result["test"]["loss"], rel=1e-4)
+
+
+def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, encoder):
+    values = BASE | {"scaling": {"workers": 2, "strategy": "zero2"}, "train.warmup": 0.4, "model.dropout": 0.0}
+    job = make_job(tmp_path, encoder(), values | {"tune.space.train.head_lr": {"grid": [1e-6]}}, **SPLITS)
+    result = raytrain.tune(job)
+    assert [(trial["status"], trial["steps"]) for trial in result["trials"]] == [("finished", 20), ("stopped", 8)]
+    alone = make_run(job.replace({"name": "alone", "scaling": {}}))
+    fit(alone)
+    assert curve(trial_folder(RunFolder.of(job), 1)) == pytest.approx(curve(alone.folder), rel=1e-3)
+    deadline = time.monotonic() + 20
+    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
+    values = BASE | {"task": "tests.faulty:Crashing", "tune.trials": 2, "tune.concurrency": 1}
+    with pytest.raises(raytrain.TrainingError, match=r"(?s)no trial finished.*its process died.*ValueError: not again"):
+        raytrain.tune(make_job(tmp_path, encoder(), values, **SPLITS))
