@@ -22,6 +22,7 @@ docker:
 # Every node needs the same token. `ray get-auth-token --generate` makes this file.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
+cluster_synced_files: []
 
 head_node_type: head
 available_node_types:

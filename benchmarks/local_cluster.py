@@ -59,8 +59,8 @@ class LocalCluster:
 
     def add_node(self, **settings: Any) -> str:
         """Returns its id. `settings` are those of `ray.init`, such as `num_cpus` and `resources`."""
-        joining = {"gcs_address": self.environment["RAY_ADDRESS"], "include_log_monitor": False}
-        return self._start({"num_gpus": 0, "dashboard_agent_listen_port": None, **joining, **settings})[0]
+        joining = {"gcs_address": self.environment["RAY_ADDRESS"]}
+        return self._start({"dashboard_agent_listen_port": None, **joining, **settings})[0]
 
     def kill_node(self, node: str) -> None:
         kill_tree(self.nodes.pop(node))
@@ -70,7 +70,9 @@ class LocalCluster:
         return psutil.Popen([sys.executable, "-m", "raytrain", *arguments], text=True, **options)
 
     def _start(self, settings: dict[str, Any]) -> list[str]:
-        command = [sys.executable, "-c", _NODE, json.dumps({"num_gpus": 0, **settings})]
+        # A folder for each, or one node would unpack a job's working folder over another's.
+        own = tempfile.mkdtemp(dir=self.environment["HOME"], prefix="")
+        command = [sys.executable, "-c", _NODE, json.dumps({"num_gpus": 0, "temp_dir": own, **settings})]
         process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment, text=True)
         for line in process.stdout:
             if line.startswith("ready "):

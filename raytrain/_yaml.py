@@ -39,7 +39,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     except yaml.YAMLError as error:
         if text.startswith("*"):  # A glob, which YAML takes for an alias.
             return key, text
-        raise UserError(f"{override}: the value is not YAML: {getattr(error, 'problem', error)}") from None
+        raise UserError(f"{key}: the value is not YAML: {getattr(error, 'problem', error)}") from None
 
 
 def read_mapping(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:

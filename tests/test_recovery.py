@@ -107,7 +107,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(tmp_p
     "override",
     [
         "storage=s3://me:hunter2@bucket/runs",
-        "data.test=[s3://b/a?secret_key=hunter2]",
+        "data.test=s3://b/a?secret_key=hunter2",
         "storage_options.secret_key=hunter2",
     ],
 )

@@ -80,6 +80,7 @@ class Sweep:
     def conclude(self) -> dict[str, Any]:
         """Writes `best.yaml`, and returns the sweep's part of the result."""
         job, best = self._run.job, self.winner()
+        self._store()
         again = job.replace({**best.values, "name": f"{job.name}-best"})
         write_text(self._run.folder.path / "best.yaml", again.to_yaml())
         return {
