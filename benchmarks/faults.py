@@ -156,9 +156,10 @@ def disturb(run: LiveRun, kinds: Sequence[str], random: Random) -> Iterator[tupl
     run.wait_for_end()
 
 
-def differences(run: LiveRun, undisturbed: LiveRun) -> list[str]:
-    steps, expected = ([(line["step"], line["loss"]) for line in each.lines()] for each in (run, undisturbed))
-    weights, reference = ((each.folder / "model/model.safetensors").read_bytes() for each in (run, undisturbed))
+def differences(*runs: Path) -> list[str]:
+    lines = (read_json_lines(run / "metrics.jsonl") for run in runs)
+    steps, expected = ([(line["step"], line.get("loss")) for line in own] for own in lines)
+    weights, reference = ((run / "model/model.safetensors").read_bytes() for run in runs)
     return ["the steps or losses in metrics.jsonl"] * (steps != expected) + ["the weights"] * (weights != reference)
 
 
@@ -180,7 +181,7 @@ def main() -> None:
             for kind, taken in disturb(run, random.sample(KINDS, len(KINDS)), random):
                 seconds[kind].append(taken)
                 print(f"run {number}: {kind} killed, recovered in {taken:.0f} s", flush=True)
-            different = differences(run, undisturbed)
+            different = differences(run.folder, undisturbed.folder)
             print(
                 f"run {number}: " + (f"DIFFERS in {' and '.join(different)}" if different else "bit-identical"),
                 flush=True,

@@ -57,11 +57,11 @@ def watched_training(run, world):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_stuck_rank_is_named(tmp_path, encoder, strategy):
-    values = {"task": "tests.faulty:Stuck", "scaling.strategy": strategy, "scaling.timeout": 5}
+    values = {"task": "tests.faulty:Stuck", "scaling.strategy": strategy, "scaling.timeout": 10}
     run = make_run(make_job(tmp_path, encoder(), values, train=[MIXED[2], row("stuck", entities={"a": []})]), workers=2)
     with Ranks(2) as ranks:
         waiting, _ = ranks.start(watched_training, run)
-        assert "rank 1 is stuck: rank 0 has waited 5 s" in str(waiting.exception(timeout=55))
+        assert "rank 1 is stuck: rank 0 has waited 10 s" in str(waiting.exception(timeout=55))
 
 
 def test_a_log_line_has_every_figure_and_waiting_is_warned_of_once(tmp_path, encoder):

@@ -14,7 +14,7 @@ from benchmarks.faults import make_job as fault_job
 from benchmarks.local_cluster import local_cluster
 from raytrain._files import read_json
 from raytrain._run_folder import RunFolder
-from tests.ranks import Killed, curve, fit, kill_at, make_run
+from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
 ON_THE_NODES = {"device": "cpu", "workers": 2, "resources": {"CPU": 1, "trainer": 1}}
@@ -107,11 +107,11 @@ def test_what_only_the_driver_sees_and_what_cannot_fit(tmp_path, encoder, nodes)
 
 def test_a_run_is_bit_identical_after_kills(tmp_path, encoder, nodes):
     job = fault_job(tmp_path, encoder(), kills=2)
-    undisturbed = LiveRun(nodes, job)
-    undisturbed.wait_for_end()
+    undisturbed = make_run(job.replace({"task": "extraction"}), workers=2)
+    on_ranks(fit_and_finish, undisturbed)
     run = LiveRun(nodes, job.replace({"name": "disturbed"}))
     assert len(list(disturb(run, ["collator", "save"], Random(0)))) == 2
-    assert differences(run, undisturbed) == []
+    assert differences(run.folder, undisturbed.folder.path) == []
     assert [restart["cause"] for restart in read_json(run.folder / "result.json")["restarts"]] == ["worker 0 died"]
 
 

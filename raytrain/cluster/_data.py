@@ -10,7 +10,6 @@ import pyarrow as pa
 import ray.data
 import torch
 from ray import cloudpickle
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster._resources import Placement
 from raytrain.tasks._task import Batch
@@ -50,7 +49,8 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
             batch_size=None,
             # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
             num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[rank % len(nodes)], soft=True),
+            label_selector={"ray.io/node-id": f"in({','.join(nodes)})"},
+            fallback_strategy=[{"label_selector": {}}],  # Should those nodes die.
             max_restarts=run.job.scaling.retries,
             max_task_retries=run.job.scaling.retries,
         )

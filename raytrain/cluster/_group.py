@@ -16,6 +16,7 @@ from torch import distributed
 from raytrain._errors import TrainingError, UserError
 from raytrain._storage import RemotePath
 from raytrain.cluster._resources import Placement
+from raytrain.cluster._session import environment
 from raytrain.cluster._torch_trainer import InterruptibleTrainer, LocalConfig, LocalTrainer
 from raytrain.training._loop import Stopped
 from raytrain.training._run import Run
@@ -47,7 +48,9 @@ def run_on_group(work: Callable[[World], Any], run: Run, placement: Placement) -
         return watched(settled_work, world, run.job.scaling.timeout)
 
     timeout = math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET))
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as private:
+    # The driver looks for draining nodes itself.
+    unwatched = environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"})
+    with unwatched, tempfile.TemporaryDirectory(prefix="raytrain-") as private:
         trainer_class: Any = LocalTrainer if placement.embedded else InterruptibleTrainer
         local = LocalConfig(timeout_s=timeout, meeting_folder=Path(private))
         trainer = trainer_class(

@@ -28,7 +28,6 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_worker_niceness": "0",  # By default Ray's own processes outrank the training.
     "RAY_enable_metrics_collection": "0",  # No dashboard is there to show them.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_COLOR_PREFIX": "0",
 }
 # Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.

@@ -13,8 +13,6 @@ from ray.train.torch import TorchConfig
 from ray.train.torch.config import _TorchBackend
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
-# The first needs the dashboard, and says so in the log every second. The second serves `datasets=`.
-_IDLE_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")
 _SECONDS_TO_ABORT = 20
 
 
@@ -22,6 +20,11 @@ class InterruptibleTrainer(TorchTrainer):
     """Ctrl-C stops the workers and raises `KeyboardInterrupt`. Ray's own handler ends the whole process."""
 
     _controller: Any = None
+    _idle_callbacks: tuple[str, ...] = ("DatasetsCallback",)  # It starts an actor, to serve `datasets=`.
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if type(callback).__name__ not in self._idle_callbacks]
 
     def _register_sigint_handler(self, controller: Any) -> None:
         self._controller = controller
@@ -38,9 +41,8 @@ class InterruptibleTrainer(TorchTrainer):
 
 
 class LocalTrainer(InterruptibleTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if type(callback).__name__ not in _IDLE_CALLBACKS]
+    # The cleaner needs the dashboard, and says so in the log every second.
+    _idle_callbacks = (*InterruptibleTrainer._idle_callbacks, "PlacementGroupCleanerCallback")
 
 
 @dataclass
