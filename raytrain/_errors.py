@@ -16,5 +16,9 @@ class RowError(Exception):
     """One row is at fault. Whoever catches it adds the file and line."""
 
 
+class RowLeftOut(RowError):
+    """The row is meant not to be used. It is counted and listed like a bad one, but stops nothing."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     return f"did you mean '{get_close_matches(name, list(valid), n=1, cutoff=0)[0]}'?"

@@ -23,7 +23,9 @@ from raytrain._storage import locate
 
 __all__ = [
     "Augment",
+    "Classification",
     "Data",
+    "Fields",
     "Dimension",
     "Extraction",
     "Job",
@@ -35,7 +37,7 @@ __all__ = [
     "Tune",
 ]
 
-_TASKS = ("extraction",)
+_TASKS = ("extraction", "classification", "regression", "multiple_choice")
 _SECRET = re.compile(r"secret|token|password|credential|signature|_key|\bsig\b", re.IGNORECASE)
 _SECRET_IN_URI = re.compile(rf"://([^/@]*:[^@]*@|\S*[?&][\w-]*({_SECRET.pattern})[\w-]*=)", re.IGNORECASE)
 
@@ -82,6 +84,21 @@ class Model(_Section):
     """Overrides every dropout, heads included."""
 
 
+class Fields(_Section):
+    text: _Text = "text"
+    """The field with the text, for classification and regression."""
+    text_pair: _Text = "text_pair"
+    """The field with a second text, in the rows that have one."""
+    label: _Text = "label"
+    """The field with the answer."""
+    context: _Text = "context"
+    """The field with the passage, for multiple choice."""
+    question: _Text = "question"
+    """The field with the question, for multiple choice."""
+    choices: _Text = "choices"
+    """The field with the list of choices."""
+
+
 class Data(_Section):
     train: _Names
     """A JSONL file, a glob or a folder, as a path or a URI, or a list of them."""
@@ -93,6 +110,9 @@ class Data(_Section):
     """Train on the first this many rows."""
     on_error: Literal["fail", "skip"] = "fail"
     """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
+    preset: Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"] | None = None
+    """Reads that CLUE set as it is published, for classification."""
+    fields: Fields = Fields()
 
 
 class Augment(_Section):
@@ -156,6 +176,22 @@ class Extraction(_Section):
     gliner2_targets: bool = False
     """Use gliner2's exact targets: no count loss for entities or absent types; choices once per instance."""
     augment: Augment = Augment()
+
+
+class Classification(_Section):
+    labels: _Names | None = None
+    """The labels, in the model's order; any other is an error. By default, those in the training data."""
+    class_weights: Literal["balanced"] | dict[_Text, PositiveFloat] | None = None
+    """A weight for the loss of each label, 1 where none is given. `balanced` makes up for how rare each is."""
+    label_smoothing: _Share = 0.0
+    """The share of each target that is spread over all labels, or all choices."""
+
+    @field_validator("labels")
+    @classmethod
+    def _check_labels(cls, labels: list[str] | None) -> list[str] | None:
+        if labels and len(set(labels)) < len(labels):
+            raise ValueError("a label is listed twice")
+        return labels
 
 
 class Lora(_Section):
@@ -369,10 +405,11 @@ class Job(_Section):
     storage_options: dict[str, _Text] = {}
     """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
     task: str = "extraction"
-    """`extraction`, or a task of your own as `my_package.module:MyTask`."""
+    """`extraction`, `classification`, `regression`, `multiple_choice`, or your own as `my_package.module:MyTask`."""
     model: Model = Model()
     data: Data
     extraction: Extraction = Extraction()
+    classification: Classification = Classification()
     train: Train = Train()
     scaling: Scaling = Scaling()
     tune: Tune = Tune()
@@ -415,6 +452,8 @@ class Job(_Section):
     def _check_across_sections(self) -> Self:
         if self.train.cuda_graphs is True and (self.scaling.strategy != "ddp" or self.train.gradient_checkpointing):
             raise ValueError("train.cuda_graphs: they need the strategy ddp, and no gradient checkpointing")
+        if self.data.preset and self.task in _TASKS and self.task != "classification":
+            raise ValueError("data.preset: the presets are for the task classification")
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
         return self

@@ -2,7 +2,7 @@
 
 import torch
 from gliner2 import ExtractorConfig, GLiNER2
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
 from tests.samples import MIXED, example_rows
@@ -10,6 +10,7 @@ from tests.samples import MIXED, example_rows
 _SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 FAMILIES = {
     "bert": _SIZE,
+    "ernie": _SIZE | {"use_task_id": True},
     "roberta": _SIZE | {"max_position_embeddings": 514},
     "xlm-roberta": _SIZE | {"max_position_embeddings": 514},
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
@@ -33,7 +34,9 @@ def build_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     trainer = trainers.BpeTrainer(vocab_size=700, special_tokens=["[UNK]", "[PAD]"], show_progress=False)
     tokenizer.train_from_iterator(map(str, MIXED + example_rows("train", 300)), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]")
+    tokenizer.post_processor = processors.TemplateProcessing("[UNK] $A", "[UNK] $A [UNK]:1 $B:1", [("[UNK]", 0)])
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]", model_input_names=names)
 
 
 def save_encoder(folder, family, tokenizer):

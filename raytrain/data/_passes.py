@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from raytrain._errors import RowError
+from raytrain._errors import RowError, RowLeftOut
 from raytrain._files import atomic, json_line
 from raytrain._storage import AnyPath
 from raytrain.data._jsonl import ByteRange, decode_record, read_lines
@@ -33,6 +33,7 @@ class RowFormat(Protocol):
 
     def signature(self) -> Any: ...
     def parse(self, record: dict[str, Any]) -> Any: ...
+    def check_row(self, row: Any, split: str) -> None: ...
     def gather_labels(self, rows: Iterable[Any]) -> Any: ...
     def merge_labels(self, parts: Iterable[Any]) -> Any: ...
     def collator(self, labels: Any, *, training: bool) -> Measurer: ...
@@ -44,6 +45,8 @@ class Scanned(NamedTuple):
     labels: Any
     digest: str
     rejected: int
+    faults: int
+    """The rejected rows that are bad, and not just meant to be left out."""
 
 
 class Measured(NamedTuple):
@@ -53,27 +56,29 @@ class Measured(NamedTuple):
     fault_count: int
 
 
-def scan(task: RowFormat, part: ByteRange, shard: AnyPath) -> Scanned:
+def scan(task: RowFormat, part: ByteRange, split: str, shard: AnyPath) -> Scanned:
     """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
     records, lines, rows = [], [], []
     digest = hashlib.sha256()
-    line = rejected = 0
+    line = rejected = faults = 0
     with atomic(shard.with_suffix(".rejected")) as draft, draft.open("wb") as rejections:
         for line, record in enumerate(read_lines(part), 1):
             if not record:
                 continue
             try:
-                rows.append(task.parse(decode_record(record)))
+                row = task.parse(decode_record(record))
+                task.check_row(row, split)
             except RowError as error:
-                rejected += 1
+                rejected, faults = rejected + 1, faults + (fault := not isinstance(error, RowLeftOut))
                 text = record.decode(errors="backslashreplace")
-                rejections.write(json_line({"line": line, "reason": str(error), "row": text}))
+                rejections.write(json_line({"line": line, "reason": str(error), "row": text, "fault": fault}))
             else:
+                rows.append(row)
                 records.append(record)
                 lines.append(line)
                 digest.update(record)
     write_rows(shard, records, lines)
-    return Scanned(len(rows), line, task.gather_labels(rows), digest.hexdigest(), rejected)
+    return Scanned(len(rows), line, task.gather_labels(rows), digest.hexdigest(), rejected, faults)
 
 
 def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, training: bool) -> Measured:

@@ -76,13 +76,13 @@ def _build(
         for file in paths
         for part in split_file(file, RANGE_BYTES)
     ]
-    scans = list(run(scan, [(task, part, folder / f"{index:06d}") for index, (_, part, _) in enumerate(parts)]))
+    scans = list(run(scan, [(task, part, split, folder / f"{index:06d}") for index, (split, part, _) in enumerate(parts)]))
     shards = list(_number_lines(parts, scans))
 
     rejected = sum(scanned.rejected for scanned in scans)
-    if rejected and data.on_error == "fail":
-        faults = (f"{bad['at']}: {bad['reason']}" for bad in _rejections(folder, shards))
-        raise _bad_rows(faults, rejected, "\nMend them, or leave them out with data.on_error=skip.")
+    if (count := sum(scanned.faults for scanned in scans)) and data.on_error == "fail":
+        faults = (f"{bad['at']}: {bad['reason']}" for bad in _rejections(folder, shards) if bad["fault"])
+        raise _bad_rows(faults, count, "\nMend them, or leave them out with data.on_error=skip.")
     with atomic(folder / REJECTED) as draft, draft.open("wb") as file:
         file.writelines(map(json_line, _rejections(folder, shards if rejected else ())))
 

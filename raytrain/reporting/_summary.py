@@ -11,6 +11,7 @@ from raytrain.reporting._trials import format_values
 
 _PREDICTIONS_SHOWN = 3
 _TEXT_SHOWN = 300
+_HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman")
 
 
 def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
@@ -32,11 +33,11 @@ def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     splits = {"Before training": result["baseline"], **(sets or {"Validation": result["validation"]})}
     for split, scores in (splits | {"Test": result["test"]}).items():
         if scores:
-            shown = [name for name in scores if name.endswith(("_f1", "accuracy")) and "macro" not in name]
+            shown = [name for name in scores if name in _HEADLINES or (name.endswith("_f1") and "macro" not in name)]
             figures = "  ".join(
                 f"{name} {scores[name]:.4f}" for name in dict.fromkeys([result["metric"], *shown]) if name in scores
             )
-            yield f"{split} ({scores['rows']:,} rows): {figures}"
+            yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
 
 

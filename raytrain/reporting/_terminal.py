@@ -60,7 +60,7 @@ class Terminal:
         self.say("Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in counts.items()))
         for name, split in counts.items():
             if split["rejected"]:
-                self.say(f"Warning: {name}: {split['rejected']:,} bad rows left out; see {folder / 'rejected.jsonl'}")
+                self.say(f"Warning: {name}: {split['rejected']:,} rows left out; see {folder / 'rejected.jsonl'}")
             losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
             losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
             if losses:

@@ -66,7 +66,7 @@ class TaskModel(nn.Module):
     """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
 
     def heads(self) -> dict[str, nn.Module]:
-        return {name: child for name, child in self.named_children() if child is not self.encoder}
+        return {name: child for name, child in self.named_children() if child is not self.encoder and list(child.parameters())}
 
     def layers(self) -> nn.ModuleList:
         """The encoder's stack, bottom first: the units of sharding, checkpointing, compiling and rate decay."""
@@ -131,12 +131,16 @@ class Task(ABC, Generic[RowT]):
     def parse(self, record: dict[str, Any]) -> RowT:
         """Raises `RowError` for a bad record."""
 
+    def check_row(self, row: RowT, split: str) -> None:  # noqa: B027
+        """Raises `RowError` for a row that would do in another split, such as one without a label."""
+
     @abstractmethod
     def gather_labels(self, rows: Iterable[RowT]) -> Any:
         """A JSON summary of the rows' labels."""
 
     @abstractmethod
-    def merge_labels(self, parts: Iterable[Any]) -> Any: ...
+    def merge_labels(self, parts: Iterable[Any]) -> Any:
+        """For any split but the training one, the first part is that one's merged summary."""
 
     @abstractmethod
     def collator(self, labels: Any, *, training: bool) -> Collator[RowT]: ...

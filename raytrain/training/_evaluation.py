@@ -77,4 +77,5 @@ def evaluate(
             write([merged[row] for row in sorted(merged)])
     all_rows, all_units, losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
     metrics = run.task.metrics(sum(all_counts, Counts()), run.corpus.splits[split].labels)
-    return {"rows": sum(all_rows), "loss": sum(losses) / sum(all_units), **metrics}
+    mean_loss = {"loss": sum(losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.
+    return {"rows": sum(all_rows), **mean_loss, **metrics}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain._errors import TrainingError
+from raytrain._errors import TrainingError, UserError
 from raytrain.data._store import Ids, SplitReader
 from raytrain.tasks._task import Batch
 from raytrain.training._batches import Feed, Prefetcher
@@ -149,6 +149,8 @@ class Trainer:
     def _validate(self) -> dict[str, Any]:
         scores, step = self._validator.score(self.strategy.runner), self.progress.step
         self.strategy.runner.train()
+        if "loss" not in scores["validation"]:
+            raise UserError("data.validation: no row has a label that occurs in training")
         if not math.isfinite(loss := scores["validation"]["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
         self._recorder.log({"step": step, **scores})

@@ -52,6 +52,8 @@ def _freeze(model: TaskModel, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         if pattern == "all_but_classifier":
             matched = set(parameters.values()) - set(model.classifier.parameters())
+        elif pattern == "encoder":  # Whatever name its weights have.
+            matched = set(model.encoder.parameters())
         else:
             matched = {each for name, each in parameters.items() if fnmatchcase(f"{name}.", f"{pattern}.*")}
         if not matched:

@@ -15,6 +15,7 @@ _PACKED_FAMILIES: dict[str, tuple[str, type[PackedLayer]]] = {
     "roberta": ("encoder.layer", BertLayer),
     "xlm-roberta": ("encoder.layer", BertLayer),
     "camembert": ("encoder.layer", BertLayer),
+    "ernie": ("encoder.layer", BertLayer),
     "deberta-v2": ("encoder.layer", DebertaLayer),
     "distilbert": ("transformer.layer", DistilBertLayer),
     "modernbert": ("layers", ModernBertLayer),
@@ -50,14 +51,23 @@ def adapt(encoder: Any) -> None:
             layers[index] = packed_layer(layer, encoder.config)
 
 
+def padded_inputs(config: Any, packed: Packed) -> dict[str, Tensor]:
+    grid = packed.grid
+    token_ids = grid.pad(packed.token_ids).masked_fill(~grid.filled, config.pad_token_id or 0)
+    types = {"token_type_ids": grid.pad(packed.token_types)} if _has_token_types(config) else {}
+    return {"input_ids": token_ids, "attention_mask": grid.filled.long(), **types}
+
+
+def _has_token_types(config: Any) -> bool:
+    return bool(getattr(config, "type_vocab_size", 0) > 1)
+
+
 def encode(encoder: Any, packed: Packed) -> Any:
     """[len(packed.outputs), hidden size]"""
     config = encoder.config
     if needs_padding(config):
-        grid = packed.grid
-        token_ids = grid.pad(packed.token_ids).masked_fill(~grid.filled, config.pad_token_id or 0)
-        padded: Tensor = encoder(input_ids=token_ids, attention_mask=grid.filled.long()).last_hidden_state
-        return padded.flatten(0, 1).index_select(0, grid.cells.index_select(0, packed.outputs))
+        padded: Tensor = encoder(**padded_inputs(config, packed)).last_hidden_state
+        return padded.flatten(0, 1).index_select(0, packed.grid.cells.index_select(0, packed.outputs))
 
     layers = encoder.get_submodule(_PACKED_FAMILIES[config.model_type][0])
     token_ids, positions = packed.token_ids[None], packed.positions[None] + _first_position(config)
@@ -71,7 +81,8 @@ def encode(encoder: Any, packed: Packed) -> Any:
             states = layer(states, packed, layer is layers[-1], *angles[layer.attention_type])
         return encoder.final_norm(states)
 
-    states = encoder.embeddings(input_ids=token_ids, position_ids=positions)[0]
+    types = {"token_type_ids": packed.token_types[None]} if _has_token_types(config) else {}
+    states = encoder.embeddings(input_ids=token_ids, position_ids=positions, **types)[0]
     context = distances(encoder.encoder, packed.grid.items.shape[1]) if config.model_type == "deberta-v2" else ()
     for layer in layers:
         states = layer(states, packed, layer is layers[-1], *context)

@@ -65,7 +65,7 @@ class EncoderGraphs:
 
     def __init__(self, encoder: nn.Module) -> None:
         self._pass = _Pass(encoder)
-        self._trained = {name: each for name, each in self._pass.named_parameters() if each.requires_grad}
+        self._trained = {name: each for name, each in self._pass.named_parameters() if each.requires_grad and ".pooler." not in name}
         self._graphs: dict[tuple[Shape, bool], _Graph] = {}
         self._most_tokens = self._most_cells = 0
         self._stream: torch.cuda.Stream | None = None
@@ -84,8 +84,8 @@ class EncoderGraphs:
             self._graphs[key] = graph
         graph = self._graphs[key]
         inputs = graph.inputs
-        for static, fresh in ((inputs.token_ids, packed.token_ids), (inputs.positions, packed.positions)):
-            static[: len(fresh)].copy_(fresh)
+        for name in ("token_ids", "positions", "token_types"):
+            getattr(inputs, name)[: len(packed.token_ids)].copy_(getattr(packed, name))
         for static, fresh in zip((inputs.bounds, *inputs.grid), (layout.bounds, *layout.grid), strict=True):
             static.copy_(fresh.pin_memory(), non_blocking=True)
         states = _Replay.apply(self, graph, *self._trained.values())  # type: ignore[no-untyped-call]

@@ -11,10 +11,14 @@ from raytrain.tasks.encoders._packing import Packed
 
 
 class EncoderModel(TaskModel):
-    def __init__(self, encoder: Any) -> None:
+    encoder: Any
+
+    def __init__(self, encoder: Any, name: str = "encoder") -> None:
+        """The encoder's weights are listed under `name`."""
         super().__init__()
         adapt(encoder)
-        self.encoder: Any = encoder
+        self.add_module(name, encoder)
+        vars(self)["encoder"] = encoder
         self._graphs: EncoderGraphs | None = None
 
     def use_cuda_graphs(self) -> None:

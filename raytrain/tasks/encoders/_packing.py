@@ -44,6 +44,7 @@ class Grid(NamedTuple):
 class Packed(NamedTuple):
     token_ids: Tensor
     positions: Tensor
+    token_types: Tensor
     lengths: list[int]
     bounds: Tensor
     """Where each row begins, and the last one ends, as int32."""
@@ -52,18 +53,18 @@ class Packed(NamedTuple):
     """The tokens whose final states are wanted. The last layer skips the others."""
 
 
-def pack(rows: Sequence[Sequence[int] | NDArray[np.int64]], outputs: ArrayLike, width: int | None = None) -> Packed:
+def pack(
+    rows: Sequence[Sequence[int] | NDArray[np.int64]],
+    outputs: ArrayLike,
+    width: int | None = None,
+    token_types: Sequence[Sequence[int]] | None = None,
+) -> Packed:
     lengths = [len(row) for row in rows]
     positions = np.concatenate([np.arange(length) for length in lengths])
+    types = np.concatenate(token_types) if token_types else np.zeros_like(positions)
     bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
-    return Packed(
-        indices(np.concatenate(rows)),
-        indices(positions),
-        lengths,
-        bounds,
-        Grid.of(lengths, width=width),
-        indices(outputs),
-    )
+    grid = Grid.of(lengths, width=width)
+    return Packed(indices(np.concatenate(rows)), indices(positions), indices(types), lengths, bounds, grid, indices(outputs))
 
 
 def select(values: Tensor, index: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from raytrain._errors import UserError
 from raytrain.job import Extraction
+from raytrain.tasks._pretrained import encoder_config, read_config
 from raytrain.tasks.encoders._encoder import needs_padding
 from raytrain.tasks.extraction._rows import Kind, Question
 
@@ -37,34 +38,18 @@ class Source:
     def __init__(self, name: str, settings: Extraction) -> None:
         self.name = name
         self._word_splitter = settings.word_splitter
-        stored = self._read_config()
+        stored = read_config(name)
         self.has_heads = stored.get("model_type") == "extractor"
         if self.has_heads:
             self.config = ExtractorConfig.from_dict(stored)
             self._check_checkpoint(settings)
-            stored = self._read_config(subfolder="encoder_config")
+            stored = read_config(name, "encoder_config")
         else:
             self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
         if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
             self.config.max_width = self.config.span_head["max_width"] = settings.max_width
-        if "auto_map" in stored:  # gliner2 would run that code without asking.
-            raise UserError(f"model.name: '{name}' brings code of its own, which raytrain does not run")
-        try:
-            self.encoder_config = AutoConfig.for_model(**stored | {"dtype": "float32"})
-        except (TypeError, ValueError):
-            raise UserError(f"model.name: transformers does not know the model type of '{name}'") from None
-        if getattr(self.encoder_config, "is_encoder_decoder", False):
-            raise UserError(f"model.name: '{name}' is an encoder-decoder; extraction needs an encoder")
+        self.encoder_config = encoder_config(name, stored)
         self.pads = needs_padding(self.encoder_config)
-
-    def _read_config(self, subfolder: str = "") -> dict[str, Any]:
-        try:
-            stored, _ = PreTrainedConfig.get_config_dict(self.name, subfolder=subfolder)
-        except OSError as error:
-            raise UserError(f"model.name: cannot load '{self.name}': {str(error).splitlines()[0]}") from None
-        if not stored:
-            raise UserError(f"model.name: '{self.name}' has no {Path(subfolder, 'config.json')}")
-        return stored
 
     def _check_checkpoint(self, settings: Extraction) -> None:
         if self.config.architecture != "span":

@@ -10,6 +10,7 @@ import orjson
 from torch import Tensor, nn
 
 from raytrain._files import write_json
+from raytrain.tasks._pretrained import vocabulary_digest
 from raytrain.tasks._task import Batch, Counts, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length
@@ -34,12 +35,11 @@ class ExtractionTask(Task[Row]):
 
     def signature(self) -> Any:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
-        vocabulary = orjson.dumps(self._source.prompter.vocabulary(), option=orjson.OPT_SORT_KEYS)
         return [
             self.job.model.model_dump(include={"name", "max_length"}),
             self.job.extraction.model_dump(include={"word_splitter", "unlisted", "gliner2_targets"}),
             self._source.config.max_width,
-            hashlib.sha256(vocabulary).hexdigest(),
+            vocabulary_digest(self._source.prompter.vocabulary()),
         ]
 
     def parse(self, record: dict[str, Any]) -> Row:

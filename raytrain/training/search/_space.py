@@ -15,9 +15,10 @@ from raytrain.job import Dimension, Job
 RATES = ("train.encoder_lr", "train.head_lr")
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
 _DEFAULT_TRIALS = 12
+_SEQUENCE_TASKS = ("classification", "regression", "multiple_choice")
 _EDGE = 0.05
 _SHARED_BY_TRIALS = ("task", "tune", "data.validation", "data.test", "train.metric", "train.eval_rows")
-_LEAVE_THE_CORPUS = ("train", "model.dropout", "extraction.augment", "extraction.drop_negative_spans")
+_LEAVE_THE_CORPUS = ("train", "model.dropout", "extraction.augment", "extraction.drop_negative_spans", "classification.class_weights", "classification.label_smoothing")
 
 
 class Space:
@@ -136,6 +137,8 @@ def _idle_because(job: Job, key: str) -> str | None:
         ("train.epochs",): train.max_steps and "train.max_steps is set",
         ("train.loss_scale",): train.precision not in ("fp16", "auto") and "train.precision is not fp16",
         ("train.eval_at_start",): "trials take no baseline",
+        ("extraction",): job.task in _SEQUENCE_TASKS and f"the task is {job.task}",
+        ("classification",): job.task in ("extraction", "regression") and f"the task is {job.task}",
         ("extraction.augment",): not job.extraction.augment.enabled and "augmentation is off",
     }
     return next((why for keys, why in reasons.items() if isinstance(why, str) and is_within(key, keys)), None)

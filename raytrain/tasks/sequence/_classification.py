@@ -1,0 +1,147 @@
+"""One label for a text or a pair of texts, or any number of labels."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raytrain._errors import RowError, UserError, did_you_mean
+from raytrain.tasks._metrics import Table, count_outcomes, per_label, precision_recall_f1
+from raytrain.tasks._task import Counts
+from raytrain.tasks.sequence._clue import PRESETS
+from raytrain.tasks.sequence._model import Inputs, Loss
+from raytrain.tasks.sequence._rows import Row, brief
+from raytrain.tasks.sequence._task import SequenceTask
+
+
+class ClassificationTask(SequenceTask):
+    """A row's label is a name, or a list of names. The corpus is multi-label if any training row has a list."""
+
+    def parse(self, record: dict[str, Any]) -> Row:
+        preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
+        texts = PRESETS[preset](record) if preset else self.read_texts(record)
+        if isinstance(given, list):
+            return self.row_of(texts, list(dict.fromkeys(map(self._name, given))))
+        return self.row_of(texts, None if given is None else self._name(given))
+
+    def _name(self, label: Any) -> str:
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)
+        if not isinstance(label, str | int) or label == "":
+            raise RowError(f"a label should be a name or a whole number, not {brief(label)}")
+        name, allowed = str(label).lower() if isinstance(label, bool) else str(label), self.job.classification.labels
+        if allowed and name not in allowed:
+            raise RowError(f"the label '{name}' is not in classification.labels; {did_you_mean(name, allowed)}")
+        return name
+
+    def gather_labels(self, rows: Iterable[Row]) -> Any:
+        labels = [row.label for row in rows]
+        counts = Counter(name for label in labels for name in _names(label))
+        return {"counts": counts, "rows": len(labels), "multi_label": any(isinstance(each, list) for each in labels)}
+
+    def merge_labels(self, parts: Iterable[Any]) -> Any:
+        parts = list(parts)
+        if "classes" in parts[0]:  # The training split's, which no other split adds to.
+            return parts[0]
+        counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
+        multi_label = any(part["multi_label"] for part in parts)
+        classes = self.job.classification.labels or self._ordered(counts)
+        if len(classes) < (1 if multi_label else 2):
+            raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
+        return {"classes": classes, "counts": counts, "rows": sum(part["rows"] for part in parts), "multi_label": multi_label}
+
+    def _ordered(self, names: Iterable[str]) -> list[str]:
+        """As the starting model has them, if it has these very labels, so that its head keeps its meaning."""
+        known = [name for _, name in sorted(self.config.id2label.items())]
+        if set(known) == set(names):
+            return known
+        return sorted(names, key=lambda name: (len(name) if name.isdigit() else math.inf, name))
+
+    def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
+        if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:
+            raise RowError(f"the row has {len(row.label)} labels, but each training row has exactly one")
+        return [("unseen in training", name) for name in _names(row.label) if name not in labels["classes"]]
+
+    def head_settings(self, labels: Any) -> dict[str, Any]:
+        return {
+            "id2label": dict(enumerate(labels["classes"])),
+            "label2id": {name: index for index, name in enumerate(labels["classes"])},
+            "problem_type": f"{'multi' if labels['multi_label'] else 'single'}_label_classification",
+        }
+
+    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+        places = {name: index for index, name in enumerate(labels["classes"])}
+        found = [[places[name] for name in _names(row.label) if name in places] for row in rows]
+        if not labels["multi_label"]:
+            return torch.tensor([own[0] if own else 0 for own in found]), list(map(bool, found))
+        targets = torch.zeros(len(rows), len(places))
+        for row, own in zip(targets, found, strict=True):
+            row[own] = 1
+        return targets, [row.label is not None for row in rows]
+
+    def loss(self, labels: Any) -> Loss:
+        function = _multi_label_loss if labels["multi_label"] else _single_label_loss
+        return partial(function, self._class_weights(labels), self.job.classification.label_smoothing)
+
+    def _class_weights(self, labels: Any) -> Tensor | None:
+        given, classes, rows = self.job.classification.class_weights, labels["classes"], labels["rows"]
+        if given is None:
+            return None
+        if given == "balanced":
+            counts = torch.tensor([labels["counts"].get(name, 0) for name in classes]).clamp(min=1)
+            return (rows - counts).clamp(min=1) / counts if labels["multi_label"] else rows / (len(classes) * counts)
+        for name in given.keys() - set(classes):
+            raise UserError(f"classification.class_weights: no label is '{name}'; {did_you_mean(name, classes)}")
+        return torch.tensor([given.get(name, 1.0) for name in classes])
+
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
+        multi_label = head["problem_type"].startswith("multi")
+        chances = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
+        scores = dict(zip(head["label2id"], chances.tolist(), strict=True))
+        found = [name for name in scores if scores[name] > 0.5] if multi_label else [max(scores, key=scores.__getitem__)]
+        if row.label is not None:
+            gold = set(_names(row.label))
+            counts["accuracy", "right" if gold == set(found) else "wrong"] += 1
+            count_outcomes(counts, "label", {(name,) for name in gold}, {(name,) for name in found})
+        return {"prediction": found if multi_label else found[0], "scores": scores}
+
+    def metric_names(self, labels: Any) -> list[str]:
+        return ["macro_f1", "micro_f1", "accuracy"] if labels["multi_label"] else ["accuracy", "macro_f1", "mcc"]
+
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+        right, wrong = counts["accuracy", "right"], counts["accuracy", "wrong"]
+        if not right + wrong:
+            return {}
+        table = per_label(counts, "label")
+        means = precision_recall_f1(table, "")
+        scores = {"accuracy": right / (right + wrong), "macro_f1": means["macro_f1"], "micro_f1": means["f1"]}
+        scores["mcc"] = 0.0 if labels["multi_label"] else _matthews(table)
+        return {name: scores[name] for name in self.metric_names(labels)} | {"per_label": table}
+
+
+def _names(label: str | list[str] | None) -> list[str]:
+    return [label] if isinstance(label, str) else label or []
+
+
+def _single_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+    weights = None if weights is None else weights.to(logits.device, non_blocking=True)
+    return functional.cross_entropy(logits, inputs.targets, weights, reduction="none", label_smoothing=smoothing)
+
+
+def _multi_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+    weights = None if weights is None else weights.to(logits.device, non_blocking=True)
+    targets = inputs.targets * (1 - smoothing) + smoothing / 2
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=weights).mean(1)
+
+
+def _matthews(table: Table) -> float:
+    gold = [row["correct"] + row["missed"] for row in table.values()]
+    found = [row["correct"] + row["spurious"] for row in table.values()]
+    rows, correct = sum(gold), sum(row["correct"] for row in table.values())
+    spread = math.prod(rows**2 - sum(count**2 for count in side) for side in (gold, found))
+    return (correct * rows - sum(a * b for a, b in zip(gold, found, strict=True))) / math.sqrt(spread) if spread else 0.0

@@ -1,0 +1,146 @@
+"""What classification, regression and multiple choice do alike."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from raytrain._errors import RowError, UserError
+from raytrain.data._passes import Measure
+from raytrain.tasks._pretrained import encoder_config, read_config, vocabulary_digest
+from raytrain.tasks._task import Batch, Collator, Counts, Task
+from raytrain.tasks.encoders._dropout import configure_dropout
+from raytrain.tasks.encoders._encoder import check_max_length, needs_padding
+from raytrain.tasks.encoders._packing import Grid, pack
+from raytrain.tasks.sequence._model import Inputs, Loss, SequenceModel, pools_by_mean
+from raytrain.tasks.sequence._rows import Row, Texts, read_optional_text, read_text
+
+
+class SequenceTask(Task[Row]):
+    auto_class: ClassVar[Any] = AutoModelForSequenceClassification
+
+    @abstractmethod
+    def head_settings(self, labels: Any) -> dict[str, Any]:
+        """For the model's config."""
+
+    @abstractmethod
+    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+        """And whether each row has one. `rows` is never empty."""
+
+    @abstractmethod
+    def loss(self, labels: Any) -> Loss: ...
+
+    @abstractmethod
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
+        """The row's prediction, from the logits of its sequences. Adds to `counts` if the row has a label."""
+
+    def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
+        return []
+
+    @cached_property
+    def config(self) -> Any:
+        return encoder_config(self.job.model.name, read_config(self.model_name))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return AutoTokenizer.from_pretrained(self.model_name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"model.name: cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+
+    @property
+    def pads(self) -> bool:
+        return needs_padding(self.config)
+
+    def signature(self) -> Any:
+        job = self.job
+        check_max_length(self.config, job.model.max_length)
+        settings = job.model_dump(include={"task": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}})
+        return [settings, job.classification.labels, vocabulary_digest(self.tokenizer.get_vocab())]
+
+    def read_texts(self, record: dict[str, Any]) -> Texts:
+        fields = self.job.data.fields
+        text = read_text(record, fields.text, "data.fields.text")
+        return text, read_optional_text(record, fields.text_pair, "data.fields.text_pair")
+
+    def row_of(self, texts: Texts, label: Any) -> Row:
+        return Row([texts], label, texts[0] if texts[1] is None else list(texts))
+
+    def check_row(self, row: Row, split: str) -> None:
+        if row.label is None and split != "test":
+            raise RowError(f"the field '{self.job.data.fields.label}' is missing or null; data.fields.label names it")
+
+    def gather_labels(self, rows: Iterable[Row]) -> Any:
+        return None
+
+    def merge_labels(self, parts: Iterable[Any]) -> Any:
+        return None
+
+    def collator(self, labels: Any, *, training: bool) -> Collator[Row]:
+        return _Collator(self, labels, training=training)
+
+    def build_model(self, labels: Any, export: Path | None = None) -> SequenceModel:
+        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        try:
+            original = self.auto_class.from_pretrained(export or self.model_name, config=self._head_config(labels), **options)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise UserError(f"model.name: cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
+        configure_dropout(original, self.job.model.dropout)
+        takes_choices = self.auto_class is not AutoModelForSequenceClassification
+        return SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
+        loss, logits = model(batch.inputs, predict=True)
+        rows, head = batch.references
+        counts = Counts()
+        parts = logits.cpu().split([len(row.sequences) for row in rows]) if rows else ()
+        judged = [self.judge(row, own, head, counts) for row, own in zip(rows, parts, strict=True)]
+        return loss, [{"input": row.shown, **each} for row, each in zip(rows, judged, strict=True)], counts
+
+    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+        model = self.auto_class.from_config(self._head_config(labels))
+        model.load_state_dict(weights)
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(self.model_name, model_max_length=self.job.model.max_length).save_pretrained(folder)
+
+    def _head_config(self, labels: Any) -> Any:
+        return type(self.config).from_dict(self.config.to_dict() | self.head_settings(labels))
+
+
+class _Collator(Collator[Row]):
+    def __init__(self, task: SequenceTask, labels: Any, *, training: bool) -> None:
+        self._task = task
+        self._labels = labels
+        self._training = training
+        self._max_length = task.job.model.max_length
+
+    def measure(self, row: Row) -> Measure:
+        lengths = [len(self._task.tokenizer(*texts, verbose=False)["input_ids"]) for texts in row.sequences]
+        if not min(lengths):
+            raise RowError("the text has no token")
+        kept = [min(length, self._max_length) for length in lengths]
+        return Measure(sum(kept), kept != lengths, self._task.lost_labels(row, self._labels))
+
+    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
+        task = self._task
+        encoded = [task.tokenizer(*texts, truncation=True, max_length=self._max_length) for row in rows for texts in row.sequences]
+        token_rows = [each["input_ids"] for each in encoded] or [[0]]
+        types = [each.get("token_type_ids") or [0] * len(each["input_ids"]) for each in encoded] or [[0]]
+        lengths = list(map(len, token_rows))
+        outputs = np.arange(sum(lengths)) if pools_by_mean(task.config) else np.cumsum([0, *lengths[:-1]])
+        shown = rows or [Row([("", None)], None, None)]
+        targets, scored = task.targets(shown, self._labels)
+        grid = Grid.of([len(row.sequences) for row in shown])
+        inputs = Inputs(pack(token_rows, outputs, token_types=types), grid, targets, torch.tensor(scored))
+        tokens = sum(lengths) if rows else 0
+        padding = len(encoded) * max(lengths) - tokens if task.pads else 0
+        references = () if self._training else (rows, task.head_settings(self._labels))
+        return Batch(inputs, len(rows), sum(scored), tokens, padding, references)

@@ -1,0 +1,176 @@
+"""Classification, regression and multiple choice, against transformers' own forward pass."""
+
+import pytest
+import torch
+from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+
+from raytrain import UserError
+from raytrain.tasks._task import Counts
+from raytrain.training._batches import feed_in_process
+from tests.models import FAMILIES
+from tests.ranks import Killed, Ranks, curve, fit, fit_and_finish, kill_at, make_run
+from tests.samples import MIXED, SHORT, make_job, read_jsonl
+
+TEXTS = [each["input"] for each in MIXED]
+PAIRS = [{"text": text, "text_pair": TEXTS[index - 1]} for index, text in enumerate(TEXTS)]
+ROWS = {
+    "single": [pair | {"label": "abc"[index % 3]} for index, pair in enumerate(PAIRS)],
+    "multi": [{"text": text, "label": list("abc"[: index % 4])} for index, text in enumerate(TEXTS)],
+    "regression": [pair | {"label": index % 5} for index, pair in enumerate(PAIRS)],
+    "multiple_choice": [
+        {"context": text, "question": "Who?", "choices": TEXTS[: 2 + index % 3], "label": index % 2}
+        for index, text in enumerate(TEXTS)
+    ],
+}
+
+
+def job_for(kind, folder, model, values=None, **splits):
+    task = "classification" if kind in ("single", "multi") else kind
+    return make_job(folder, model, SHORT | {"task": task} | (values or {}), **{"train": ROWS[kind], **splits})
+
+
+def reference_output(run, model, tokenizer, record):
+    """transformers' loss and logits for one row, unpadded."""
+    row = run.task.parse(record)
+    encoded = tokenizer(*map(list, zip(*row.sequences, strict=True)), padding=True, return_tensors="pt") if row.sequences[0][1] else tokenizer(row.shown, return_tensors="pt")
+    if getattr(model.config, "type_vocab_size", 0) < 2:
+        del encoded["token_type_ids"]
+    shape = (lambda tensor: tensor[None]) if "choices" in record else (lambda tensor: tensor)
+    return model(**{name: shape(tensor) for name, tensor in encoded.items()}, labels=run.task.targets([row], run.labels)[0])
+
+
+def load_export(run):
+    kind = AutoModelForMultipleChoice if run.job.task == "multiple_choice" else AutoModelForSequenceClassification
+    return kind.from_pretrained(run.folder.model), AutoTokenizer.from_pretrained(run.folder.model)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [*((family, kind) for family in FAMILIES for kind in ("single", "multiple_choice")), ("bert", "multi"), ("bert", "regression")],
+)
+def test_the_loss_and_gradients_are_those_of_transformers(tmp_path, encoder, family, kind):
+    run = make_run(job_for(kind, tmp_path, encoder(family), {"model.dropout": 0.0, "train.batch_size": 15}))
+    ours = run.task.build_model(run.labels).train()
+    run.task.export(ours.state_dict(), run.labels, run.folder.model)
+    [batches] = feed_in_process(run, 0)(range(1, 2))
+    loss = sum(ours(batch.inputs) for batch in batches)
+    theirs, tokenizer = load_export(run)
+    expected = sum(reference_output(run, theirs, tokenizer, record).loss for record in ROWS[kind])
+    (loss + expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    gradients = [{name: each.grad for name, each in model.named_parameters()} for model in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize(("kind", "strategy"), list(zip(ROWS, ["zero3", "ddp", "fsdp", "zero2"], strict=True)))
+def test_workers_resuming_and_the_export_change_nothing(tmp_path, encoder, pair, kind, strategy):
+    job = job_for(kind, tmp_path, encoder(), {"train.save_every": 3, "train.batch_size": 7}, validation=ROWS[kind][:1], test=ROWS[kind])
+    whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
+    result = fit_and_finish(whole)
+    with pytest.raises(Killed):
+        fit(broken, report=kill_at(5))
+    fit(broken)
+    assert curve(broken.folder) == curve(whole.folder)
+
+    model, tokenizer = load_export(whole)
+    losses = [reference_output(whole, model, tokenizer, record).loss.item() for record in ROWS[kind]]
+    assert result["test"]["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+
+    exact = job.replace({"name": "alone", "model.dropout": 0.0})
+    values = {"name": "shared", "train.max_tokens": 1, "scaling.strategy": strategy}
+    alone, shared = make_run(exact), make_run(exact.replace(values), workers=2)
+    expected, (found, _) = fit_and_finish(alone), pair(fit_and_finish, shared)
+    assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
+    assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("values", [{}, {"train.lora.rank": 2}, {"train.freeze": "encoder"}], ids=str)
+def test_a_pipeline_predicts_the_same_also_for_rows_without_labels(tmp_path, encoder, values):
+    run = make_run(job_for("single", tmp_path, encoder(), values, test=PAIRS))
+    assert fit_and_finish(run)["test"] == {"rows": len(PAIRS)}
+    expected = pipeline("text-classification", str(run.folder.model))(PAIRS)
+    predicted = read_jsonl(run.folder.predictions)
+    assert [each["prediction"] for each in predicted] == [each["label"] for each in expected]
+    assert [max(each["scores"].values()) for each in predicted] == pytest.approx([each["score"] for each in expected], abs=1e-5)
+
+
+def test_labels_are_names_and_an_unseen_one_is_reported(tmp_path, encoder):
+    train = [{"q": "a", "y": 10}, {"q": "b", "y": "10"}, {"q": "c", "y": 9}]
+    values = {"data.fields": {"text": "q", "label": "y"}}
+    run = make_run(job_for("single", tmp_path, encoder(), values, train=train, validation=[*train, {"q": "d", "y": 3}]))
+    result = fit_and_finish(run)
+    assert load_export(run)[0].config.id2label == {0: "9", 1: "10"}
+    assert result["data"]["validation"]["lost_labels"] == {"unseen in training": 1}
+    assert result["validation"]["per_label"]["3"]["missed"] == 1
+
+
+def test_class_weights_and_smoothing_are_torchs(tmp_path, encoder):
+    values = {"classification": {"class_weights": "balanced", "label_smoothing": 0.2}, "model.dropout": 0.0}
+    run = make_run(job_for("single", tmp_path, encoder(), values, train=ROWS["single"][:4]))
+    [[batch]] = feed_in_process(run, 0)(range(1, 2))
+    loss, logits = run.task.build_model(run.labels)(batch.inputs, predict=True)
+    weights = torch.tensor([2 / 3, 4 / 3, 4 / 3])
+    expected = torch.nn.functional.cross_entropy(logits, batch.inputs.targets, weights, reduction="sum", label_smoothing=0.2)
+    assert loss.item() == pytest.approx(expected.item())
+
+
+def test_scores_worked_by_hand(tmp_path, encoder):
+    run, counts = make_run(job_for("single", tmp_path / "a", encoder())), Counts()
+    for gold, found in ["aa", "aa", "ab", "bb", "ba", "cc"]:
+        logits = torch.tensor([[float(name == found) for name in "abc"]])
+        run.task.judge(run.task.parse({"text": "", "label": gold}), logits, run.task.head_settings(run.labels), counts)
+    scores = run.task.metrics(counts, run.labels)
+    assert [scores[name] for name in ("accuracy", "macro_f1", "mcc")] == pytest.approx([4 / 6, (2 / 3 + 1 / 2 + 1) / 3, 10 / 22])
+
+    task, counts = make_run(job_for("regression", tmp_path / "b", encoder())).task, Counts()
+    for gold, found in [(1, 1.0), (2, 4.0), (2, 2.0), (10, 5.0)]:
+        task.judge(task.parse({"text": "", "label": gold}), torch.tensor([[found]]), {}, counts)
+    assert task.metrics(counts, None) == pytest.approx({"pearson": 18 / 527.5**0.5, "spearman": 0.9**0.5})
+
+
+@pytest.mark.parametrize(
+    ("preset", "record", "texts"),
+    [
+        ("afqmc", {"sentence1": "甲", "sentence2": "乙"}, ("甲", "乙")),
+        ("cmnli", {"sentence1": "甲", "sentence2": "乙"}, ("甲", "乙")),
+        ("ocnli", {"sentence1": "甲", "sentence2": "乙", "genre": "news"}, ("甲", "乙")),
+        ("tnews", {"sentence": "甲", "label_desc": "news_world", "keywords": ""}, ("甲", None)),
+        ("iflytek", {"sentence": "甲", "label_des": "打车"}, ("甲", None)),
+        ("csl", {"abst": "甲", "keyword": ["乙", "丙"]}, ("乙; 丙", "甲")),
+        (
+            "cluewsc2020",
+            {"text": "小猫说它饿了", "target": {"span1_index": 0, "span1_text": "小猫", "span2_index": 3, "span2_text": "它"}},
+            ("_小猫_说[它]饿了", None),
+        ),
+    ],
+)
+def test_clue_presets(tmp_path, encoder, preset, record, texts):
+    undecided = [record | {"label": "-"}] if preset.endswith("nli") else []
+    rows = [record | {"label": "0"}, *undecided, record | {"label": "1"}]
+    run = make_run(job_for("single", tmp_path, encoder(), {"data.preset": preset}, train=rows, test=[record]))
+    assert run.task.parse(record).sequences == [texts]
+    assert (run.corpus.splits["train"].rows, run.corpus.splits["train"].rejected) == (2, len(undecided))
+
+
+@pytest.mark.parametrize(
+    ("kind", "record", "message"),
+    [
+        ("single", {"sentence": "a", "label": "a"}, "'text' is missing .the row has 'sentence', 'label'"),
+        ("single", {"text": "a"}, "'label' is missing or null"),
+        ("single", {"text": 5, "label": "a"}, "'text' should be text, not 5"),
+        ("single", {"text": "a", "label": 0.5}, "a name or a whole number, not 0.5"),
+        ("regression", {"text": "a", "label": "NaN"}, 'a finite number, not "NaN"'),
+        ("multiple_choice", {"context": "a", "choices": ["b", "c"], "label": 2}, "index from 0 to 1, not 2"),
+        ("multiple_choice", {"context": "a", "choices": ["1", "2"], "label": "1"}, "may be a choice or an index"),
+        ("multiple_choice", {"context": "a", "choices": "bc", "label": 0}, "a list of two or more texts"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, encoder, kind, record, message):
+    with pytest.raises(UserError, match=f"train.jsonl:3: .*{message}"):
+        make_run(job_for(kind, tmp_path, encoder(), train=[*ROWS[kind][:2], record]))
