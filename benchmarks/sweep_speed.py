@@ -1,6 +1,7 @@
-"""A sweep of 16 trials beside gliner2's trainer run in full over a 4x4 grid of the same space.
+"""A sweep of 16 trials beside the peer's trainer run in full over a 4x4 grid of the same space.
 
-    python benchmarks/sweep_speed.py DATA/mit_restaurant
+    python -m benchmarks.sweep_speed DATA/mit_restaurant
+    python -m benchmarks.sweep_speed DATA/banking77 --task classification --epochs 2 --batch-size 32
 
 The sweep's time is that of the whole command. The grid runs in one process, and only its training is timed: its
 models are scored afterwards, by raytrain's scorer on the same validation rows.
@@ -21,8 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.peers import PEERS
 from raytrain import Job
-from raytrain._files import read_json_lines
 from raytrain._run_folder import RunFolder
 from raytrain.data._prepare import prepare
 from raytrain.tasks._registry import create_task
@@ -33,31 +34,6 @@ from raytrain.training._world import World
 SPACE = {"train.encoder_lr": [1e-5, 1e-3], "train.head_lr": [2e-5, 5e-3]}
 
 
-def train_gliner2(job: Job, folder: Path) -> float:
-    """Returns the seconds taken, and leaves the model in `folder`."""
-    from gliner2 import ExtractorConfig, GLiNER2
-    from gliner2.training.trainer import ExtractorTrainer, TrainingConfig
-
-    began = time.perf_counter()
-    model = GLiNER2(ExtractorConfig(model_name=job.model.name))
-    config = TrainingConfig(
-        output_dir=str(folder / "trainer"),
-        num_epochs=job.train.epochs,
-        batch_size=job.train.batch_size,
-        encoder_lr=job.train.encoder_lr,
-        task_lr=job.train.head_lr,
-        fp16=False,
-        bf16=False,
-        eval_strategy="no",
-        num_workers=0,
-        pin_memory=False,
-    )
-    ExtractorTrainer(model, config).train(read_json_lines(Path(job.data.train[0])))
-    seconds = time.perf_counter() - began
-    model.save_pretrained(str(folder))
-    return seconds
-
-
 def run_grid(job: Job) -> tuple[float, float]:
     """The seconds of all 16 runs, and the best validation score."""
     task, folder = create_task(job), RunFolder.of(job)
@@ -65,7 +41,7 @@ def run_grid(job: Job) -> tuple[float, float]:
     validator, seconds, scores = Validator(run, World(torch.device("cpu"))), 0.0, []
     for rates in product(*(np.geomspace(*ends, 4).tolist() for ends in SPACE.values())):
         with tempfile.TemporaryDirectory() as model, redirect_stdout(sys.stderr):
-            seconds += train_gliner2(job.replace(dict(zip(SPACE, rates, strict=True))), Path(model))
+            seconds += PEERS[job.task](run.with_values(dict(zip(SPACE, rates, strict=True))), Path(model))
             validation = validator.score(task.build_model(run.labels, Path(model)))["validation"]
         scores.append(validation[run.selection_metric()])
         print(f"grid {rates[0]:.1e} {rates[1]:.1e}: {scores[-1]:.4f}, {seconds:.0f} s so far", flush=True)
@@ -85,14 +61,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with train.jsonl and validation.jsonl")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser.add_argument("--task", choices=PEERS, default="extraction")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as storage:
         job = Job(
             storage=storage,
+            task=options.task,
             model={"name": options.model},
             data={split: options.data.absolute() / f"{split}.jsonl" for split in ("train", "validation")},
-            train={"epochs": 1, "batch_size": 16, "encoder_lr": 1e-4},
+            train={"epochs": options.epochs, "batch_size": options.batch_size, "encoder_lr": 1e-4},
             tune={"trials": 16, "space": {key: {"log_uniform": ends} for key, ends in SPACE.items()}},
         )
         times, scores = [], []

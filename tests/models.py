@@ -36,7 +36,9 @@ def build_tokenizer():
     tokenizer.train_from_iterator(map(str, MIXED + example_rows("train", 300)), trainer)
     tokenizer.post_processor = processors.TemplateProcessing("[UNK] $A", "[UNK] $A [UNK]:1 $B:1", [("[UNK]", 0)])
     names = ["input_ids", "token_type_ids", "attention_mask"]
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]", model_input_names=names)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]", model_input_names=names
+    )
 
 
 def save_encoder(folder, family, tokenizer):

@@ -32,11 +32,17 @@ def job_for(kind, folder, model, values=None, **splits):
 def reference_output(run, model, tokenizer, record):
     """transformers' loss and logits for one row, unpadded."""
     row = run.task.parse(record)
-    encoded = tokenizer(*map(list, zip(*row.sequences, strict=True)), padding=True, return_tensors="pt") if row.sequences[0][1] else tokenizer(row.shown, return_tensors="pt")
+    encoded = (
+        tokenizer(*map(list, zip(*row.sequences, strict=True)), padding=True, return_tensors="pt")
+        if row.sequences[0][1]
+        else tokenizer(row.shown, return_tensors="pt")
+    )
     if getattr(model.config, "type_vocab_size", 0) < 2:
         del encoded["token_type_ids"]
     shape = (lambda tensor: tensor[None]) if "choices" in record else (lambda tensor: tensor)
-    return model(**{name: shape(tensor) for name, tensor in encoded.items()}, labels=run.task.targets([row], run.labels)[0])
+    return model(
+        **{name: shape(tensor) for name, tensor in encoded.items()}, labels=run.task.targets([row], run.labels)[0]
+    )
 
 
 def load_export(run):
@@ -46,7 +52,11 @@ def load_export(run):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [*((family, kind) for family in FAMILIES for kind in ("single", "multiple_choice")), ("bert", "multi"), ("bert", "regression")],
+    [
+        *((family, kind) for family in FAMILIES for kind in ("single", "multiple_choice")),
+        ("bert", "multi"),
+        ("bert", "regression"),
+    ],
 )
 def test_the_loss_and_gradients_are_those_of_transformers(tmp_path, encoder, family, kind):
     run = make_run(job_for(kind, tmp_path, encoder(family), {"model.dropout": 0.0, "train.batch_size": 15}))
@@ -70,7 +80,14 @@ def pair():
 
 @pytest.mark.parametrize(("kind", "strategy"), list(zip(ROWS, ["zero3", "ddp", "fsdp", "zero2"], strict=True)))
 def test_workers_resuming_and_the_export_change_nothing(tmp_path, encoder, pair, kind, strategy):
-    job = job_for(kind, tmp_path, encoder(), {"train.save_every": 3, "train.batch_size": 7}, validation=ROWS[kind][:1], test=ROWS[kind])
+    job = job_for(
+        kind,
+        tmp_path,
+        encoder(),
+        {"train.save_every": 3, "train.batch_size": 7},
+        validation=ROWS[kind][:1],
+        test=ROWS[kind],
+    )
     whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
     result = fit_and_finish(whole)
     with pytest.raises(Killed):
@@ -97,7 +114,9 @@ def test_a_pipeline_predicts_the_same_also_for_rows_without_labels(tmp_path, enc
     expected = pipeline("text-classification", str(run.folder.model))(PAIRS)
     predicted = read_jsonl(run.folder.predictions)
     assert [each["prediction"] for each in predicted] == [each["label"] for each in expected]
-    assert [max(each["scores"].values()) for each in predicted] == pytest.approx([each["score"] for each in expected], abs=1e-5)
+    assert [max(each["scores"].values()) for each in predicted] == pytest.approx(
+        [each["score"] for each in expected], abs=1e-5
+    )
 
 
 def test_labels_are_names_and_an_unseen_one_is_reported(tmp_path, encoder):
@@ -116,7 +135,9 @@ def test_class_weights_and_smoothing_are_torchs(tmp_path, encoder):
     [[batch]] = feed_in_process(run, 0)(range(1, 2))
     loss, logits = run.task.build_model(run.labels)(batch.inputs, predict=True)
     weights = torch.tensor([2 / 3, 4 / 3, 4 / 3])
-    expected = torch.nn.functional.cross_entropy(logits, batch.inputs.targets, weights, reduction="sum", label_smoothing=0.2)
+    expected = torch.nn.functional.cross_entropy(
+        logits, batch.inputs.targets, weights, reduction="sum", label_smoothing=0.2
+    )
     assert loss.item() == pytest.approx(expected.item())
 
 
@@ -126,7 +147,9 @@ def test_scores_worked_by_hand(tmp_path, encoder):
         logits = torch.tensor([[float(name == found) for name in "abc"]])
         run.task.judge(run.task.parse({"text": "", "label": gold}), logits, run.task.head_settings(run.labels), counts)
     scores = run.task.metrics(counts, run.labels)
-    assert [scores[name] for name in ("accuracy", "macro_f1", "mcc")] == pytest.approx([4 / 6, (2 / 3 + 1 / 2 + 1) / 3, 10 / 22])
+    assert [scores[name] for name in ("accuracy", "macro_f1", "mcc")] == pytest.approx(
+        [4 / 6, (2 / 3 + 1 / 2 + 1) / 3, 10 / 22]
+    )
 
     task, counts = make_run(job_for("regression", tmp_path / "b", encoder())).task, Counts()
     for gold, found in [(1, 1.0), (2, 4.0), (2, 2.0), (10, 5.0)]:
@@ -145,7 +168,10 @@ def test_scores_worked_by_hand(tmp_path, encoder):
         ("csl", {"abst": "甲", "keyword": ["乙", "丙"]}, ("乙; 丙", "甲")),
         (
             "cluewsc2020",
-            {"text": "小猫说它饿了", "target": {"span1_index": 0, "span1_text": "小猫", "span2_index": 3, "span2_text": "它"}},
+            {
+                "text": "小猫说它饿了",
+                "target": {"span1_index": 0, "span1_text": "小猫", "span2_index": 3, "span2_text": "它"},
+            },
             ("_小猫_说[它]饿了", None),
         ),
     ],

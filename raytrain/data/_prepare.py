@@ -76,7 +76,9 @@ def _build(
         for file in paths
         for part in split_file(file, RANGE_BYTES)
     ]
-    scans = list(run(scan, [(task, part, split, folder / f"{index:06d}") for index, (split, part, _) in enumerate(parts)]))
+    scans = list(
+        run(scan, [(task, part, split, folder / f"{index:06d}") for index, (split, part, _) in enumerate(parts)])
+    )
     shards = list(_number_lines(parts, scans))
 
     rejected = sum(scanned.rejected for scanned in scans)

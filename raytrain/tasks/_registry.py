@@ -11,10 +11,11 @@ from raytrain.job import Job
 from raytrain.tasks._task import Task
 
 # By name, so that a job imports only its own task's libraries.
-_BUILT_IN = {"extraction": "raytrain.tasks.extraction._task:ExtractionTask",
-"classification": "raytrain.tasks.sequence._classification:ClassificationTask",
-"regression": "raytrain.tasks.sequence._regression:RegressionTask",
-"multiple_choice": "raytrain.tasks.sequence._multiple_choice:MultipleChoiceTask",
+_BUILT_IN = {
+    "extraction": "raytrain.tasks.extraction._task:ExtractionTask",
+    "classification": "raytrain.tasks.sequence._classification:ClassificationTask",
+    "regression": "raytrain.tasks.sequence._regression:RegressionTask",
+    "multiple_choice": "raytrain.tasks.sequence._multiple_choice:MultipleChoiceTask",
 }
 
 

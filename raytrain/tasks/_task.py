@@ -66,7 +66,11 @@ class TaskModel(nn.Module):
     """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
 
     def heads(self) -> dict[str, nn.Module]:
-        return {name: child for name, child in self.named_children() if child is not self.encoder and list(child.parameters())}
+        return {
+            name: child
+            for name, child in self.named_children()
+            if child is not self.encoder and list(child.parameters())
+        }
 
     def layers(self) -> nn.ModuleList:
         """The encoder's stack, bottom first: the units of sharding, checkpointing, compiling and rate decay."""
@@ -131,7 +135,7 @@ class Task(ABC, Generic[RowT]):
     def parse(self, record: dict[str, Any]) -> RowT:
         """Raises `RowError` for a bad record."""
 
-    def check_row(self, row: RowT, split: str) -> None:  # noqa: B027
+    def check_row(self, row: RowT, split: str) -> None:
         """Raises `RowError` for a row that would do in another split, such as one without a label."""
 
     @abstractmethod

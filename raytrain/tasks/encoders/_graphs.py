@@ -65,7 +65,9 @@ class EncoderGraphs:
 
     def __init__(self, encoder: nn.Module) -> None:
         self._pass = _Pass(encoder)
-        self._trained = {name: each for name, each in self._pass.named_parameters() if each.requires_grad and ".pooler." not in name}
+        self._trained = {
+            name: each for name, each in self._pass.named_parameters() if each.requires_grad and ".pooler." not in name
+        }
         self._graphs: dict[tuple[Shape, bool], _Graph] = {}
         self._most_tokens = self._most_cells = 0
         self._stream: torch.cuda.Stream | None = None

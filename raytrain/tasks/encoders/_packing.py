@@ -64,7 +64,9 @@ def pack(
     types = np.concatenate(token_types) if token_types else np.zeros_like(positions)
     bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
     grid = Grid.of(lengths, width=width)
-    return Packed(indices(np.concatenate(rows)), indices(positions), indices(types), lengths, bounds, grid, indices(outputs))
+    return Packed(
+        indices(np.concatenate(rows)), indices(positions), indices(types), lengths, bounds, grid, indices(outputs)
+    )
 
 
 def select(values: Tensor, index: Tensor) -> Tensor:

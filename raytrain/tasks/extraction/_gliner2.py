@@ -13,7 +13,6 @@ from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.models.base import load_extractor_tokenizer
 from gliner2.processor import SchemaTransformer
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
 
 from raytrain._errors import UserError
 from raytrain.job import Extraction

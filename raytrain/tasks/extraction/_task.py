@@ -1,12 +1,10 @@
 """The extraction task, as the loop sees it."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import orjson
 from torch import Tensor, nn
 
 from raytrain._files import write_json

@@ -53,7 +53,12 @@ class ClassificationTask(SequenceTask):
         classes = self.job.classification.labels or self._ordered(counts)
         if len(classes) < (1 if multi_label else 2):
             raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
-        return {"classes": classes, "counts": counts, "rows": sum(part["rows"] for part in parts), "multi_label": multi_label}
+        return {
+            "classes": classes,
+            "counts": counts,
+            "rows": sum(part["rows"] for part in parts),
+            "multi_label": multi_label,
+        }
 
     def _ordered(self, names: Iterable[str]) -> list[str]:
         """As the starting model has them, if it has these very labels, so that its head keeps its meaning."""
@@ -88,7 +93,7 @@ class ClassificationTask(SequenceTask):
         function = _multi_label_loss if labels["multi_label"] else _single_label_loss
         return partial(function, self._class_weights(labels), self.job.classification.label_smoothing)
 
-    def _class_weights(self, labels: Any) -> Tensor | None:
+    def _class_weights(self, labels: Any) -> Any:
         given, classes, rows = self.job.classification.class_weights, labels["classes"], labels["rows"]
         if given is None:
             return None
@@ -103,7 +108,9 @@ class ClassificationTask(SequenceTask):
         multi_label = head["problem_type"].startswith("multi")
         chances = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
         scores = dict(zip(head["label2id"], chances.tolist(), strict=True))
-        found = [name for name in scores if scores[name] > 0.5] if multi_label else [max(scores, key=scores.__getitem__)]
+        found = (
+            [name for name in scores if scores[name] > 0.5] if multi_label else [max(scores, key=scores.__getitem__)]
+        )
         if row.label is not None:
             gold = set(_names(row.label))
             counts["accuracy", "right" if gold == set(found) else "wrong"] += 1
@@ -144,4 +151,6 @@ def _matthews(table: Table) -> float:
     found = [row["correct"] + row["spurious"] for row in table.values()]
     rows, correct = sum(gold), sum(row["correct"] for row in table.values())
     spread = math.prod(rows**2 - sum(count**2 for count in side) for side in (gold, found))
-    return (correct * rows - sum(a * b for a, b in zip(gold, found, strict=True))) / math.sqrt(spread) if spread else 0.0
+    return (
+        (correct * rows - sum(a * b for a, b in zip(gold, found, strict=True))) / math.sqrt(spread) if spread else 0.0
+    )

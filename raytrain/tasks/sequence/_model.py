@@ -71,4 +71,4 @@ class _Encoded(nn.Module):
         self.pooler = pooler
 
     def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
-        return BaseModelOutputWithPooling(inputs_embeds, self.pooler and self.pooler(inputs_embeds))
+        return BaseModelOutputWithPooling(inputs_embeds, self.pooler(inputs_embeds) if self.pooler else None)

@@ -31,7 +31,9 @@ class MultipleChoiceTask(SequenceTask):
                 raise RowError(f"'{fields.label}' is {brief(label)}, which may be a choice or an index; give a number")
             label = choices.index(label) if label in choices else int(label) if label.isdecimal() else label
         if label is not None and not (type(label) is int and 0 <= label < len(choices)):
-            raise RowError(f"'{fields.label}' should be one of the choices, or its index from 0 to {len(choices) - 1}, not {brief(label)}")
+            raise RowError(
+                f"'{fields.label}' should be a choice, or its index from 0 to {len(choices) - 1}, not {brief(label)}"
+            )
         first, lead = (question or "", "") if context is None else (context, f"{question} " if question else "")
         sequences: list[Texts] = [(first, lead + choice) for choice in choices]
         return Row(sequences, label, {"context": context, "question": question, "choices": choices})

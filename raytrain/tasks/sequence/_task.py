@@ -89,7 +89,9 @@ class SequenceTask(Task[Row]):
     def build_model(self, labels: Any, export: Path | None = None) -> SequenceModel:
         options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "trust_remote_code": False}
         try:
-            original = self.auto_class.from_pretrained(export or self.model_name, config=self._head_config(labels), **options)
+            original = self.auto_class.from_pretrained(
+                export or self.model_name, config=self._head_config(labels), **options
+            )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise UserError(f"model.name: cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
@@ -109,7 +111,9 @@ class SequenceTask(Task[Row]):
         model = self.auto_class.from_config(self._head_config(labels))
         model.load_state_dict(weights)
         model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(self.model_name, model_max_length=self.job.model.max_length).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(self.model_name, model_max_length=self.job.model.max_length).save_pretrained(
+            folder
+        )
 
     def _head_config(self, labels: Any) -> Any:
         return type(self.config).from_dict(self.config.to_dict() | self.head_settings(labels))
@@ -131,7 +135,11 @@ class _Collator(Collator[Row]):
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
         task = self._task
-        encoded = [task.tokenizer(*texts, truncation=True, max_length=self._max_length) for row in rows for texts in row.sequences]
+        encoded = [
+            task.tokenizer(*texts, truncation=True, max_length=self._max_length)
+            for row in rows
+            for texts in row.sequences
+        ]
         token_rows = [each["input_ids"] for each in encoded] or [[0]]
         types = [each.get("token_type_ids") or [0] * len(each["input_ids"]) for each in encoded] or [[0]]
         lengths = list(map(len, token_rows))

@@ -18,7 +18,14 @@ _DEFAULT_TRIALS = 12
 _SEQUENCE_TASKS = ("classification", "regression", "multiple_choice")
 _EDGE = 0.05
 _SHARED_BY_TRIALS = ("task", "tune", "data.validation", "data.test", "train.metric", "train.eval_rows")
-_LEAVE_THE_CORPUS = ("train", "model.dropout", "extraction.augment", "extraction.drop_negative_spans", "classification.class_weights", "classification.label_smoothing")
+_LEAVE_THE_CORPUS = (
+    "train",
+    "model.dropout",
+    "extraction.augment",
+    "extraction.drop_negative_spans",
+    "classification.class_weights",
+    "classification.label_smoothing",
+)
 
 
 class Space:
