@@ -10,6 +10,7 @@ from raytrain import TrainingError
 from tests.models import FAMILIES
 from tests.ranks import Ranks, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, make_job, row
+from tests.test_sequence import ROWS, job_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -123,3 +124,16 @@ def test_dropout_in_a_graph_is_fresh_at_each_step_and_resumes(gpu, tmp_path, che
     gpu(fit_and_finish, broken)
     assert len(set(curve(whole.folder, "loss"))) > 5
     assert curve(broken.folder, "loss") == curve(whole.folder, "loss")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("family", "kind"), list(zip(["bert", "modernbert", "mpnet", "deberta-v2"], ROWS, strict=True))
+)
+def test_sequence_tasks(gpu, tmp_path, encoder, family, kind, precision):
+    values = {"train.cuda_graphs": True, "train.precision": precision}
+    job = job_for(kind, tmp_path, encoder(family), EXACT, test=ROWS[kind])
+    on_cpu, on_gpu = make_run(job), make_run(job.replace({"name": "gpu", **values}))
+    fit(on_cpu)
+    gpu(fit_and_finish, on_gpu)
+    assert curve(on_gpu.folder) == pytest.approx(curve(on_cpu.folder), rel=TOLERANCES[precision])

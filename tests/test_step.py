@@ -55,7 +55,7 @@ def test_operator_calls_do_not_grow_with_the_rows(tmp_path, checkpoint, family, 
 def test_the_count_would_show_a_loop_over_rows(tmp_path, checkpoint):
     job = make_job(tmp_path, checkpoint())
     few, many = (operator_calls(job, MIXED * copies, "cpu").total() for copies in (1, 4))
-    assert many > 2 * few
+    assert many > 1.5 * few
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "deberta-v2"])

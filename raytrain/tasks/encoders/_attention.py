@@ -1,5 +1,6 @@
 """Self-attention within each of the packed rows. All tensors are [tokens, heads, head size]."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch.nn import functional
 
 from raytrain.tasks.encoders._dropout import dropout, runs_eagerly_on_cpu
 from raytrain.tasks.encoders._packing import Packed
+
+_SCORES_WORTH_A_TURN = 32_768
+"""Roughly how many attention scores a CPU computes in the time that Python takes for one turn of a loop."""
 
 
 def attend(
@@ -59,16 +63,30 @@ def attend_on_grid(
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
 ) -> Tensor:
-    """No padding and no mask, and each row's scores stay in the CPU's cache."""
-    scaled = query * query.shape[-1] ** -0.5
+    """No padding, and each row's scores stay in the CPU's cache. Short rows share a turn, masked from each other."""
+    scaled, grid = query * query.shape[-1] ** -0.5, packed.grid
+    turns = _turns(packed.lengths, math.isqrt(_SCORES_WORTH_A_TURN // query.shape[1]))
+    sizes = list(map(sum, turns))
+    tensors = scaled, key, value, grid.cells // grid.items.shape[1]
     mixed = []
-    for row in zip(*(states.split(packed.lengths) for states in (scaled, key, value)), strict=True):
-        row_query, row_key, row_value = (states.transpose(0, 1) for states in row)
-        scores = torch.bmm(row_query, row_key.transpose(1, 2))
-        if reach is not None and scores.shape[-1] > reach + 1:
+    for lengths, *parts, rows in zip(turns, *(each.split(sizes) for each in tensors), strict=True):
+        own_query, own_key, own_value = (states.transpose(0, 1) for states in parts)
+        scores = torch.bmm(own_query, own_key.transpose(1, 2))
+        if len(lengths) > 1:
+            scores = scores.masked_fill(rows[:, None] != rows, -torch.inf)
+        if reach is not None and max(lengths) > reach + 1:
             scores = scores.masked_fill(~_near(scores.shape[-1], reach, scores), -torch.inf)
-        mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), row_value).transpose(0, 1))
+        mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), own_value).transpose(0, 1))
     return torch.cat(mixed)
+
+
+def _turns(lengths: list[int], most_tokens: int) -> list[list[int]]:
+    turns = [lengths[:1]]
+    for length in lengths[1:]:
+        if sum(turns[-1]) + length > most_tokens:
+            turns.append([])
+        turns[-1].append(length)
+    return turns
 
 
 def _near(length: int, reach: int, like: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Point(BaseModel):
     score: float
     """The selection metric: at the last step, the best one of the trial."""
     merit: float
-    """The same, with higher as better and ties broken."""
+    """What trials at the same share are ranked by. Higher is better."""
 
 
 class Trial(BaseModel):

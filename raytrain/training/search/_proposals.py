@@ -26,9 +26,11 @@ def propose(job: Job, space: Space, trials: list[Trial]) -> dict[str, Any]:
     seed = (job.train.seed * 1_000_003 + len(trials)) % 2**32
     sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        if job.tune.search == "tpe":
-            sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed)
+    if job.tune.search == "tpe":
+        with warnings.catch_warnings(action="ignore"):  # Optuna's versions differ in which of these they frown on.
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=_RANDOM_TRIALS, gamma=_good_trials, multivariate=True, seed=seed
+            )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     # TPE looks only at the order of the values, and scores at different rungs do not compare, so it is given ranks.
     known = sorted(
@@ -43,6 +45,11 @@ def propose(job: Job, space: Space, trials: list[Trial]) -> dict[str, Any]:
     drawn = study.ask(distributions).params
     values = {key: choices[drawn[key]] if (choices := space.dimensions[key].choice) else drawn[key] for key in drawn}
     return {key: (fixed | values)[key] for key in space.dimensions}
+
+
+def _good_trials(trials: int) -> int:
+    """Optuna's own tenth is a single trial for most of a small sweep, too few to say where the good values lie."""
+    return min(-(-trials // 4), 25)
 
 
 def _distribution(space: Space, key: str) -> BaseDistribution:

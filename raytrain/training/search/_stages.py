@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
+from raytrain._keys import is_within
 from raytrain.training._batches import Feed
 from raytrain.training._checkpoint import Progress
 from raytrain.training._loop import Trainer
@@ -17,6 +18,9 @@ REDUCTION = 3
 _FIRST_RUNG = 0.2
 _GENERATIONS = 5
 _TIE_BREAK = 1e-7
+_METRIC_TELLS_FROM = 1 / 3
+"""Earlier, fresh heads score 0 or by chance, and the validation loss says more about how a trial will end."""
+_LEAVE_THE_LOSS = ("train", "model.dropout", "extraction.augment")
 
 
 def first_share(run: Run) -> float:
@@ -51,8 +55,9 @@ def stages(
     """A point for each of the `steps`, and one for the end, which comes with the trial's last state."""
 
     def point(metrics: dict[str, Any], share: float) -> Point:
-        # The loss breaks ties: at the first rung, fresh heads often all score 0, and none would stop.
         merit = run.merit(metrics) - _TIE_BREAK * math.log1p(metrics["loss"])
+        if share < _METRIC_TELLS_FROM and all(is_within(key, _LEAVE_THE_LOSS) for key in run.job.tune.space):
+            merit = -metrics["loss"]
         return Point(step=trainer.progress.step, share=share, score=metrics[run.selection_metric()], merit=merit)
 
     with closing(trainer.fit_in_stages(feed, steps)) as probes:
