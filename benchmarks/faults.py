@@ -27,7 +27,7 @@ from raytrain.tasks.extraction._task import ExtractionTask
 
 KINDS = ("worker", "collator", "node", "driver", "save")
 NODE = {"num_cpus": 1, "resources": {"trainer": 1}}
-STEPS_PER_KILL = 30
+STEPS_PER_KILL = 24
 _PATIENCE_SECONDS = 400
 
 
@@ -165,20 +165,21 @@ def differences(*runs: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=20, help="in runs of five, one of each kind")
+    parser.add_argument("--kills", type=int, default=20, help="over two runs; a multiple of 10")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     random, seconds, failed = Random(options.seed), defaultdict(list), False
+    kinds = KINDS * (options.kills // (2 * len(KINDS)))
     with tempfile.TemporaryDirectory() as storage, local_cluster() as cluster:
         for _ in range(2):
             cluster.add_node(**NODE)
-        job = make_job(Path(storage), options.model, len(KINDS))
+        job = make_job(Path(storage), options.model, len(kinds))
         undisturbed = LiveRun(cluster, job)
         undisturbed.wait_for_end()
-        for number in range(-(-options.kills // len(KINDS))):
+        for number in range(2):
             run = LiveRun(cluster, job.replace({"name": f"run-{number}"}))
-            for kind, taken in disturb(run, random.sample(KINDS, len(KINDS)), random):
+            for kind, taken in disturb(run, random.sample(kinds, len(kinds)), random):
                 seconds[kind].append(taken)
                 print(f"run {number}: {kind} killed, recovered in {taken:.0f} s", flush=True)
             different = differences(run.folder, undisturbed.folder)

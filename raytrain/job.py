@@ -82,6 +82,8 @@ class Model(_Section):
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
     dropout: _Share | None = None
     """Overrides every dropout, heads included."""
+    trust_remote_code: bool = False
+    """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
 
 
 class Fields(_Section):
@@ -454,6 +456,8 @@ class Job(_Section):
             raise ValueError("train.cuda_graphs: they need the strategy ddp, and no gradient checkpointing")
         if self.data.preset and self.task in _TASKS and self.task != "classification":
             raise ValueError("data.preset: the presets are for the task classification")
+        if self.model.trust_remote_code and self.task == "extraction":
+            raise ValueError("model.trust_remote_code: extraction takes only encoders that transformers knows")
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
         return self

@@ -4,7 +4,8 @@ import pytest
 
 from raytrain import Job, UserError
 from raytrain.data._jsonl import find_files
-from tests.samples import ROOT
+from raytrain.tasks._registry import create_task
+from tests.samples import ROOT, read_jsonl
 
 
 def load(tmp_path, text, *overrides):
@@ -76,8 +77,10 @@ def test_a_bad_override_is_explained(overrides, message):
 )
 def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    data = Job.load(path).data
-    assert len(find_files(data.train + data.validation + data.test, "data")) == 3
+    job = Job.load(path)
+    files = find_files(job.data.train + job.data.validation + job.data.test, "data")
+    assert len(files) == 3
+    assert all(create_task(job).parse(record) for file in files for record in read_jsonl(file))
 
 
 def test_the_job_reference_is_current():

@@ -103,8 +103,8 @@ def test_a_winner_at_the_edge_is_noticed():
 
 def test_rungs_lie_within_one_epoch_and_after_each_trials_warm_up(tmp_path, encoder):
     run = make_run(make_job(tmp_path, encoder(), {"train.epochs": 1, "train.batch_size": 1}, train=MIXED * 2))
-    assert list(judged_steps(run, judged_shares(run))) == [6, 18]
-    assert list(judged_steps(run.with_values({"train.warmup": 0.5}), judged_shares(run))) == [18]
+    assert list(judged_steps(run, judged_shares(run))) == [5, 13]
+    assert list(judged_steps(run.with_values({"train.warmup": 0.3}), judged_shares(run))) == [13]
     with pytest.raises(UserError, match="needs validation data"):
         check_sweep(run)
 

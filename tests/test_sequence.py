@@ -1,10 +1,13 @@
 """Classification, regression and multiple choice, against transformers' own forward pass."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from raytrain import UserError
+from raytrain._files import read_json, write_json
 from raytrain.tasks._task import Counts
 from raytrain.training._batches import feed_in_process
 from tests.models import FAMILIES
@@ -200,3 +203,18 @@ def test_clue_presets(tmp_path, encoder, preset, record, texts):
 def test_a_bad_row_is_named(tmp_path, encoder, kind, record, message):
     with pytest.raises(UserError, match=f"train.jsonl:3: .*{message}"):
         make_run(job_for(kind, tmp_path, encoder(), train=[*ROWS[kind][:2], record]))
+
+
+def test_a_models_own_code_runs_only_when_asked_for(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, mark = shutil.copytree(encoder(), tmp_path / "own"), tmp_path / "it ran"
+    code = f"import transformers\nopen({str(mark)!r}, 'w')\nclass Own(transformers.BertForSequenceClassification): ..."
+    (folder / "own.py").write_text(code)
+    config = read_json(folder / "config.json") | {"auto_map": {"AutoModelForSequenceClassification": "own.Own"}}
+    write_json(folder / "config.json", config)
+    job = job_for("single", tmp_path, str(folder), test=ROWS["single"])
+    with pytest.raises(UserError, match=r"runs only with model.trust_remote_code"):
+        make_run(job)
+    assert not mark.exists()
+    assert fit_and_finish(make_run(job.replace({"model.trust_remote_code": True})))["test"]["rows"] == len(TEXTS)
+    assert mark.exists()

@@ -1,17 +1,21 @@
 """Sweeps end to end, on one real Ray that the tests share."""
 
 import csv
+import os
+import sys
 import time
 
+import psutil
 import pytest
 import ray
 
 import raytrain
+from benchmarks.local_cluster import kill_tree
 from raytrain._files import read_json
 from raytrain._run_folder import RunFolder
-from raytrain.training.search._ledger import trial_folder
+from raytrain.training.search._ledger import Ledger, trial_folder
 from tests.ranks import curve, fit, fit_and_finish, make_run
-from tests.samples import example_rows, make_job
+from tests.samples import ROOT, example_rows, make_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -98,3 +102,29 @@ def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
     values = BASE | {"task": "tests.faulty:Crashing", "tune.trials": 2, "tune.concurrency": 1}
     with pytest.raises(raytrain.TrainingError, match=r"(?s)no trial finished.*its process died.*ValueError: not again"):
         raytrain.tune(make_job(tmp_path, encoder(), values, **SPLITS))
+
+
+def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_one(tmp_path, encoder):
+    tune = {"concurrency": 1, "space": {"train.head_lr": {"grid": [1e-2, 1e-6]}}}
+    job = make_job(
+        tmp_path,
+        encoder(),
+        BASE | {"task": "benchmarks.faults:PacedTask", "tune": tune, "train.head_lr": 1e-4},
+        **SPLITS,
+    )
+    (tmp_path / "job.yaml").write_text(job.to_yaml())
+    folder = RunFolder.of(job)
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    process = psutil.Popen([sys.executable, "-m", "raytrain", "tune", tmp_path / "job.yaml"], cwd=ROOT, env=environment)
+    while not any(trial.number == 2 and trial.curve for trial in Ledger.read(folder).trials):
+        assert process.poll() is None
+        time.sleep(0.02)
+    kill_tree(process)
+    assert [trial.status for trial in Ledger.read(folder).trials] == ["finished", "running"]
+    first, second = (trial_folder(folder, number) for number in (1, 2))
+    written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:3]
+
+    trials = raytrain.tune(job)["trials"]
+    assert [trial["status"] for trial in trials] == ["finished", "finished", "stopped"]
+    assert first.metrics.stat().st_mtime_ns == written
+    assert (curve(second, "step_seconds")[:3], curve(second, "step")) == (timings, list(range(1, 21)))

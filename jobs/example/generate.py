@@ -4,6 +4,7 @@ The three splits share no person, company, city or product, so a model must read
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 
@@ -31,7 +32,12 @@ MONTHS = "January February March April May June July August September October No
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 OPENINGS = ["", "", "", "Hello, ", "Hi team, ", "Good morning, ", "Quick note: ", "One more thing: "]
 ENDINGS = ["", "", "", " Thanks!", " Please confirm.", " Let me know.", " Sorry for the short notice."]
-MESSAGES = [
+REPLIES = {
+    "order": ["We will ship it this week.", "Here is our best price."],
+    "complaint": ["We are very sorry about that.", "We will put it right at once."],
+    "meeting": ["It is in my calendar.", "Gladly, see you there."],
+}
+MESSAGES = [  # Seven of each topic, in that order.
     "{person} at {company} wants a new {product} by {date}.",
     "please send one {product} to our {city} office.",
     "can {company} get a quote for the {product}?",
@@ -61,7 +67,9 @@ def pool(kind: str, split: str) -> list[str]:
     return [word for index, word in enumerate(words) if {0: "test", 1: "validation"}.get(index % 6, "train") == split]
 
 
-def message(random: Random, split: str) -> dict[str, object]:
+def compose(random: Random, split: str) -> tuple[str, str, dict[str, list[str]]]:
+    """A text, its topic and its entities."""
+
     def draw(kind: str) -> str:
         return random.choice(pool(kind, split))
 
@@ -76,21 +84,37 @@ def message(random: Random, split: str) -> dict[str, object]:
     template = random.choice(MESSAGES)
     text = random.choice(OPENINGS) + template.format(**values) + random.choice(ENDINGS)
     entities = {kind: [value] if f"{{{kind}}}" in template else [] for kind, value in values.items()}
-    return {"input": text[0].upper() + text[1:], "output": {"entities": entities}}
+    topic = list(REPLIES)[MESSAGES.index(template) * len(REPLIES) // len(MESSAGES)]
+    return text[0].upper() + text[1:], topic, entities
 
 
-def main() -> None:
+def for_extraction(random: Random, split: str) -> dict[str, object]:
+    text, _, entities = compose(random, split)
+    return {"input": text, "output": {"entities": entities}}
+
+
+def for_the_other_tasks(random: Random, split: str) -> dict[str, object]:
+    text, topic, entities = compose(random, split)
+    topics = random.sample(list(REPLIES), len(REPLIES))
+    choices = [random.choice(REPLIES[each]) for each in topics]
+    details = sum(map(len, entities.values()))
+    return {"text": text, "label": topic, "details": details, "choices": choices, "reply": topics.index(topic)}
+
+
+def write(folder: Path, make: Callable[[Random, str], object], share: float) -> None:
     seen = set()
+    folder.mkdir(exist_ok=True)
     for split, count in ROWS.items():
         random = Random(split)
         lines: list[str] = []
-        while len(lines) < count:
-            line = json.dumps(message(random, split))
+        while len(lines) < count * share:
+            line = json.dumps(make(random, split))
             if line not in seen:
                 seen.add(line)
                 lines.append(line + "\n")
-        Path(__file__).with_name(f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
+        (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    write(Path(__file__).parent, for_extraction, 1)
+    write(Path(__file__).parent / "topics", for_the_other_tasks, 0.4)

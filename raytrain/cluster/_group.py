@@ -30,7 +30,7 @@ class GroupLost(Exception):
     """A process, a node or the storage failed, through no fault of the job."""
 
 
-class GroupNotPlaced(Exception):
+class GroupNotPlaced(GroupLost):
     """The room that was seen had gone by the time it was asked for."""
 
 
@@ -82,7 +82,7 @@ def scratch_storage(run: Run) -> dict[str, Any]:
 
 def _meaning(error: Any) -> BaseException:
     if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
-        return GroupNotPlaced()
+        return GroupNotPlaced("the room for the workers was taken before they could start")
     failures: dict[int, Any] = getattr(error, "worker_failures", {})
     for failure in failures.values():
         if isinstance(failure, UserError | TrainingError | Stopped):

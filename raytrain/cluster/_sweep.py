@@ -22,7 +22,7 @@ from raytrain.cluster._mailbox import relayed_to
 from raytrain.cluster._resources import Placement, place_trials, runs_as_group
 from raytrain.cluster._session import environment
 from raytrain.cluster._signals import Interruption
-from raytrain.cluster._trial import TrialActor, TrialSetting, lone_world
+from raytrain.cluster._trial import TrialActor, TrialSetting, as_judged, lone_world
 from raytrain.job import Job
 from raytrain.reporting._trials import TrialTable, as_csv
 from raytrain.training._checkpoint import Progress
@@ -30,7 +30,7 @@ from raytrain.training._finish import finish
 from raytrain.training._run import Run
 from raytrain.training._world import World
 from raytrain.training.search._ledger import Point, trial_folder
-from raytrain.training.search._stages import REDUCTION, first_share
+from raytrain.training.search._stages import REDUCTION, judged_shares
 from raytrain.training.search._sweep import Sweep, check_sweep
 
 _TUNE_ENVIRONMENT = {
@@ -62,7 +62,7 @@ def _sweep(run: Run, launched: Launch, interruption: Interruption) -> dict[str, 
     with TrialTable(terminal, run.selection_metric()) as table:
         conductor = _Conductor(run, sweep, table, at_a_time, interruption)
         with relayed_to(conductor.see, lambda: interruption.asked) as channel:
-            setting = TrialSetting(variants, placement, channel)
+            setting = TrialSetting(variants, judged_shares(run), placement, channel)
             _tune(run, setting, conductor)
     interruption.worth_waiting = False
     if interruption.asked:
@@ -101,12 +101,12 @@ def _tune(run: Run, setting: TrialSetting, conductor: "_Conductor") -> None:
 
 def _asha(run: Run, sweep: Sweep) -> Any:
     """With the rungs as the sweep's earlier trials left them."""
-    scheduler: Any = ASHAScheduler("share", "merit", "max", 1, first_share(run), REDUCTION)  # type: ignore[arg-type]
+    scheduler: Any = ASHAScheduler("rung", "merit", "max", REDUCTION**2, 1, REDUCTION)
     for trial in sweep.ledger.searched:
         earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
         scheduler.on_trial_add(None, earlier)
         for point in trial.curve:
-            scheduler.on_trial_result(None, earlier, point.model_dump())
+            scheduler.on_trial_result(None, earlier, as_judged(point, judged_shares(run)))
     return scheduler
 
 

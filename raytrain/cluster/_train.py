@@ -12,7 +12,7 @@ import ray
 from raytrain._errors import TrainingError
 from raytrain._files import json_line, read_json_lines, write_bytes
 from raytrain.cluster._data import feed_from_pool
-from raytrain.cluster._group import GroupLost, GroupNotPlaced, run_on_group
+from raytrain.cluster._group import GroupLost, run_on_group
 from raytrain.cluster._launch import Launch, launch
 from raytrain.cluster._mailbox import Channel, relayed_to
 from raytrain.cluster._nodes import draining_nodes
@@ -47,8 +47,6 @@ def _train(run: Run, launched: Launch, interruption: Interruption) -> dict[str, 
             try:
                 with relayed_to(watch.see, watch.wants_stop) as channel:
                     return dict(run_on_group(partial(_work, run, placement, channel), run, placement))
-            except GroupNotPlaced:
-                continue
             except Stopped:
                 cause = watch.cause
             except MicroBatchTooLarge as error:

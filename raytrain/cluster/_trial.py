@@ -1,6 +1,7 @@
 """One trial of a sweep, in an actor that goes on to the next."""
 
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +20,8 @@ from raytrain.training._loop import Stopped, Trainer
 from raytrain.training._model import StartingPoints
 from raytrain.training._run import Run
 from raytrain.training._world import World
-from raytrain.training.search._ledger import trial_folder
-from raytrain.training.search._stages import judged_steps, stages
+from raytrain.training.search._ledger import Point, trial_folder
+from raytrain.training.search._stages import REDUCTION, judged_steps, stages
 
 _LOSS_GROWTH_LIMIT = 100
 """With clipping and Adam, a rate that is far too high gives a huge loss, and seldom a NaN."""
@@ -30,12 +31,18 @@ _LOSS_GROWTH_LIMIT = 100
 class TrialSetting:
     variants: list[tuple[dict[str, Any], Run]]
     """A run for each combination of the values that change the corpus or the model."""
+    shares: list[float]
     placement: Placement
     channel: Channel
 
     def run_with(self, values: dict[str, Any]) -> Run:
         base = next(run for fixed, run in self.variants if all(values[key] == fixed[key] for key in fixed))
         return replace(base.with_values(values), workers=self.placement.workers, on_gpu=self.placement.on_gpu)
+
+
+def as_judged(point: Point, shares: list[float]) -> dict[str, float]:
+    """What ASHA is told. It spaces its rungs by the reduction factor, so each is given the time that it expects."""
+    return {"rung": REDUCTION ** shares.index(point.share), "merit": point.merit} if point.share in shares else {}
 
 
 def lone_world(placement: Placement) -> World:
@@ -74,7 +81,7 @@ class TrialActor(ray.tune.Trainable):
                 "by_user": isinstance(error, UserError),
                 "done": True,
             }
-        judged = {"share": point.share, "merit": point.merit} if not progress else {}
+        judged = as_judged(point, self._setting.shares)
         pauses = self.config["pauses"] and not progress
         return {
             "reached": [point.model_dump_json(), progress and progress.model_dump_json()],
@@ -93,12 +100,19 @@ class TrialActor(ray.tune.Trainable):
             yield from stages(trainer, feed_in_process(run, rank=0), run, steps)
             return
         while True:  # Between stages the group holds nothing, so a trial that is stopped there cannot leak.
-            try:
-                point, progress = run_on_group(partial(_one_stage, run, placement, channel, steps), run, placement)
-            except GroupNotPlaced:
-                continue
+            point, progress = _once_placed(partial(_one_stage, run, placement, channel, steps), run, placement)
             steps = {step: share for step, share in steps.items() if step > point.step}
             yield point, progress
+
+
+def _once_placed(work: Callable[[World], Any], run: Run, placement: Placement) -> Any:
+    deadline = time.monotonic() + run.job.scaling.timeout
+    while True:
+        try:
+            return run_on_group(work, run, placement)
+        except GroupNotPlaced:
+            if time.monotonic() >= deadline:
+                raise
 
 
 def _one_stage(run: Run, placement: Placement, channel: Channel, steps: dict[int, float], world: World) -> Any:

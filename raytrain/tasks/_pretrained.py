@@ -23,7 +23,7 @@ def read_config(name: str, subfolder: str = "") -> dict[str, Any]:
 
 def encoder_config(name: str, stored: dict[str, Any]) -> Any:
     if "auto_map" in stored:  # gliner2 would run that code without asking.
-        raise UserError(f"model.name: '{name}' brings code of its own, which raytrain does not run")
+        raise UserError(f"model.name: '{name}' brings code of its own, which runs only with model.trust_remote_code")
     if stored.get("model_type") == "extractor":
         raise UserError(f"model.name: '{name}' is a GLiNER2 model; this task needs a plain encoder")
     try:

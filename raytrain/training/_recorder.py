@@ -4,6 +4,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from raytrain._files import remove_unfinished
 from raytrain.training._checkpoint import Checkpoints, Progress
 from raytrain.training._failures import explaining_full_disk
 from raytrain.training._journal import Journal, Report
@@ -17,8 +18,10 @@ class Recorder:
         self._run = run
         self._report = report
         self.checkpoints = Checkpoints(run.folder)
-        for warning in self.checkpoints.set_damaged_aside() if world.leads else ():
-            report({"notice": warning})
+        if world.leads:
+            remove_unfinished(run.folder.checkpoints)
+            for warning in self.checkpoints.set_damaged_aside():
+                report({"notice": warning})
         self.resumed: Progress = world.gather(self.checkpoints.latest() if world.leads else Progress())[0]
         self._journal = Journal(run.folder, self.resumed.step) if world.leads else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")

@@ -24,6 +24,8 @@ _POSITIONS_FOLLOW_PADDING_ID = {"roberta", "xlm-roberta", "camembert", "mpnet"}
 
 
 def needs_padding(config: Any) -> bool:
+    if getattr(config, "auto_map", None):  # Its own code, whatever family it names.
+        return True
     if config.model_type == "deberta-v2":
         return not is_deberta_v3(config)
     return config.model_type not in _PACKED_FAMILIES or bool(getattr(config, "is_decoder", False))

@@ -1,5 +1,6 @@
 """What classification, regression and multiple choice do alike."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from raytrain._errors import RowError, UserError
 from raytrain.data._passes import Measure
@@ -46,12 +47,18 @@ class SequenceTask(Task[Row]):
 
     @cached_property
     def config(self) -> Any:
+        if self.job.model.trust_remote_code:
+            return AutoConfig.from_pretrained(self.model_name, **self._trust)
         return encoder_config(self.job.model.name, read_config(self.model_name))
+
+    @property
+    def _trust(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.job.model.trust_remote_code}
 
     @cached_property
     def tokenizer(self) -> Any:
         try:
-            return AutoTokenizer.from_pretrained(self.model_name, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
         except (OSError, ValueError) as error:
             raise UserError(f"model.name: cannot load the tokenizer of '{self.job.model.name}': {error}") from None
 
@@ -87,7 +94,7 @@ class SequenceTask(Task[Row]):
         return _Collator(self, labels, training=training)
 
     def build_model(self, labels: Any, export: Path | None = None) -> SequenceModel:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **self._trust}
         try:
             original = self.auto_class.from_pretrained(
                 export or self.model_name, config=self._head_config(labels), **options
@@ -108,15 +115,16 @@ class SequenceTask(Task[Row]):
         return loss, [{"input": row.shown, **each} for row, each in zip(rows, judged, strict=True)], counts
 
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
-        model = self.auto_class.from_config(self._head_config(labels))
+        model = self.auto_class.from_config(self._head_config(labels), dtype=torch.float32, **self._trust)
         model.load_state_dict(weights)
         model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(self.model_name, model_max_length=self.job.model.max_length).save_pretrained(
-            folder
-        )
+        limit = {"model_max_length": self.job.model.max_length}  # So that `truncation=True` cuts as training did.
+        AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)
 
     def _head_config(self, labels: Any) -> Any:
-        return type(self.config).from_dict(self.config.to_dict() | self.head_settings(labels))
+        config = copy.deepcopy(self.config)
+        config.update(self.head_settings(labels))
+        return config
 
 
 class _Collator(Collator[Row]):

@@ -13,9 +13,11 @@ from raytrain.training._run import Run
 from raytrain.training._schedule import warmup_steps
 from raytrain.training.search._ledger import Point
 
-REDUCTION = 3
-"""At each of ASHA's rungs, the best third of the trials go on, for three times as long."""
-_FIRST_RUNG = 0.2
+REDUCTION = 4
+"""At each of ASHA's rungs, the best quarter of the trials go on."""
+_FIRST_RUNG = 0.15
+_SECOND_RUNG = 0.3
+"""Of the way from the first to the end. A later rung would have little left to save."""
 _GENERATIONS = 5
 _TIE_BREAK = 1e-7
 _METRIC_TELLS_FROM = 1 / 3
@@ -23,16 +25,16 @@ _METRIC_TELLS_FROM = 1 / 3
 _LEAVE_THE_LOSS = ("train", "model.dropout", "extraction.augment")
 
 
-def first_share(run: Run) -> float:
+def _first_share(run: Run) -> float:
     """Of a trial's steps, at which it is first judged."""
     return min(max(_FIRST_RUNG, warmup_steps(run.job.train, run.steps) / run.steps), 1.0)
 
 
 def judged_shares(sweep: Run) -> list[float]:
-    first = first_share(sweep)
+    first = _first_share(sweep)
     match sweep.job.tune.scheduler:
         case "asha":
-            return [first * REDUCTION**rung for rung in range(math.ceil(math.log(1 / first, REDUCTION)))]
+            return [first, first + (1 - first) * _SECOND_RUNG] if first < 1 else []
         case "pbt":
             steps = {
                 math.ceil(sweep.steps * (first + (1 - first) * each / (_GENERATIONS - 1)))
