@@ -1,7 +1,7 @@
 """A sweep of 16 trials beside the peer's trainer run in full over a 4x4 grid of the same space.
 
-    python -m benchmarks.sweep_speed DATA/mit_restaurant
-    python -m benchmarks.sweep_speed DATA/banking77 --task classification --epochs 2 --batch-size 32
+    python -m benchmarks.sweep_speed DATA/mit_restaurant --rows 4000
+    python -m benchmarks.sweep_speed DATA/banking77 --task classification
 
 The sweep's time is that of the whole command. The grid runs in one process, and only its training is timed: its
 models are scored afterwards, by raytrain's scorer on the same validation rows.
@@ -62,16 +62,19 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with train.jsonl and validation.jsonl")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--task", choices=PEERS, default="extraction")
+    parser.add_argument("--rows", type=int, help="train on the first this many")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as storage:
+        rows = Path(storage, "train.jsonl")
+        rows.write_bytes(b"\n".join([*(options.data / rows.name).read_bytes().splitlines()[: options.rows], b""]))
         job = Job(
             storage=storage,
             task=options.task,
             model={"name": options.model},
-            data={split: options.data.absolute() / f"{split}.jsonl" for split in ("train", "validation")},
+            data={"train": rows, "validation": options.data.absolute() / "validation.jsonl"},
             train={"epochs": options.epochs, "batch_size": options.batch_size, "encoder_lr": 1e-4},
             tune={"trials": 16, "space": {key: {"log_uniform": ends} for key, ends in SPACE.items()}},
         )
