@@ -159,9 +159,9 @@ def test_gradient_checkpointing_keeps_less_and_replays_the_dropout(tmp_path, enc
 
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v2"])
-def test_compiling_does_not_start_again_for_each_length(tmp_path, encoder, family):
+def test_compiling_does_not_start_again_for_each_length(tmp_path, checkpoint, family):
     values = SHORT | {"model.dropout": 0.0, "train.max_steps": 12}
-    job = make_job(tmp_path, encoder(family), values, train=example_rows("train", 48))
+    job = make_job(tmp_path, checkpoint(family), values, train=example_rows("train", 48))
     eager, compiled = make_run(job), make_run(job.replace({"name": "compiled", "train.compile": True}))
     graphs = []
 
