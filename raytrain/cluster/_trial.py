@@ -1,5 +1,6 @@
 """One trial of a sweep, in an actor that goes on to the next."""
 
+import gc
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -61,6 +62,8 @@ class TrialActor(ray.tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._stages.close()
+        if self._setting.placement.on_gpu:  # The last model lies in reference cycles, and would keep its memory.
+            gc.collect()
         self._stages = self._train(new_config)
         return True
 
