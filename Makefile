@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/raytrain train jobs/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """A sweep of 16 trials beside the peer's trainer run in full over a 4x4 grid of the same space.
 
-    python -m benchmarks.sweep_speed DATA/mit_restaurant --rows 4000
-    python -m benchmarks.sweep_speed DATA/banking77 --task classification
+    python -m benchmarks.sweep_speed DATA/mit_restaurant --rows 3200
+    python -m benchmarks.sweep_speed DATA/banking77 --task classification --rows 6400
 
 The sweep's time is that of the whole command. The grid runs in one process, and only its training is timed: its
 models are scored afterwards, by raytrain's scorer on the same validation rows.
