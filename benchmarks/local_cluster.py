@@ -32,7 +32,7 @@ from ray._private.parameter import RayParams
 settings = json.loads(sys.argv[1])
 parameters = RayParams(object_store_memory=2**28, min_worker_port=0, max_worker_port=0, node_manager_port=0, **settings)
 node = Node(parameters, head="gcs_address" not in settings)
-print("ready", node.node_id, node.gcs_address, node.webui_url, flush=True)
+print("ready", node.node_id, node.gcs_address, node.webui_url or "-", flush=True)
 sys.stdin.read()
 """
 
