@@ -1,6 +1,6 @@
 """Fine-tune text models on Ray.
 
-The names in `__all__`, and the sections in `raytrain.job`, are the public interface. Modules whose
+The names in `__all__`, and those of `raytrain.job` and `raytrain.tasks`, are the public interface. Modules whose
 names begin with an underscore may change in any release.
 """
 

@@ -105,5 +105,5 @@ def _recipe(command: str, job: Job, digests: Mapping[str, str]) -> dict[str, Any
     return {
         "command": command,
         **keys,
-        **{f"the content of data.{split}": digests[split] for split in digests},
+        **{f"the content of data.{name}": digest for name, digest in digests.items()},
     }

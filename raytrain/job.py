@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -24,6 +24,7 @@ from raytrain._storage import locate
 __all__ = [
     "Augment",
     "Classification",
+    "CodeAugment",
     "Data",
     "Dimension",
     "Extraction",
@@ -33,11 +34,15 @@ __all__ = [
     "Model",
     "RateChange",
     "Scaling",
+    "Seq2Seq",
+    "Tokenizer",
     "Train",
     "Tune",
+    "WarmStart",
 ]
 
-_TASKS = ("extraction", "classification", "regression", "multiple_choice")
+_TASKS = ("extraction", "classification", "regression", "multiple_choice", "seq2seq")
+FROM_SCRATCH = ("transformer", "lstm")
 _SECRET = re.compile(r"secret|token|password|credential|signature|_key|\bsig\b", re.IGNORECASE)
 _SECRET_IN_URI = re.compile(rf"://([^/@]*:[^@]*@|\S*[?&][\w-]*({_SECRET.pattern})[\w-]*=)", re.IGNORECASE)
 
@@ -56,6 +61,8 @@ _Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _NonNegative = Annotated[float, Field(ge=0)]
 _Factor = Annotated[float, Field(gt=0, le=1)]
+_CluePreset = Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"]
+_CodePreset = Literal["code_to_name", "code_to_docstring"]
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -75,15 +82,25 @@ class _Section(BaseModel):
         return {} if value is None else value
 
 
+class WarmStart(_Section):
+    path: _Text | None = None
+    """A `.safetensors` file or a weights-only `.pth` from another program, to start the encoder from."""
+    prefix: str = "auto"
+    """How the encoder's keys begin there. `auto`: the best fit of `encoder_q.`, `encoder_k.`, `encoder.` and none."""
+    projection: bool = False
+    """Load its projection or pooling layer too."""
+
+
 class Model(_Section):
     name: _Text = "fastino/gliner2-base-v1"
-    """A hub id, a folder or a URI: a GLiNER2 checkpoint, or a plain encoder, which gets fresh heads."""
+    """A hub id, a folder or a URI. A plain encoder gets fresh heads. For seq2seq, also `transformer` or `lstm`."""
     max_length: PositiveInt = 512
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
     dropout: _Share | None = None
     """Overrides every dropout, heads included."""
     trust_remote_code: bool = False
     """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
+    warm_start: WarmStart = WarmStart()
 
 
 class Fields(_Section):
@@ -99,6 +116,10 @@ class Fields(_Section):
     """The field with the question, for multiple choice."""
     choices: _Text = "choices"
     """The field with the list of choices."""
+    source: _Text = "source"
+    """The field with the input, for seq2seq."""
+    target: _Text = "target"
+    """The field with the output, for seq2seq."""
 
 
 class Data(_Section):
@@ -112,8 +133,8 @@ class Data(_Section):
     """Train on the first this many rows."""
     on_error: Literal["fail", "skip"] = "fail"
     """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
-    preset: Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"] | None = None
-    """Reads that CLUE set as it is published, for classification."""
+    preset: _CluePreset | _CodePreset | None = None
+    """Reads a CLUE set for classification, or CodeSearchNet rows for seq2seq, as they are published."""
     fields: Fields = Fields()
 
 
@@ -194,6 +215,67 @@ class Classification(_Section):
         if labels and len(set(labels)) < len(labels):
             raise ValueError("a label is listed twice")
         return labels
+
+
+class Tokenizer(_Section):
+    kind: Literal["sentencepiece", "wordpiece", "whitespace"] = "sentencepiece"
+    """For a model from scratch. `sentencepiece` has one vocabulary for both sides; the others have one for each."""
+    size: Annotated[int, Field(ge=8)] = 8000
+    """The most tokens in a vocabulary that is trained from the corpus."""
+    source_file: _Text | None = None
+    """In place of training one: a SentencePiece model, a `tokenizer.json`, or a list of tokens, one a line."""
+    target_file: _Text | None = None
+    """The same for the target side. Not for `sentencepiece`."""
+    alpha: _Factor | None = None
+    """Turns on SentencePiece's subword regularisation in training. The lower, the more the segmentation varies."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.alpha and self.kind != "sentencepiece":
+            raise ValueError("alpha needs the kind sentencepiece")
+        if self.target_file and self.kind == "sentencepiece":
+            raise ValueError("one SentencePiece model serves both sides, so give only source_file")
+        return self
+
+
+class CodeAugment(_Section):
+    sample_lines: _Probability = 0.0
+    """Chance that only a sample of the source's lines is shown."""
+    lines_kept: _Probability = 0.9
+    """The chance of each line after the first to be in that sample."""
+    insert_variable: _Probability = 0.0
+    """Chance that a JavaScript source gains the declaration of an unused variable."""
+    rename_variables: _Probability = 0.0
+    """Chance that a JavaScript source's local variables and parameters get new names."""
+
+
+class Seq2Seq(_Section):
+    prefix: str = ""
+    """Put before each source, as T5's `'translate English to German: '`."""
+    loss: Literal["token", "sequence"] = "token"
+    """What a step's summed loss is divided by: its target tokens, or its rows."""
+    label_smoothing: _Share = 0.0
+    """The share of each target that is spread over the vocabulary."""
+    beams: PositiveInt = 1
+    """1 is greedy search."""
+    length_penalty: float = 1.0
+    """Beam search divides an output's log-probability by its length to this power."""
+    max_new_tokens: PositiveInt | Literal["auto"] = "auto"
+    """The longest output. `auto`: as long as the longest training target."""
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    """How sacrebleu splits the texts for BLEU."""
+    width: PositiveInt = 256
+    """For a model from scratch: the size of its states."""
+    heads: PositiveInt = 4
+    """A Transformer's attention heads."""
+    encoder_layers: PositiveInt = 3
+    """For a model from scratch."""
+    decoder_layers: PositiveInt = 3
+    """For a model from scratch."""
+    feed_forward: PositiveInt | None = None
+    """A Transformer's inner width. By default, four times `width`."""
+    tokenizer: Tokenizer = Tokenizer()
+    augment: CodeAugment = CodeAugment()
 
 
 class Lora(_Section):
@@ -407,11 +489,14 @@ class Job(_Section):
     storage_options: dict[str, _Text] = {}
     """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
     task: str = "extraction"
-    """`extraction`, `classification`, `regression`, `multiple_choice`, or your own as `my_package.module:MyTask`."""
+    """`extraction`, `classification`, `regression`, `multiple_choice`, `seq2seq`, or yours: `my.module:Task`."""
+    task_options: dict[str, Any] = {}
+    """Settings for a task of your own, which raytrain only hands on."""
     model: Model = Model()
     data: Data
     extraction: Extraction = Extraction()
     classification: Classification = Classification()
+    seq2seq: Seq2Seq = Seq2Seq()
     train: Train = Train()
     scaling: Scaling = Scaling()
     tune: Tune = Tune()
@@ -454,12 +539,29 @@ class Job(_Section):
     def _check_across_sections(self) -> Self:
         if self.train.cuda_graphs is True and (self.scaling.strategy != "ddp" or self.train.gradient_checkpointing):
             raise ValueError("train.cuda_graphs: they need the strategy ddp, and no gradient checkpointing")
-        if self.data.preset and self.task in _TASKS and self.task != "classification":
-            raise ValueError("data.preset: the presets are for the task classification")
+        reader = "seq2seq" if self.data.preset in get_args(_CodePreset) else "classification"
+        if self.data.preset and self.task in _TASKS and self.task != reader:
+            raise ValueError(f"data.preset: {self.data.preset} is for the task {reader}")
+        if self.model.warm_start.path and self.train.lora.rank:
+            raise ValueError("model.warm_start: it cannot be combined with LoRA, whose base is model.name")
         if self.model.trust_remote_code and self.task == "extraction":
             raise ValueError("model.trust_remote_code: extraction takes only encoders that transformers knows")
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
+        return self
+
+    @model_validator(mode="after")
+    def _check_seq2seq(self) -> Self:
+        if self.task != "seq2seq":
+            return self
+        if "name" not in self.model.model_fields_set:
+            raise ValueError("model.name: seq2seq needs an encoder-decoder, or transformer or lstm")
+        if self.model.name in FROM_SCRATCH and self.train.lora.rank:
+            raise ValueError("train.lora: a model from scratch has nothing to adapt")
+        if self.model.name not in FROM_SCRATCH and self.seq2seq.tokenizer != Tokenizer():
+            raise ValueError("seq2seq.tokenizer: a pretrained model brings its own")
+        if self.model.name == "transformer" and self.seq2seq.width % self.seq2seq.heads:
+            raise ValueError("seq2seq.width: it must be a multiple of seq2seq.heads")
         return self
 
     @classmethod

@@ -37,7 +37,7 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
     job = make_job(tmp_path, encoder(), SHORT, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
     alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
     fit(alone)
-    broken.folder.begin("train", job, {name: split.digest for name, split in broken.corpus.splits.items()})
+    broken.folder.begin("train", job, broken.digests)
     with pytest.raises(Killed):
         fit(broken, report=kill_at(6))
 

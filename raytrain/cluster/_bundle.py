@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain._errors import UserError
-from raytrain._keys import flatten, is_within
+from raytrain._keys import flatten, is_within, value_at
 from raytrain._storage import files_below, locate
 from raytrain.data._jsonl import find_files
 from raytrain.job import Job
@@ -16,6 +16,12 @@ from raytrain.job import Job
 JOB_FILE = "submitted-job.yaml"
 MOST_BYTES = 100 * 2**20
 _SOURCES = ("data.train", "data.validation", "data.test")
+_FILES = (
+    "scaling.deepspeed",
+    "model.warm_start.path",
+    "seq2seq.tokenizer.source_file",
+    "seq2seq.tokenizer.target_file",
+)
 
 
 def pack_job(job: Job, folder: Path) -> None:
@@ -32,9 +38,10 @@ def pack_job(job: Job, folder: Path) -> None:
             (values["data"][section] if name else values["data"])[name or section] = packed
     if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
         values["model.name"] = str(_inside(model))
-    if isinstance(job.scaling.deepspeed, str):
-        packer.take([path := Path(job.scaling.deepspeed).expanduser()], path, "scaling.deepspeed")
-        values["scaling.deepspeed"] = str(_inside(path))
+    for key in _FILES:
+        name = value_at(job, key)
+        if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):
+            values[key] = str(_inside(path))
     for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if ":" in job.task else "raytrain"}:
         _copy_module(module, folder)
     (folder / JOB_FILE).write_text(job.replace(values).to_yaml(), encoding="utf-8")

@@ -6,6 +6,7 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
+from raytrain._errors import UserError
 from raytrain._files import read_json, remove, write_json
 from raytrain._run_folder import RunFolder
 from raytrain.cluster._bundle import fleeting_storage
@@ -54,6 +55,10 @@ class Launch:
         if self._on_cluster and isinstance(task.model_folder, Path):
             task.signature()  # So that an error names the user's folder, and nothing is copied in vain.
             task.model_folder = share_model(task.model_folder, self._folder.path.parent)
+        if (start := task.warm_start_file) and not start.exists():
+            raise UserError(f"model.warm_start.path: there is no file {start}")
+        if self._on_cluster and isinstance(start, Path):
+            task.warm_start_file = share_model(start, self._folder.path.parent) / start.name
 
         def parallel_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterable[Any]:
             self.connect()
@@ -96,7 +101,7 @@ def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -
         run = launched.bind(job)
         check(run)
         corpus = run.corpus
-        folder.begin(command, job, {name: split.digest for name, split in corpus.splits.items()})
+        folder.begin(command, job, run.digests)
         folder.copy_findings(corpus.folder / REJECTED, corpus.folder / LOSSES)
         terminal.show_data(corpus.counts(), folder.path)
         if folder.result.exists():

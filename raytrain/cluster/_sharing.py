@@ -67,8 +67,10 @@ def _on_every_node(function: Any, argument: Any) -> dict[str, Any]:
 
 
 def share_model(model: Path, storage: AnyPath) -> AnyPath:
-    """A copy in the storage, which nodes that have yet to start will see too. It is made once for each content."""
+    """A copy in the storage, which nodes that have yet to start will see too. Made once for each content."""
     files = [file for file in files_below(model) if not str(file.relative_to(model)).startswith(".")]
+    if model.is_file():
+        files, model = [model], model.parent
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as content:

@@ -19,9 +19,13 @@ FAULTS_SHOWN = 5
 
 class Measure(NamedTuple):
     tokens: int
-    truncated: bool
-    lost_labels: Sequence[tuple[str, str]]
+    truncated: bool = False
+    lost_labels: Sequence[tuple[str, str]] = ()
     """The reason and the label, for each label that the model cannot learn."""
+    labels: Sequence[str] = ()
+    """The name of each of the row's labels, lost or not."""
+    remarks: Sequence[str] = ()
+    """Whatever else such rows should be counted and listed for."""
 
 
 class Measurer(Protocol):
@@ -35,7 +39,7 @@ class RowFormat(Protocol):
     def parse(self, record: dict[str, Any]) -> Any: ...
     def check_row(self, row: Any, split: str) -> None: ...
     def gather_labels(self, rows: Iterable[Any]) -> Any: ...
-    def merge_labels(self, parts: Iterable[Any]) -> Any: ...
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any: ...
     def collator(self, labels: Any, *, training: bool) -> Measurer: ...
 
 

@@ -96,10 +96,11 @@ def _build(
             first = next(_rejections(folder, [shards[index] for index in own]), None)
             cause = f"; the first bad one is {first['at']}: {first['reason']}" if first else ""
             raise UserError(f"data.{name}: no usable row in {', '.join(map(str, files[name]))}{cause}")
-        trained = [splits["train"].labels] if splits else []
         splits[name] = Split(
             shards=kept,
-            labels=task.merge_labels([*trained, *(scans[index].labels for index in own)]),
+            labels=task.merge_labels(
+                (scans[index].labels for index in own), splits["train"].labels if splits else None
+            ),
             digest=_digest([scans[index].digest for index in own]),
             rejected=sum(scans[index].rejected for index in own),
         )

@@ -7,19 +7,19 @@ from typing import Any
 import orjson
 
 from raytrain._run_folder import RunFolder
+from raytrain.reporting._text import shortened
 from raytrain.reporting._trials import format_values
 
 _PREDICTIONS_SHOWN = 3
-_TEXT_SHOWN = 300
-_HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman")
+_HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity")
 
 
 def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     if folder.predictions.exists():
         with folder.predictions.open("rb") as file:
             for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
-                yield _shortened(row["input"])
-                yield "  -> " + _shortened(_brief(row["prediction"]))
+                yield shortened(row["input"])
+                yield "  -> " + shortened(_brief(row["prediction"]))
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
@@ -61,8 +61,3 @@ def _brief(prediction: Any) -> Any:
     if isinstance(prediction.get("confidence"), float):
         return prediction.get("text", prediction.get("label"))
     return {key: brief for key, value in prediction.items() if (brief := _brief(value))}
-
-
-def _shortened(value: Any) -> str:
-    text = orjson.dumps(value).decode()  # JSON escapes the control characters that a terminal would obey.
-    return text if len(text) <= _TEXT_SHOWN else text[: _TEXT_SHOWN - 3] + "..."

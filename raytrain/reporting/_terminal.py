@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from raytrain._storage import AnyPath
+from raytrain.reporting._text import printable, shortened
 
 _WAITING_SHARE = 0.1
 _WAITING_LINES = 3
@@ -42,7 +43,7 @@ class Terminal:
     def say(self, message: str, *, in_a_terminal: bool = True) -> None:
         """Without `in_a_terminal`, it is left to a live display where there is one."""
         if in_a_terminal or not self._console.is_terminal:
-            self._console.print(message)
+            self._console.print(printable(message))
         self._write_log(message)
 
     def _write_log(self, message: str) -> None:
@@ -88,6 +89,8 @@ class Terminal:
             head = f"step {line['step']:,}/{steps:,}"
             if "validation" in line:
                 self.say(f"{head}  {_validation_figures(line, metric)}")
+                for sample in line["validation"].get("samples", ()):
+                    self.say("".join(f"\n  {name:>10}: {shortened(text)}" for name, text in sample.items())[1:])
                 return
             left = f"{timedelta(seconds=round((steps - line['step']) * line['step_seconds']))} left"
             in_full = f"{head}  {_training_figures(line)}  {left}"

@@ -21,9 +21,13 @@ def read_config(name: str, subfolder: str = "") -> dict[str, Any]:
     return stored
 
 
-def encoder_config(name: str, stored: dict[str, Any]) -> Any:
-    if "auto_map" in stored:  # gliner2 would run that code without asking.
+def refuse_own_code(name: str, stored: dict[str, Any]) -> None:
+    if "auto_map" in stored:
         raise UserError(f"model.name: '{name}' brings code of its own, which runs only with model.trust_remote_code")
+
+
+def encoder_config(name: str, stored: dict[str, Any]) -> Any:
+    refuse_own_code(name, stored)  # gliner2 would run it without asking.
     if stored.get("model_type") == "extractor":
         raise UserError(f"model.name: '{name}' is a GLiNER2 model; this task needs a plain encoder")
     try:

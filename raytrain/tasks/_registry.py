@@ -16,6 +16,7 @@ _BUILT_IN = {
     "classification": "raytrain.tasks.sequence._classification:ClassificationTask",
     "regression": "raytrain.tasks.sequence._regression:RegressionTask",
     "multiple_choice": "raytrain.tasks.sequence._multiple_choice:MultipleChoiceTask",
+    "seq2seq": "raytrain.tasks.seq2seq._task:Seq2SeqTask",
 }
 
 

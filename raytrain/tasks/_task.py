@@ -25,14 +25,15 @@ Counts = Counter[tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch. It may have no rows, and must still run every module, with a loss of zero."""
+    """One micro-batch."""
 
     inputs: Any
-    """The model's argument: named tuples, with tensors at any depth."""
+    """The model's argument: tensors, at any depth of named tuples, dicts and lists."""
     rows: int
     loss_units: int
+    """What the loss sums over, such as rows or target tokens. A step divides by their number on all workers."""
     tokens: int
-    padding: int
+    padding: int = 0
     references: Sequence[Any] = ()
     """For evaluation: what decoding and scoring need of each row."""
 
@@ -49,7 +50,16 @@ def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
         return change(inputs)
     if hasattr(inputs, "_make"):
         return inputs._make(map_tensors(member, change) for member in inputs)
+    if isinstance(inputs, Mapping):
+        return {name: map_tensors(member, change) for name, member in inputs.items()}
+    if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | str):
+        return type(inputs)(map_tensors(member, change) for member in inputs)
     return inputs
+
+
+def largest_stack(module: nn.Module) -> nn.ModuleList:
+    stacks = [each for each in module.modules() if isinstance(each, nn.ModuleList)]
+    return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
 
 
 class TaskModel(nn.Module):
@@ -64,6 +74,8 @@ class TaskModel(nn.Module):
     """What `train.freeze: all_but_classifier` leaves to learn."""
     grown: Sequence[str] = ()
     """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
+    sharded = False
+    """Whether the workers share the weights, and so must all call each module equally often."""
 
     def heads(self) -> dict[str, nn.Module]:
         return {
@@ -73,9 +85,21 @@ class TaskModel(nn.Module):
         }
 
     def layers(self) -> nn.ModuleList:
-        """The encoder's stack, bottom first: the units of sharding, checkpointing, compiling and rate decay."""
-        stacks = [module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)]
-        return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
+        """The encoder's stack, bottom first."""
+        return largest_stack(self.encoder)
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding, checkpointing and compiling, and the place of LoRA's adapters."""
+        return list(self.layers())
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """From a checkpoint, which holds a tied weight under only one of its names."""
+        first_names = {parameter: name for name, parameter in self.named_parameters()}
+        tied = {name: weights[first_names[each]] for name, each in self.named_parameters(remove_duplicate=False)}
+        self.load_state_dict({**weights, **tied})
+
+    def begin_step(self, step: int, steps: int) -> None:
+        """For a loss that changes over the run. Steps count from 1."""
 
     def use_cuda_graphs(self) -> None:
         """Replay from CUDA graphs whatever part of the model allows it."""
@@ -104,6 +128,8 @@ class Task(ABC, Generic[RowT]):
         place = locate(job.model.name, job.storage_options)
         self.model_folder = place.absolute() if isinstance(place, RemotePath) or place.is_dir() else None
         """Where every node finds the starting model, unless it is on the hub."""
+        start = job.model.warm_start.path
+        self.warm_start_file = locate(start, job.storage_options).absolute() if start else None
 
     @cached_property
     def model_name(self) -> str:
@@ -120,16 +146,17 @@ class Task(ABC, Generic[RowT]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task travels as its job, and loads its tokenizer again where it lands."""
-        return type(self), (self.job,), {"model_folder": self.model_folder}
+        return type(self), (self.job,), {name: vars(self)[name] for name in ("model_folder", "warm_start_file")}
 
     @property
-    @abstractmethod
     def pads(self) -> bool:
         """Whether the model pads the rows of a micro-batch to one length."""
+        return True
 
-    @abstractmethod
     def signature(self) -> Any:
         """JSON that changes whenever parsing or measuring would. Raises `UserError` for a bad model."""
+        keys: Any = {"task": True, "task_options": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}}
+        return self.job.model_dump(include=keys)
 
     @abstractmethod
     def parse(self, record: dict[str, Any]) -> RowT:
@@ -138,13 +165,19 @@ class Task(ABC, Generic[RowT]):
     def check_row(self, row: RowT, split: str) -> None:
         """Raises `RowError` for a row that would do in another split, such as one without a label."""
 
-    @abstractmethod
-    def gather_labels(self, rows: Iterable[RowT]) -> Any:
-        """A JSON summary of the rows' labels."""
+    def input_of(self, row: RowT) -> Any:
+        """JSON for the row without its answer. Rows that agree in it are duplicates."""
+        return repr(row)
 
-    @abstractmethod
-    def merge_labels(self, parts: Iterable[Any]) -> Any:
-        """For any split but the training one, the first part is that one's merged summary."""
+    def gather_labels(self, rows: Iterable[RowT]) -> Any:
+        """A JSON summary of the labels in one shard's rows."""
+
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        """A split's `labels`, from its shards' summaries. Every other split is also given the training split's."""
+
+    def identity(self, labels: Any) -> dict[str, str]:
+        """Digests of what a run cannot resume without, beside its job and its rows."""
+        return {}
 
     @abstractmethod
     def collator(self, labels: Any, *, training: bool) -> Collator[RowT]: ...
@@ -166,4 +199,4 @@ class Task(ABC, Generic[RowT]):
 
     @abstractmethod
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
-        """Write a model that loads without raytrain."""
+        """Write a model that loads without raytrain. `folder` does not exist yet."""

@@ -29,8 +29,12 @@ class SplitCollator:
         self._reader = SplitReader(run.corpus, split)
         self._collator = run.task.collator(run.corpus.splits[split].labels, training=split == "train")
 
-    def share(self, ids: Ids) -> list[Ids]:
-        return self._run.dealer.deal(ids, self._reader.lengths(ids))[self._rank]
+    def collate_share(self, ids: Ids, epoch: int | None = None) -> list[tuple[Ids, Batch]]:
+        """This rank's micro-batches of a batch, each with its rows."""
+        lengths = self._reader.lengths(ids)
+        share = self._run.dealer.deal(ids, lengths)[self._rank]
+        shortest = ids[[lengths.argmin()]]
+        return [(own, self.collate(own, epoch) if len(own) else self._stand_in(shortest, epoch)) for own in share]
 
     def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
         rows: list[Any] = [self._run.task.parse(decode_record(record)) for record in self._reader.records(ids)]
@@ -40,7 +44,11 @@ class SplitCollator:
 
     def collate_step(self, step: int) -> list[Batch]:
         plan = self._run.plan
-        return [self.collate(ids, plan.epoch_of(step)) for ids in self.share(plan.rows_of(step))]
+        return [batch for _, batch in self.collate_share(plan.rows_of(step), plan.epoch_of(step))]
+
+    def _stand_in(self, ids: Ids, epoch: int | None) -> Batch:
+        """A rank with no row must still run the model with the others. What it computes counts for nothing."""
+        return replace(self.collate(ids, epoch), rows=0, loss_units=0, tokens=0, padding=0)
 
 
 def feed_in_process(run: Run, rank: int) -> Feed:

@@ -47,7 +47,7 @@ def collate_split(run: Run, split: str, world: World, most_rows: int | None = No
     taken = min(rows, most_rows or rows)
     for start in range(0, taken, size):
         spread = np.arange(start, min(start + size, taken)) * rows // taken  # A file may be sorted by label.
-        yield [(ids, collator.collate(ids)) for ids in collator.share(spread)]
+        yield collator.collate_share(spread)
 
 
 @torch.no_grad()
@@ -69,6 +69,8 @@ def evaluate(
         for ids, batch in chunk:
             with explaining_failure(run, f"in scoring data.{split}", split, ids.copy):
                 batch_loss, predictions, batch_counts = run.task.evaluate(model, batch.to(world.device))
+            if not batch.rows:
+                continue
             predicted.update(zip(ids.tolist(), predictions, strict=True))
             counts.update(batch_counts)
             rows, units, loss = rows + batch.rows, units + batch.loss_units, loss + float(batch_loss)

@@ -23,6 +23,7 @@ from raytrain.training._meter import Meter
 from raytrain.training._model import StartingPoints, build_model, tune_layers
 from raytrain.training._recorder import Recorder
 from raytrain.training._run import Run
+from raytrain.training._warm_start import warm_start
 from raytrain.training._world import World
 from raytrain.training.strategies._base import Strategy
 from raytrain.training.strategies._choice import create_strategy
@@ -96,7 +97,11 @@ class Trainer:
         with explaining_failure(run, "at the start"):
             model = build_model(run.task, run.labels, self._kept)
             if step:
-                model.load_state_dict(checkpoints.weights(step))
+                model.load_weights(checkpoints.weights(step))
+            elif run.task.warm_start_file:
+                self._recorder.note_warm_start(
+                    warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
+                )
             tune_layers(model, run.job.train)
             strategy = create_strategy(model, run.job, self._world)
             if step:
@@ -112,11 +117,12 @@ class Trainer:
         """This rank's part of the mean loss, and the gradient's norm."""
         run, world = self._run, self._world
         losses = []
+        self.strategy.model.begin_step(step, run.steps)
         for index, batch in enumerate(batches):
             _seed_dropout(run.job.train.seed, step, world.rank, index)
             with explaining_failure(run, f"at step {step}", rows=partial(self._rows_of, step, index)):
                 inputs = batch.to(world.device).inputs
-                losses.append(self.strategy.backward(inputs, 1 / units, last=batch is batches[-1]))
+                losses.append(self.strategy.backward(inputs, bool(batch.rows) / units, last=batch is batches[-1]))
         with explaining_failure(run, f"in the update of step {step}"):
             return torch.stack(losses).sum(), self.strategy.step(run.learning_rates(step))
 

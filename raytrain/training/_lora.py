@@ -42,7 +42,7 @@ def _config(model: TaskModel, job: Job, **more: Any) -> Any:
 
     lora = job.train.lora
     assert lora.rank
-    in_layers = set(model.layers().modules())
+    in_layers = {module for block in model.blocks() for module in block.modules()}
     linear = [name for name, each in model.named_modules() if each in in_layers and isinstance(each, nn.Linear)]
     targets = []
     for ending in lora.targets or ():

@@ -65,7 +65,7 @@ def _freeze(model: TaskModel, patterns: Sequence[str]) -> None:
 
 def tune_layers(model: TaskModel, train: Train) -> None:
     """Changes how the layers run, and leaves their names and weights as they are."""
-    for layer in model.layers():
+    for layer in model.blocks():
         if train.compile:
             layer.forward = torch.compile(layer.forward, dynamic=True)
         if train.gradient_checkpointing:

@@ -4,11 +4,12 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from raytrain._files import remove_unfinished
+from raytrain._files import remove_unfinished, write_json
 from raytrain.training._checkpoint import Checkpoints, Progress
 from raytrain.training._failures import explaining_full_disk
 from raytrain.training._journal import Journal, Report
 from raytrain.training._run import Run
+from raytrain.training._warm_start import Keys
 from raytrain.training._world import World
 from raytrain.training.strategies._base import State
 
@@ -35,6 +36,12 @@ class Recorder:
             with explaining_full_disk(self._run.folder):
                 self._journal.append(line)
             self._report(line)
+
+    def note_warm_start(self, keys: Keys) -> None:
+        if self._journal:
+            write_json(file := self._run.folder.path / "warm_start.json", keys._asdict())
+            counts = f"{len(keys.loaded)} keys loaded, {len(keys.missing)} missing, {len(keys.unused)} unused"
+            self._report({"notice": f"Warm start from the prefix '{keys.prefix}': {counts}; see {file}"})
 
     @property
     def save_is_overdue(self) -> bool:

@@ -41,6 +41,11 @@ class Run:
     def labels(self) -> Any:
         return self.corpus.splits["train"].labels
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """What must be unchanged, beside the job, for the run to resume."""
+        return {name: split.digest for name, split in self.corpus.splits.items()} | self.task.identity(self.labels)
+
     @cached_property
     def plan(self) -> Plan:
         shard_rows = [shard.rows for shard in self.corpus.splits["train"].shards]

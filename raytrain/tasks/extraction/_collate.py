@@ -68,7 +68,7 @@ class ExtractionCollator(Collator[Row]):
             examples = [self._encode(row, self._questions(row)) for row in rows]
         inputs = self._inputs(examples, randoms)
         lengths = [len(example.prompt.token_ids) for example in examples]
-        padding = len(rows) * max(lengths, default=0) - sum(lengths) if self._pads else 0
+        padding = len(rows) * max(lengths) - sum(lengths) if self._pads else 0
         return Batch(inputs, len(rows), len(rows), sum(lengths), padding, () if self._training else examples)
 
     def _questions(self, row: Row) -> list[Question]:
@@ -124,7 +124,7 @@ class ExtractionCollator(Collator[Row]):
 
         outputs = [[token for word in words for token in word], field_markers, count_markers, label_markers]
         return Inputs(
-            pack(token_rows or [[0]], np.concatenate(outputs)),
+            pack(token_rows, np.concatenate(outputs)),
             list(map(len, outputs)),
             indices(np.repeat(np.arange(len(words)), list(map(len, words)))),
             word_counts,

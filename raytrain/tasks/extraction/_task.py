@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class ExtractionTask(Task[Row]):
     def signature(self) -> Any:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
         return [
-            self.job.model.model_dump(include={"name", "max_length"}),
+            super().signature(),
             self.job.extraction.model_dump(include={"word_splitter", "unlisted", "gliner2_targets"}),
             self._source.config.max_width,
             vocabulary_digest(self._source.prompter.vocabulary()),
@@ -43,11 +44,14 @@ class ExtractionTask(Task[Row]):
     def parse(self, record: dict[str, Any]) -> Row:
         return parse_row(record)
 
+    def input_of(self, row: Row) -> Any:
+        return row.text
+
     def gather_labels(self, rows: Iterable[Row]) -> Any:
         return summarise(question for row in rows for question in row.questions)
 
-    def merge_labels(self, parts: Iterable[Any]) -> Any:
-        return summarise(Question(**known) for labels in parts for known in labels)
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        return summarise(Question(**known) for labels in chain([training or []], parts) for known in labels)
 
     def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
         schema = Schema(labels, unlisted_is_absent=self.job.extraction.unlisted == "absent")

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from raytrain._errors import RowError, UserError, did_you_mean
+from raytrain.tasks._fields import brief
 from raytrain.tasks._metrics import Table, count_outcomes, per_label, precision_recall_f1
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._clue import PRESETS
 from raytrain.tasks.sequence._model import Inputs, Loss
-from raytrain.tasks.sequence._rows import Row, brief
+from raytrain.tasks.sequence._rows import Row
 from raytrain.tasks.sequence._task import SequenceTask
 
 
@@ -44,10 +45,10 @@ class ClassificationTask(SequenceTask):
         counts = Counter(name for label in labels for name in _names(label))
         return {"counts": counts, "rows": len(labels), "multi_label": any(isinstance(each, list) for each in labels)}
 
-    def merge_labels(self, parts: Iterable[Any]) -> Any:
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        if training:  # No other split adds to the labels.
+            return training
         parts = list(parts)
-        if "classes" in parts[0]:  # The training split's, which no other split adds to.
-            return parts[0]
         counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
         multi_label = any(part["multi_label"] for part in parts)
         classes = self.job.classification.labels or self._ordered(counts)
@@ -66,6 +67,9 @@ class ClassificationTask(SequenceTask):
         if set(known) == set(names):
             return known
         return sorted(names, key=lambda name: (len(name) if name.isdigit() else math.inf, name))
+
+    def label_names(self, row: Row) -> Sequence[str]:
+        return _names(row.label)
 
     def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
         if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain._errors import RowError, RowLeftOut
-from raytrain.tasks.sequence._rows import Texts, brief, read_text
+from raytrain.tasks._fields import brief, read_text
+from raytrain.tasks.sequence._rows import Texts
 
 _KEY = "data.preset"
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForMultipleChoice
 
 from raytrain._errors import RowError
+from raytrain.tasks._fields import brief, read_optional_text, read_text
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._model import Inputs, Loss
-from raytrain.tasks.sequence._rows import Row, Texts, brief, read_optional_text, read_text
+from raytrain.tasks.sequence._rows import Row, Texts
 from raytrain.tasks.sequence._task import SequenceTask
 
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raytrain._errors import RowError
+from raytrain.tasks._fields import brief
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._model import Inputs, Loss
-from raytrain.tasks.sequence._rows import Row, brief
+from raytrain.tasks.sequence._rows import Row
 from raytrain.tasks.sequence._task import SequenceTask
 
 _LARGEST = 1e18

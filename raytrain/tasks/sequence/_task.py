@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -15,13 +15,14 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from raytrain._errors import RowError, UserError
 from raytrain.data._passes import Measure
+from raytrain.tasks._fields import read_optional_text, read_text, within_reach
 from raytrain.tasks._pretrained import encoder_config, read_config, vocabulary_digest
 from raytrain.tasks._task import Batch, Collator, Counts, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length, needs_padding
 from raytrain.tasks.encoders._packing import Grid, pack
 from raytrain.tasks.sequence._model import Inputs, Loss, SequenceModel, pools_by_mean
-from raytrain.tasks.sequence._rows import Row, Texts, read_optional_text, read_text
+from raytrain.tasks.sequence._rows import Row, Texts
 
 
 class SequenceTask(Task[Row]):
@@ -33,7 +34,7 @@ class SequenceTask(Task[Row]):
 
     @abstractmethod
     def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
-        """And whether each row has one. `rows` is never empty."""
+        """And whether each row has one."""
 
     @abstractmethod
     def loss(self, labels: Any) -> Loss: ...
@@ -41,6 +42,9 @@ class SequenceTask(Task[Row]):
     @abstractmethod
     def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
         """The row's prediction, from the logits of its sequences. Adds to `counts` if the row has a label."""
+
+    def label_names(self, row: Row) -> Sequence[str]:
+        return ["label"] * (row.label is not None)
 
     def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
         return []
@@ -69,8 +73,7 @@ class SequenceTask(Task[Row]):
     def signature(self) -> Any:
         job = self.job
         check_max_length(self.config, job.model.max_length)
-        settings = job.model_dump(include={"task": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}})
-        return [settings, job.classification.labels, vocabulary_digest(self.tokenizer.get_vocab())]
+        return [super().signature(), job.classification.labels, vocabulary_digest(self.tokenizer.get_vocab())]
 
     def read_texts(self, record: dict[str, Any]) -> Texts:
         fields = self.job.data.fields
@@ -84,11 +87,8 @@ class SequenceTask(Task[Row]):
         if row.label is None and split != "test":
             raise RowError(f"the field '{self.job.data.fields.label}' is missing or null; data.fields.label names it")
 
-    def gather_labels(self, rows: Iterable[Row]) -> Any:
-        return None
-
-    def merge_labels(self, parts: Iterable[Any]) -> Any:
-        return None
+    def input_of(self, row: Row) -> Any:
+        return row.sequences
 
     def collator(self, labels: Any, *, training: bool) -> Collator[Row]:
         return _Collator(self, labels, training=training)
@@ -110,7 +110,7 @@ class SequenceTask(Task[Row]):
         loss, logits = model(batch.inputs, predict=True)
         rows, head = batch.references
         counts = Counts()
-        parts = logits.cpu().split([len(row.sequences) for row in rows]) if rows else ()
+        parts = logits.cpu().split([len(row.sequences) for row in rows])
         judged = [self.judge(row, own, head, counts) for row, own in zip(rows, parts, strict=True)]
         return loss, [{"input": row.shown, **each} for row, each in zip(rows, judged, strict=True)], counts
 
@@ -135,28 +135,28 @@ class _Collator(Collator[Row]):
         self._max_length = task.job.model.max_length
 
     def measure(self, row: Row) -> Measure:
-        lengths = [len(self._task.tokenizer(*texts, verbose=False)["input_ids"]) for texts in row.sequences]
+        task, encoded = self._task, self._encode([row], self._max_length + 1)
+        lengths = list(map(len, encoded["input_ids"]))
         if not min(lengths):
             raise RowError("the text has no token")
         kept = [min(length, self._max_length) for length in lengths]
-        return Measure(sum(kept), kept != lengths, self._task.lost_labels(row, self._labels))
+        return Measure(sum(kept), kept != lengths, task.lost_labels(row, self._labels), task.label_names(row))
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
-        task = self._task
-        encoded = [
-            task.tokenizer(*texts, truncation=True, max_length=self._max_length)
-            for row in rows
-            for texts in row.sequences
-        ]
-        token_rows = [each["input_ids"] for each in encoded] or [[0]]
-        types = [each.get("token_type_ids") or [0] * len(each["input_ids"]) for each in encoded] or [[0]]
-        lengths = list(map(len, token_rows))
+        task, encoded = self._task, self._encode(rows, self._max_length)
+        lengths = list(map(len, encoded["input_ids"]))
         outputs = np.arange(sum(lengths)) if pools_by_mean(task.config) else np.cumsum([0, *lengths[:-1]])
-        shown = rows or [Row([("", None)], None, None)]
-        targets, scored = task.targets(shown, self._labels)
-        grid = Grid.of([len(row.sequences) for row in shown])
-        inputs = Inputs(pack(token_rows, outputs, token_types=types), grid, targets, torch.tensor(scored))
-        tokens = sum(lengths) if rows else 0
-        padding = len(encoded) * max(lengths) - tokens if task.pads else 0
+        targets, scored = task.targets(rows, self._labels)
+        packed = pack(encoded["input_ids"], outputs, token_types=encoded.get("token_type_ids"))
+        inputs = Inputs(packed, Grid.of([len(row.sequences) for row in rows]), targets, torch.tensor(scored))
+        padding = len(lengths) * max(lengths) - sum(lengths) if task.pads else 0
         references = () if self._training else (rows, task.head_settings(self._labels))
-        return Batch(inputs, len(rows), sum(scored), tokens, padding, references)
+        return Batch(inputs, len(rows), sum(scored), sum(lengths), padding, references)
+
+    def _encode(self, rows: Sequence[Row], limit: int) -> Any:
+        inputs = [
+            (within_reach(first, limit), within_reach(second, limit)) if second else within_reach(first, limit)
+            for row in rows
+            for first, second in row.sequences
+        ]
+        return self._task.tokenizer(inputs, truncation=True, max_length=limit, return_attention_mask=False)

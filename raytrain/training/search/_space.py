@@ -10,14 +10,30 @@ import numpy as np
 from raytrain._errors import UserError
 from raytrain._keys import is_within, value_at
 from raytrain._run_folder import NEUTRAL_KEYS
-from raytrain.job import Dimension, Job
+from raytrain.job import FROM_SCRATCH, Dimension, Job
 
 RATES = ("train.encoder_lr", "train.head_lr")
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
 _DEFAULT_TRIALS = 12
-_SEQUENCE_TASKS = ("classification", "regression", "multiple_choice")
+_SECTIONS = {
+    "extraction": ("extraction",),
+    "classification": ("classification", "multiple_choice"),
+    "seq2seq": ("seq2seq",),
+}
+"""The tasks that read each."""
 _EDGE = 0.05
-_SHARED_BY_TRIALS = ("task", "tune", "data.validation", "data.test", "train.metric", "train.eval_rows")
+_SHARED_BY_TRIALS = (
+    "task",
+    "tune",
+    "data.validation",
+    "data.test",
+    "train.metric",
+    "train.eval_rows",
+    "seq2seq.bleu_tokenizer",
+)
+_SCRATCH_SIZES = tuple(
+    f"seq2seq.{name}" for name in ("width", "heads", "encoder_layers", "decoder_layers", "feed_forward")
+)
 _LEAVE_THE_CORPUS = (
     "train",
     "model.dropout",
@@ -25,6 +41,8 @@ _LEAVE_THE_CORPUS = (
     "extraction.drop_negative_spans",
     "classification.class_weights",
     "classification.label_smoothing",
+    *("seq2seq.label_smoothing", "seq2seq.beams", "seq2seq.length_penalty", "seq2seq.tokenizer.alpha", *_SCRATCH_SIZES),
+    "seq2seq.augment",
 )
 
 
@@ -138,14 +156,17 @@ def bounds(dimension: Dimension) -> list[float] | None:
 def _idle_because(job: Job, key: str) -> str | None:
     train = job.train
     frozen = bool({"encoder", "encoder.*", "all_but_classifier"} & set(train.freeze or ()))
-    reasons = {
+    reasons: dict[tuple[str, ...], object] = {
         ("train.encoder_lr", "train.layer_decay"): frozen and "the encoder is frozen",
         ("train.gamma", "train.gamma_every"): train.schedule != "step" and "train.schedule is not step",
         ("train.epochs",): train.max_steps and "train.max_steps is set",
         ("train.loss_scale",): train.precision not in ("fp16", "auto") and "train.precision is not fp16",
         ("train.eval_at_start",): "trials take no baseline",
-        ("extraction",): job.task in _SEQUENCE_TASKS and f"the task is {job.task}",
-        ("classification",): job.task in ("extraction", "regression") and f"the task is {job.task}",
+        **{
+            (section,): job.task not in tasks and ":" not in job.task and f"the task is {job.task}"
+            for section, tasks in _SECTIONS.items()
+        },
+        _SCRATCH_SIZES: job.model.name not in FROM_SCRATCH and "the model does not start from scratch",
         ("extraction.augment",): not job.extraction.augment.enabled and "augmentation is off",
     }
     return next((why for keys, why in reasons.items() if isinstance(why, str) and is_within(key, keys)), None)

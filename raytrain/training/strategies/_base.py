@@ -34,6 +34,7 @@ class Strategy(ABC):
         self.model = model
         self.precision = Precision.of(job, world.device)
         self._world = world
+        model.sharded = world.size > 1 and job.scaling.strategy in ("zero3", "fsdp")
         self._trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         # Kept aside, since the live ones may be rounded to half precision, or scattered over the ranks.
         frozen = {name: each.detach() for name, each in model.named_parameters() if not each.requires_grad}

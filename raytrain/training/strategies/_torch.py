@@ -133,7 +133,7 @@ class FullySharded(_TorchStrategy):
         self._mesh = init_device_mesh(self._world.device.type, (self._world.size,))
         half = self.precision.dtype if self.precision.half_weights else None
         policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for unit in (*self.model.layers(), self.model):
+        for unit in (*self.model.blocks(), self.model):
             fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
         self.runner = self.model
         return self._trained_parameters()

@@ -1,0 +1,31 @@
+"""Reading the fields of a row, with errors that name them."""
+
+import json
+from typing import Any
+
+from raytrain._errors import RowError
+
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+
+def read_text(record: dict[str, Any], field: str, key: str) -> str:
+    if field not in record:
+        has = ", ".join(map(repr, list(record)[:8])) or "none"
+        raise RowError(f"the field '{field}' is missing (the row has {has}); {key} names it")
+    if not isinstance(record[field], str):
+        raise RowError(f"'{field}' should be text, not {brief(record[field])}")
+    return str(record[field])
+
+
+def read_optional_text(record: dict[str, Any], field: str, key: str) -> str | None:
+    return None if record.get(field) is None else read_text(record, field, key)
+
+
+def brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def within_reach(text: str, tokens: int) -> str:
+    """As much of `text` as so many tokens could cover. Tokenizing the rest of a huge text would take gigabytes."""
+    return text[: tokens * _MOST_CHARACTERS_PER_TOKEN]

@@ -1,0 +1,1 @@
+"""Text to text: translation, summaries, and names or docstrings for code."""
