@@ -136,6 +136,8 @@ class Data(_Section):
     preset: _CluePreset | _CodePreset | None = None
     """Reads a CLUE set for classification, or CodeSearchNet rows for seq2seq, as they are published."""
     fields: Fields = Fields()
+    parallel: Annotated[list[_Text], Field(min_length=2, max_length=2)] | None = None
+    """The endings of two text files with a source and a target on each line, as in `[.en, .de]`. Name the first."""
 
 
 class Augment(_Section):

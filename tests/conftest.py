@@ -40,3 +40,10 @@ def checkpoint(encoder, tmp_path_factory):
 def cluster():
     with connected():
         yield
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    models.save_t5(folder)
+    return str(folder)

@@ -1,9 +1,9 @@
 """Very small encoders of each family, built from configs so that no test needs a download."""
 
 import torch
-from gliner2 import ExtractorConfig, GLiNER2
+from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from tests.samples import MIXED, example_rows
 
@@ -54,7 +54,20 @@ def save_encoder(folder, family, tokenizer):
 def save_checkpoint(folder, encoder, **settings):
     """A GLiNER2 checkpoint as gliner2 itself writes it."""
     torch.manual_seed(1)
-    model = GLiNER2(ExtractorConfig(model_name=encoder, **settings))
+    kind = BoundaryExtractor if settings.get("architecture") == "boundary" else GLiNER2
+    model = kind(ExtractorConfig(model_name=encoder, **settings))
     with torch.no_grad():  # The new special tokens start out all but equal.
         model.encoder.get_input_embeddings().weight[-10:].normal_(std=0.1)
     model.save_pretrained(str(folder))
+
+
+def save_t5(folder):
+    torch.manual_seed(0)
+    tokenizer = build_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "</s>"})
+    end = tokenizer.eos_token_id
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", end)])
+    size = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": len(tokenizer)}
+    config = AutoConfig.for_model("t5", pad_token_id=1, decoder_start_token_id=1, eos_token_id=end, **size)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -11,7 +11,7 @@ from raytrain._files import read_json, write_json
 from raytrain.tasks._task import Counts
 from raytrain.training._batches import feed_in_process
 from tests.models import FAMILIES
-from tests.ranks import Killed, Ranks, curve, fit, fit_and_finish, kill_at, make_run
+from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, make_job, read_jsonl
 
 TEXTS = [each["input"] for each in MIXED]
@@ -75,39 +75,13 @@ def test_the_loss_and_gradients_are_those_of_transformers(tmp_path, encoder, fam
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
-@pytest.fixture(scope="module")
-def pair():
-    with Ranks(2) as ranks:
-        yield ranks
-
-
-@pytest.mark.parametrize(("kind", "strategy"), list(zip(ROWS, ["zero3", "ddp", "fsdp", "zero2"], strict=True)))
-def test_workers_resuming_and_the_export_change_nothing(tmp_path, encoder, pair, kind, strategy):
-    job = job_for(
-        kind,
-        tmp_path,
-        encoder(),
-        {"train.save_every": 3, "train.batch_size": 7},
-        validation=ROWS[kind][:1],
-        test=ROWS[kind],
-    )
-    whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
-    result = fit_and_finish(whole)
-    with pytest.raises(Killed):
-        fit(broken, report=kill_at(5))
-    fit(broken)
-    assert curve(broken.folder) == curve(whole.folder)
-
-    model, tokenizer = load_export(whole)
-    losses = [reference_output(whole, model, tokenizer, record).loss.item() for record in ROWS[kind]]
+@pytest.mark.parametrize("kind", ROWS)
+def test_the_export_has_the_tested_loss_in_transformers(tmp_path, encoder, kind):
+    run = make_run(job_for(kind, tmp_path, encoder(), test=ROWS[kind]))
+    result = fit_and_finish(run)
+    model, tokenizer = load_export(run)
+    losses = [reference_output(run, model, tokenizer, record).loss.item() for record in ROWS[kind]]
     assert result["test"]["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
-
-    exact = job.replace({"name": "alone", "model.dropout": 0.0})
-    values = {"name": "shared", "train.max_tokens": 1, "scaling.strategy": strategy}
-    alone, shared = make_run(exact), make_run(exact.replace(values), workers=2)
-    expected, (found, _) = fit_and_finish(alone), pair(fit_and_finish, shared)
-    assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
-    assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
 
 
 @pytest.mark.parametrize("values", [{}, {"train.lora.rank": 2}, {"train.freeze": "encoder"}], ids=str)

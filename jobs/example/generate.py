@@ -98,7 +98,9 @@ def for_the_other_tasks(random: Random, split: str) -> dict[str, object]:
     topics = random.sample(list(REPLIES), len(REPLIES))
     choices = [random.choice(REPLIES[each]) for each in topics]
     details = sum(map(len, entities.values()))
-    return {"text": text, "label": topic, "details": details, "choices": choices, "reply": topics.index(topic)}
+    summary = f"{topic}: {', '.join(value for values in entities.values() for value in values)}"
+    answers = {"label": topic, "details": details, "choices": choices, "reply": topics.index(topic), "summary": summary}
+    return {"text": text, **answers}
 
 
 def write(folder: Path, make: Callable[[Random, str], object], share: float) -> None:

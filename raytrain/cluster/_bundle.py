@@ -11,7 +11,8 @@ from raytrain._errors import UserError
 from raytrain._keys import flatten, is_within, value_at
 from raytrain._storage import files_below, locate
 from raytrain.data._jsonl import find_files
-from raytrain.job import Job
+from raytrain.data._parallel import with_targets
+from raytrain.job import Data, Job
 
 JOB_FILE = "submitted-job.yaml"
 MOST_BYTES = 100 * 2**20
@@ -34,7 +35,7 @@ def pack_job(job: Job, folder: Path) -> None:
     for key, sources in flatten(values).items():
         if sources and is_within(key, _SOURCES):
             section, _, name = key.removeprefix("data.").partition(".")
-            packed = [path for source in sources for path in packer.data(source, key)]
+            packed = [path for source in sources for path in packer.data(source, key, job.data)]
             (values["data"][section] if name else values["data"])[name or section] = packed
     if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
         values["model.name"] = str(_inside(model))
@@ -59,18 +60,20 @@ class _Packer:
         self._folder = folder
         self._room = MOST_BYTES
 
-    def data(self, source: str, key: str) -> list[str]:
+    def data(self, source: str, key: str, data: Data) -> list[str]:
         """What stands for `source` on the cluster."""
         path = locate(source)
         if not isinstance(path, Path):
             return [source]
+        ending = data.parallel[0] if data.parallel else None
         try:
-            files = [file for file in find_files([source], key) if isinstance(file, Path)]
+            files = [file for file in find_files([source], key, None, ending) if isinstance(file, Path)]
         except UserError:
             if Path(source).is_absolute():  # It may be on a mount that only the cluster has.
                 return [source]
             raise
-        return [str(_inside(file)) for file in files] if self.take(files, path, key) else [source]
+        read = [file for file in with_targets(files, data) if isinstance(file, Path)]
+        return [str(_inside(file)) for file in files] if self.take(read, path, key) else [source]
 
     def take(self, files: list[Path], named: Path, key: str) -> bool:
         """False for what is too large, but has an absolute path that the cluster may share."""

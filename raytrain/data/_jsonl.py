@@ -31,25 +31,30 @@ class ByteRange(NamedTuple):
     stop: int
 
 
-def find_files(sources: Sequence[str], key: str, options: Mapping[str, str] | None = None) -> list[AnyPath]:
-    """The files that the job's `key` names, in an order that depends on their names alone."""
+def find_files(
+    sources: Sequence[str], key: str, options: Mapping[str, str] | None = None, text_ending: str | None = None
+) -> list[AnyPath]:
+    """The files that the job's `key` names, in an order that depends on their names alone.
+
+    They are JSONL, or plain text if `text_ending` says how such files end.
+    """
     files = []
     for source in sources:
         try:
-            found = _matches(locate(source, options))
+            found = _matches(locate(source, options), (text_ending.lower(),) if text_ending else _SUFFIXES)
         except OSError as error:
             raise UserError(f"{key}: cannot list '{source}': {reason(error)}") from None
         if not found:
-            raise UserError(f"{key}: no JSONL file matches '{source}' (looked from {Path.cwd()})")
+            raise UserError(f"{key}: no {text_ending or 'JSONL'} file matches '{source}' (looked from {Path.cwd()})")
         files += found
-    for file in files:
+    for file in () if text_ending else files:
         _check_is_jsonl(file)
     return files
 
 
-def _matches(path: AnyPath) -> list[Any]:
+def _matches(path: AnyPath, endings: tuple[str, ...]) -> list[Any]:
     if path.is_dir():
-        return [file for file in files_below(path) if file.suffix.lower() in _SUFFIXES and file.name[0] != "."]
+        return [file for file in files_below(path) if file.name.lower().endswith(endings) and file.name[0] != "."]
     if path.exists():  # Before globbing, since a real name may hold brackets.
         return [path]
     if isinstance(path, Path):

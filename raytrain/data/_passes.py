@@ -56,6 +56,7 @@ class Scanned(NamedTuple):
 class Measured(NamedTuple):
     truncated: int
     lost_labels: Counter[str]
+    remarks: Counter[str]
     faults: list[str]
     fault_count: int
 
@@ -91,7 +92,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, trainin
     collator = task.collator(labels, training=training)
     lengths, faults = [], []
     truncated = 0
-    lost_labels: Counter[str] = Counter()
+    lost_labels, remarks = Counter[str](), Counter[str]()
     with atomic(path.with_suffix(".losses")) as draft, draft.open("wb") as losses:
         for stored in read_rows(path).slice(0, shard.rows).to_pylist():
             where = place(shard, stored["line"])
@@ -107,5 +108,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, trainin
             for reason, label in measured.lost_labels:
                 lost_labels[reason] += 1
                 losses.write(json_line({"at": where, "reason": reason, "label": label}))
+            remarks.update(measured.remarks)
+            losses.writelines(json_line({"at": where, "reason": remark}) for remark in measured.remarks)
     write_lengths(path, lengths)
-    return Measured(truncated, lost_labels, faults[:FAULTS_SHOWN], len(faults))
+    return Measured(truncated, lost_labels, remarks, faults[:FAULTS_SHOWN], len(faults))

@@ -15,6 +15,7 @@ from raytrain._errors import UserError
 from raytrain._files import atomic, json_line, read_json, remove, write_json
 from raytrain._storage import AnyPath, stamp
 from raytrain.data._jsonl import ByteRange, find_files, split_file
+from raytrain.data._parallel import join, with_targets
 from raytrain.data._passes import FAULTS_SHOWN, Measured, RowFormat, Scanned, measure, scan
 from raytrain.data._store import LOSSES, MANIFEST, REJECTED, Corpus, Shard, Split, place
 from raytrain.job import Data, Job
@@ -29,7 +30,8 @@ Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any
 def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
     """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
     data, files = job.data, split_files(job)
-    stamps = {split: [(ascii(file), ascii(file.absolute()), *stamp(file)) for file in files[split]] for split in files}
+    read = {split: with_targets(files[split], data) for split in files}
+    stamps = {split: [(ascii(file), ascii(file.absolute()), *stamp(file)) for file in read[split]] for split in read}
     folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, data.limit, data.on_error, task.signature()])
     # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
     with FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
@@ -48,7 +50,12 @@ def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = s
 
 def split_files(job: Job) -> dict[str, list[AnyPath]]:
     sources = {"train": job.data.train, **_validation_sources(job.data), "test": job.data.test}
-    return {split: find_files(names, f"data.{split}", job.storage_options) for split, names in sources.items() if names}
+    ending = job.data.parallel[0] if job.data.parallel else None
+    return {
+        split: find_files(names, f"data.{split}", job.storage_options, ending)
+        for split, names in sources.items()
+        if names
+    }
 
 
 def named_validation_splits(data: Data) -> dict[str, str]:
@@ -70,12 +77,7 @@ def _digest(value: Any) -> str:
 def _build(
     data: Data, files: dict[str, list[AnyPath]], task: RowFormat, folder: AnyPath, run: Starmap
 ) -> dict[str, Split]:
-    parts = [
-        (split, part._replace(path=file.absolute()), str(file))
-        for split, paths in files.items()
-        for file in paths
-        for part in split_file(file, RANGE_BYTES)
-    ]
+    parts = list(_ranges(data, files, folder))
     scans = list(
         run(scan, [(task, part, split, folder / f"{index:06d}") for index, (split, part, _) in enumerate(parts)])
     )
@@ -106,6 +108,16 @@ def _build(
         )
     _measure_splits(splits, task, folder, run)
     return splits
+
+
+def _ranges(data: Data, files: dict[str, list[AnyPath]], folder: AnyPath) -> Iterator[tuple[str, ByteRange, str]]:
+    """Each range with its split, and with the name of the user's file."""
+    for split, paths in files.items():
+        for index, file in enumerate(paths):
+            rows = folder / f"{split}-{index}.jsonl" if data.parallel else file
+            if data.parallel:
+                join(file, data, rows)
+            yield from ((split, part, str(file)) for part in split_file(rows.absolute(), RANGE_BYTES))
 
 
 def _number_lines(parts: Sequence[tuple[str, ByteRange, str]], scans: Sequence[Scanned]) -> Iterator[Shard]:
@@ -144,7 +156,8 @@ def _measure_splits(splits: dict[str, Split], task: RowFormat, folder: AnyPath, 
         for (_, split, shard), measured in zip(owned, results, strict=True):
             split.truncated += measured.truncated
             split.lost_labels = dict(Counter(split.lost_labels) + measured.lost_labels)
-            if measured.truncated or measured.lost_labels:
+            split.remarks = dict(Counter(split.remarks) + measured.remarks)
+            if measured.truncated or measured.lost_labels or measured.remarks:
                 losses.write((folder / shard.name).with_suffix(".losses").read_bytes())
 
 

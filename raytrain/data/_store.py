@@ -37,6 +37,8 @@ class Split(BaseModel):
     rejected: int
     truncated: int = 0
     lost_labels: dict[str, int] = {}
+    remarks: dict[str, int] = {}
+    """How many rows the task had each remark for."""
 
     @property
     def rows(self) -> int:
@@ -49,7 +51,7 @@ class Corpus:
     splits: dict[str, Split]
 
     def counts(self) -> dict[str, dict[str, Any]]:
-        counted = {"rejected", "truncated", "lost_labels"}
+        counted = {"rejected", "truncated", "lost_labels", "remarks"}
         return {name: {"rows": split.rows, **split.model_dump(include=counted)} for name, split in self.splits.items()}
 
 

@@ -64,6 +64,7 @@ class Terminal:
                 self.say(f"Warning: {name}: {split['rejected']:,} rows left out; see {folder / 'rejected.jsonl'}")
             losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
             losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
+            losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
             if losses:
                 self.say(f"Warning: {name}: {', '.join(losses)}; see {folder / 'losses.jsonl'}")
 

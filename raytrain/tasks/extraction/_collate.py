@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,11 +45,12 @@ class ExtractionCollator(Collator[Row]):
         self._settings = job.extraction
         self._max_length = job.model.max_length
         self._prompter = source.prompter
-        self._max_width: int = source.config.max_width
+        self._max_width = source.max_width
         self._pools_tokens = source.config.token_pooling in ("mean", "max")
         self._pads = source.pads
         self._schema = schema
         self._training = training
+        self._repeats_choices = source.is_boundary or (training and job.extraction.gliner2_targets)
 
     def measure(self, row: Row) -> Measure:
         example = self._encode(row, self._questions(row))
@@ -76,7 +77,7 @@ class ExtractionCollator(Collator[Row]):
 
     def _encode(self, row: Row, questions: list[Question]) -> Example:
         with_choices = [question for question in questions if question.choices]
-        if self._training and self._settings.gliner2_targets:
+        if self._repeats_choices:
             with_choices = [question for question in with_choices for _ in question.instances or [{}]]
         choice_words = self._prompter.choice_words(with_choices)
         return Example.encode(self._prompter, row.text, questions, choice_words, self._max_length)
@@ -90,7 +91,7 @@ class ExtractionCollator(Collator[Row]):
         # Augmentation must not cut more of the text than preparation has reported.
         return max(example, self._encode(row, questions), key=lambda encoded: len(encoded.words.tokens))
 
-    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Inputs:
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Any:
         token_rows = [example.prompt.token_ids for example in examples]
         words: list[range] = []
         field_markers: list[int] = []

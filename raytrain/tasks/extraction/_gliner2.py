@@ -3,12 +3,13 @@
 Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gliner2 import ExtractorConfig, GLiNER2
+from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.models.base import load_extractor_tokenizer
 from gliner2.processor import SchemaTransformer
@@ -45,17 +46,22 @@ class Source:
             stored = read_config(name, "encoder_config")
         else:
             self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
+        self.is_boundary: bool = self.config.architecture == "boundary"
+        self._class = BoundaryExtractor if self.is_boundary else GLiNER2
         if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
             self.config.max_width = self.config.span_head["max_width"] = settings.max_width
         self.encoder_config = encoder_config(name, stored)
-        self.pads = needs_padding(self.encoder_config)
+        self.pads = self.is_boundary or needs_padding(self.encoder_config)
+        self.max_width: int = sys.maxsize if self.is_boundary else self.config.max_width
 
     def _check_checkpoint(self, settings: Extraction) -> None:
-        if self.config.architecture != "span":
-            raise UserError(
-                f"model.name: '{self.name}' is a {self.config.architecture} checkpoint; only span ones train"
-            )
-        if settings.counting_layer not in (None, self.config.counting_layer):
+        if self.config.architecture == "boundary":
+            for key in ("max_width", "counting_layer"):
+                if getattr(settings, key):
+                    raise UserError(f"extraction.{key}: '{self.name}' is a boundary checkpoint, which has none")
+        elif self.config.architecture != "span":
+            raise UserError(f"model.name: '{self.name}' has the unknown architecture {self.config.architecture}")
+        elif settings.counting_layer not in (None, self.config.counting_layer):
             raise UserError(
                 f"extraction.counting_layer: '{self.name}' has {self.config.counting_layer}, which cannot change"
             )
@@ -71,14 +77,14 @@ class Source:
     def load(self) -> Any:
         try:
             if self.has_heads:
-                return GLiNER2.from_pretrained(self.name, config=self.config, use_flashdeberta=False)
+                return self._class.from_pretrained(self.name, config=self.config, use_flashdeberta=False)
             return GLiNER2(self.config, use_flashdeberta=False)
         except OSError as error:
             raise UserError(f"model.name: cannot load the weights of '{self.name}': {error}") from None
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         tokenizer = load_extractor_tokenizer(self.name)
-        model = GLiNER2(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
+        model = self._class(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
         model.load_state_dict(weights)
         model.save_pretrained(str(folder))
 
@@ -136,6 +142,19 @@ class Prompter:
         ]
         encoded = self._processor._format_input_with_mapping(tasks, words)
         return Prompt(encoded["input_ids"], encoded["schema_special_positions"], encoded["text_word_first_positions"])
+
+    def boundary_batch(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> Any:
+        """With targets, yet without the training collator's augmentation, which draws from the global generator."""
+        return self._processor.collate_fn_inference(
+            list(rows), error_policy="raise", architecture="boundary", build_targets=True, max_gold_per_query=None
+        )
+
+
+def extract(model: Any, texts: list[str], questions: Sequence[Sequence[Question]]) -> list[dict[str, Any]]:
+    """The model's own decoding of each text, by the name of each question that it has an answer to."""
+    schemas = [Schema.from_dict(portable_schema(asked)) for asked in questions]
+    options = {"format_results": False, "include_confidence": True, "include_spans": True}
+    return list(model.batch_extract(texts, schemas, len(texts), THRESHOLD, **options))
 
 
 def decode_labels(question: Question, logits: Tensor) -> list[tuple[str, float]]:

@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from raytrain._errors import UserError
 from raytrain._files import write_json
 from raytrain.tasks._pretrained import vocabulary_digest
 from raytrain.tasks._task import Batch, Counts, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length
 from raytrain.tasks.extraction import _scoring
+from raytrain.tasks.extraction._boundary import BoundaryCollator, BoundaryModel
 from raytrain.tasks.extraction._collate import ExtractionCollator
 from raytrain.tasks.extraction._gliner2 import Source, format_prediction, portable_schema
 from raytrain.tasks.extraction._model import ExtractionModel
@@ -34,10 +36,14 @@ class ExtractionTask(Task[Row]):
 
     def signature(self) -> Any:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
+        if self._source.is_boundary and self.job.scaling.strategy != "ddp":
+            raise UserError(
+                "scaling.strategy: a boundary checkpoint runs other heads for other rows, so only ddp trains it"
+            )
         return [
             super().signature(),
             self.job.extraction.model_dump(include={"word_splitter", "unlisted", "gliner2_targets"}),
-            self._source.config.max_width,
+            self._source.max_width,
             vocabulary_digest(self._source.prompter.vocabulary()),
         ]
 
@@ -55,11 +61,12 @@ class ExtractionTask(Task[Row]):
 
     def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
         schema = Schema(labels, unlisted_is_absent=self.job.extraction.unlisted == "absent")
-        return ExtractionCollator(self.job, self._source, schema, training=training)
+        kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
+        return kind(self.job, self._source, schema, training=training)
 
-    def build_model(self, labels: Any, export: Path | None = None) -> ExtractionModel:
+    def build_model(self, labels: Any, export: Path | None = None) -> Any:
         source = Source(str(export), self.job.extraction) if export else self._source
-        model = ExtractionModel(source.load())
+        model: Any = BoundaryModel(source.load()) if source.is_boundary else ExtractionModel(source.load())
         configure_dropout(model, self.job.model.dropout)
         model.freeze_unused_heads({known["kind"] for known in labels})
         if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
@@ -68,13 +75,16 @@ class ExtractionTask(Task[Row]):
         return model
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
-        scores = model(batch.inputs, predict=True)
+        if self._source.is_boundary:
+            loss, decoded = model(batch.inputs, examples=batch.references)
+        else:
+            scores = model(batch.inputs, predict=True)
+            loss, decoded = scores.loss, decode(batch.references, scores, self._source.max_width)
         predictions, counts = [], Counts()
-        decoded = decode(batch.references, scores, self._source.config.max_width)
         for example, answers in zip(batch.references, decoded, strict=True):
             predictions.append({"input": example.text, "prediction": format_prediction(example.questions, answers)})
             counts.update(_scoring.count_row(example.questions, answers))
-        return scores.loss, predictions, counts
+        return loss, predictions, counts
 
     def metric_names(self, labels: Any) -> list[str]:
         return _scoring.metric_names({known["kind"] for known in labels})

@@ -1,9 +1,12 @@
 """Between text and token ids, on the source side and the target side."""
 
 import json
+import math
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
@@ -11,10 +14,14 @@ from typing import Any, Literal
 import sentencepiece
 from transformers import AutoTokenizer, MarianTokenizer
 
+from raytrain._errors import UserError
+
 Side = Literal["source", "target"]
 
 TARGET_FOLDER = "target_tokenizer"
 PAD, END, UNKNOWN = "<pad>", "</s>", "<unk>"
+_SEGMENTATIONS = 64
+_CACHED_WORDS = 2**15
 
 
 class Vocabulary(ABC):
@@ -67,12 +74,17 @@ class Tokenizers(Vocabulary):
 
 
 class Pieces(Vocabulary):
-    """One SentencePiece model for both sides. It is called directly, as transformers cannot seed its sampling."""
+    """One SentencePiece model for both sides."""
 
     def __init__(self, model: bytes, alpha: float | None) -> None:
         self._model = model
         self._alpha = alpha
         self._processor: Any = sentencepiece.SentencePieceProcessor(model_proto=model)
+        if alpha:
+            try:
+                self._processor.nbest_encode_as_ids("a", 2)
+            except (RuntimeError, ValueError):
+                raise UserError("seq2seq.tokenizer.alpha: only a unigram SentencePiece model can be sampled") from None
         self._ids = {self._processor.id_to_piece(index): index for index in range(len(self._processor))}
         for token in (PAD, END):
             self._ids.setdefault(token, len(self._ids))
@@ -81,11 +93,27 @@ class Pieces(Vocabulary):
         self.end_id, self.unknown_id = self._ids[END], self._processor.unk_id()
 
     def encode(self, text: str, side: Side, limit: int | None = None, random: Random | None = None) -> list[int]:
-        sampling = {}
         if random and self._alpha:
-            sentencepiece.set_random_generator_seed(random.getrandbits(31))
-            sampling = {"enable_sampling": True, "alpha": self._alpha, "nbest_size": -1}
-        return [*self._processor.encode(text, **sampling)[: limit and limit - 1], self.end_id]
+            # SentencePiece's own sampling differs from process to process, whatever its seed.
+            token_ids = [each for word in text.split() for each in random.choices(*self._segmentations(word))[0]]
+        else:
+            token_ids = self._processor.encode(text)
+        return [*token_ids[: limit and limit - 1], self.end_id]
+
+    @cached_property
+    def _segmentations(self) -> Callable[[str], tuple[list[list[int]], list[float]]]:
+        """A word's likeliest segmentations, and their weights."""
+
+        @lru_cache(_CACHED_WORDS)
+        def of(word: str) -> tuple[list[list[int]], list[float]]:
+            options = self._processor.nbest_encode_as_ids(word, _SEGMENTATIONS) or [[]]
+            scores = [sum(map(self._processor.get_score, option)) for option in options]
+            return options, [math.exp((self._alpha or 0) * (score - max(scores))) for score in scores]
+
+        return of
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pieces, (self._model, self._alpha)
 
     def decode(self, token_ids: list[int]) -> str:
         special = self.pad_ids["target"], self.end_id, self.unknown_id

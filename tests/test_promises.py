@@ -1,0 +1,78 @@
+"""What every task promises: one result however a step is split, exact resume, and an export that predicts the same."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from tests import test_sequence
+from tests.ranks import Killed, Ranks, curve, fit, fit_and_finish, kill_at, make_run
+from tests.samples import MIXED, ROOT, SHORT, approximately, make_job
+from tests.test_seq2seq import SMALL
+
+WORDS = " ".join(test_sequence.TEXTS).split()
+PAIRS = [
+    {"source": text, "target": " ".join((WORDS[index:] + WORDS)[: 100 if index % 3 else 10])}
+    for index, text in enumerate(test_sequence.TEXTS)
+]
+SEQ2SEQ = SMALL | {"seq2seq.max_new_tokens": 6}
+CASES = {
+    "span": ("zero2", MIXED, {}),
+    "boundary": ("ddp", MIXED, {}),
+    "single": ("zero3", test_sequence.ROWS["single"], {"task": "classification"}),
+    "multi": ("ddp", test_sequence.ROWS["multi"], {"task": "classification"}),
+    "regression": ("fsdp", test_sequence.ROWS["regression"], {"task": "regression"}),
+    "multiple_choice": ("zero2", test_sequence.ROWS["multiple_choice"], {"task": "multiple_choice"}),
+    "t5": ("fsdp", PAIRS, {"task": "seq2seq", "seq2seq.max_new_tokens": 6, "seq2seq.beams": 2}),
+    "transformer": ("zero3", PAIRS, SEQ2SEQ | {"seq2seq.tokenizer.alpha": 0.1}),
+    "lstm": ("ddp", PAIRS, SEQ2SEQ | {"seq2seq.tokenizer.kind": "whitespace", "seq2seq.loss": "sequence"}),
+    "own": ("ddp", test_sequence.ROWS["single"], {"task": "complaints:Complaints"}),
+}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two ranks, which can import the task that the manual shows."""
+    folder = tmp_path_factory.mktemp("own")
+    manual = (ROOT / "docs" / "own-task.md").read_text()
+    (folder / "complaints.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    sys.path.append(str(folder))
+    with Ranks(2) as ranks:
+        yield ranks
+    sys.path.remove(str(folder))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
+    strategy, rows, values = CASES[case]
+    models = {"t5": t5, "transformer": case, "lstm": case}
+    model = checkpoint(architecture=case) if case in ("span", "boundary") else models.get(case, encoder())
+    values = SHORT | values | {"train.save_every": 3, "train.batch_size": 7}
+    job = make_job(tmp_path, model, values, train=rows, validation=rows[:1], test=rows)
+
+    whole, broken = make_run(job), make_run(job.replace({"name": "broken"}))
+    fit_and_finish(whole)
+    with pytest.raises(Killed):
+        fit(broken, report=kill_at(5))
+    fit(broken)
+    assert curve(broken.folder) == curve(whole.folder)
+
+    exact = job.replace({"name": "alone", "model.dropout": 0.0, "data.validation": None})
+    split = exact.replace({"name": "shared", "train.max_tokens": 1, "scaling.strategy": strategy})
+    alone, shared = make_run(exact), make_run(split, workers=2)
+    trained = fit(alone).strategy.model.eval()
+    expected, (found, _) = fit_and_finish(alone), pair(fit_and_finish, shared)
+    if case == "boundary":
+        assert curve(shared.folder, "step") == curve(alone.folder, "step")
+    else:
+        assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
+        assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
+
+    task = alone.task
+    batch = task.collator(alone.labels, training=False).collate([task.parse(row) for row in rows])
+    with torch.no_grad():
+        loss, predictions, _ = task.evaluate(trained, batch)
+        exported_loss, exported, _ = task.evaluate(task.build_model(alone.labels, alone.folder.model).eval(), batch)
+    assert exported == approximately(predictions)
+    assert exported_loss.item() == pytest.approx(loss.item(), rel=1e-4)
