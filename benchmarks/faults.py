@@ -116,8 +116,11 @@ class LiveRun:
     def _process(self, role: str, rank: int) -> psutil.Process:
         """Looked for among this cluster's own processes, so that no other can be hit."""
         pid = self.placed(role)[rank][0]
-        own = (child for node in self._cluster.nodes.values() for child in node.children(recursive=True))
-        return next(child for child in own if child.pid == pid)
+        for node in self._cluster.nodes.values():
+            for child in node.children(recursive=True):
+                if child.pid == pid:
+                    return child
+        raise psutil.NoSuchProcess(pid)
 
     def _caught_saving(self, leader: psutil.Process) -> bool:
         def drafts() -> set[Path]:
@@ -144,16 +147,27 @@ def disturb(run: LiveRun, kinds: Sequence[str], random: Random) -> Iterator[tupl
         run.wait_for_step(max(len(run.lines()), number * STEPS_PER_KILL) + random.randint(1, STEPS_PER_KILL // 3))
         time.sleep(random.random() * 0.2)
         rank = random.randrange(2)
-        role = "a collator of worker" if kind == "collator" else "worker"
-        run.wait_until(lambda role=role: len(run.placed(role)) == 2)
-        before, killed_at = run.placed(role)[rank], time.monotonic()
-        run.kill(kind, rank)
-        killed_at = time.monotonic() if kind == "save" else killed_at
-        reached = len(run.lines())
-        run.wait_until(lambda role=role, rank=rank, before=before: run.placed(role)[rank] != before)
-        run.wait_for_step(max(reached, len(run.lines())) + 1 if kind == "collator" else reached + 2)
-        yield kind, time.monotonic() - killed_at
+        try:
+            yield kind, _recovery_seconds(run, kind, rank)
+        except psutil.NoSuchProcess:
+            if kind != "collator":
+                raise
+            # It has run ahead to the last step, and left. A restart brings a new one.
+            yield "worker", _recovery_seconds(run, "worker", rank)
+            yield kind, _recovery_seconds(run, kind, rank)
     run.wait_for_end()
+
+
+def _recovery_seconds(run: LiveRun, kind: str, rank: int) -> float:
+    role = "a collator of worker" if kind == "collator" else "worker"
+    run.wait_until(lambda: len(run.placed(role)) == 2)
+    before, killed_at = run.placed(role)[rank], time.monotonic()
+    run.kill(kind, rank)
+    killed_at = time.monotonic() if kind == "save" else killed_at
+    reached = len(run.lines())
+    run.wait_until(lambda: run.placed(role)[rank] != before)
+    run.wait_for_step(max(reached, len(run.lines())) + 1 if kind == "collator" else reached + 2)
+    return time.monotonic() - killed_at
 
 
 def differences(*runs: Path) -> list[str]:
