@@ -27,7 +27,6 @@ from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast, logging
 
 from raytrain import Job
 from raytrain._run_folder import RunFolder
-from raytrain.data._jsonl import decode_record
 from raytrain.data._prepare import prepare
 from raytrain.data._store import SplitReader
 from raytrain.tasks._registry import create_task
@@ -116,7 +115,7 @@ class Peer:
         self._model = GLiNER2.from_pretrained(run.job.model.name, use_flashdeberta=False).to(DEVICE)
         reader, self._batches = SplitReader(run.corpus, "train"), []
         for step in range(1, steps + 1):
-            rows = map(decode_record, reader.records(run.plan.rows_of(step)))
+            rows = map(json.loads, reader.records(run.plan.rows_of(step)))
             pairs = [(row["input"], row["output"]) for row in rows]
             batch = self._model.processor.collate_fn_inference(pairs, error_policy="raise", build_targets=True)
             self._batches.append(batch.pin_memory() if ON_GPU else batch)

@@ -9,7 +9,7 @@ from typing import Any
 from raytrain._errors import TrainingError, UserError
 from raytrain.job import Job
 
-__all__ = ["Job", "TrainingError", "UserError", "train", "tune"]
+__all__ = ["Job", "TrainingError", "UserError", "check", "train", "tune"]
 
 
 def train(job: Job) -> dict[str, Any]:
@@ -25,3 +25,10 @@ def tune(job: Job) -> dict[str, Any]:
     from raytrain.cluster._sweep import run_sweep
 
     return run_sweep(job)
+
+
+def check(job: Job) -> dict[str, Any]:
+    """Validate the job and its data, and train nothing. Returns the findings of each split, and the plan."""
+    from raytrain.cluster._check import run_check
+
+    return run_check(job)

@@ -20,5 +20,9 @@ class RowLeftOut(RowError):
     """The row is meant not to be used. It is counted and listed like a bad one, but stops nothing."""
 
 
+class LabelNotInText(RowError):
+    """The row is bad, and its label counts among those that cannot be learnt."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     return f"did you mean '{get_close_matches(name, list(valid), n=1, cutoff=0)[0]}'?"

@@ -9,6 +9,7 @@ from raytrain._errors import UserError
 from raytrain._storage import AnyPath, reason
 
 _MAX_KEYS = 10_000
+_MAX_BYTES = 2**20
 _SCIENTIFIC = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
@@ -35,7 +36,10 @@ def parse_override(override: str) -> tuple[str, Any]:
     if not equals or not key:
         raise UserError(f"'{override}' is not an override; write key=value, as in train.epochs=2")
     try:
+        _key_places(yaml.compose(text, _Loader), key)
         return key, yaml.load(text, _Loader)
+    except RecursionError:
+        raise UserError(f"{key}: the value is nested too deeply") from None
     except yaml.YAMLError as error:
         if text.startswith("*"):  # A glob, which YAML takes for an alias.
             return key, text
@@ -45,14 +49,20 @@ def parse_override(override: str) -> tuple[str, Any]:
 def read_mapping(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's mapping, and the `file:line` of each dotted key in it."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a job file; data goes in data.train")
         places = _key_places(yaml.compose(content, _Loader), path)
         mapping = yaml.load(content, _Loader)
     except OSError as error:
         raise UserError(f"{path}: cannot read the job file: {reason(error)}") from None
+    except RecursionError:
+        raise UserError(f"{path}: the job file is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+        cause = "it has a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise UserError(f"{path}:{line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
         raise UserError(f"{path}: the job file is not UTF-8 text") from None
     if not isinstance(mapping, dict):
@@ -60,7 +70,7 @@ def read_mapping(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:
     return mapping, places
 
 
-def _key_places(root: yaml.Node | None, path: AnyPath) -> dict[str, str]:
+def _key_places(root: yaml.Node | None, path: AnyPath | str) -> dict[str, str]:
     places: dict[str, str] = {}
     pending = [("", root)]
     while pending:

@@ -1,5 +1,7 @@
 """The command line: arguments in, one result or one message out."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -15,8 +17,11 @@ from raytrain._errors import TrainingError, UserError
 from raytrain._run_folder import RunFolder
 from raytrain.job import Job
 from raytrain.reporting._summary import summarise
+from raytrain.reporting._text import printable
 
 __all__ = ["main"]
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 _app = typer.Typer(
     help="Fine-tune text models on Ray.",
@@ -41,6 +46,34 @@ def _train(arguments: _Arguments = None, as_json: _Json = False) -> None:
 def _tune(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Search the learning rates, then export and test the winner."""
     _run(raytrain.tune, arguments or [], as_json)
+
+
+@_app.command("check")
+def _check(arguments: _Arguments = None, as_json: _Json = False) -> None:
+    """Validate the job and its data, and print the plan. Trains nothing."""
+    from raytrain.reporting._data import describe_check
+
+    with _exiting_on_error():
+        result = raytrain.check(_load(arguments or []))
+    _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_check(result)))
+
+
+@_app.command("init")
+def _init(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a glob, or a folder with the splits' files.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The job file to write.")] = Path("job.yaml"),
+) -> None:
+    """Write a commented job file that fits the data."""
+    from raytrain.data._guess import guess_job
+
+    with _exiting_on_error():
+        text = guess_job(data)
+        try:
+            with output.open("x", encoding="utf-8", errors="surrogateescape") as file:
+                file.write(text)
+        except OSError as error:
+            raise UserError(f"{output}: {error.strerror}; name another file with --output") from None
+    _print(f"{text}\nWritten to {output}. Next: raytrain check {output}")
 
 
 class _Command(StrEnum):
@@ -71,9 +104,12 @@ def _run(command: Callable[[Job], dict[str, Any]], arguments: list[str], as_json
     with _exiting_on_error():
         job = _load(arguments)
         result = command(job)
-    text = json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job)))
+    _print(json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job))))
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding
-    print(text.encode(encoding, errors="backslashreplace").decode(encoding))
+    print(printable(text).encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def _load(arguments: list[str]) -> Job:
@@ -86,7 +122,7 @@ def _exiting_on_error() -> Iterator[None]:
     try:
         yield
     except (UserError, TrainingError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
@@ -94,4 +130,8 @@ def _exiting_on_error() -> Iterator[None]:
 
 
 def main() -> None:
+    # Importing torch and transformers makes a million lasting objects. The collector would go through them many
+    # times on the way, and again at exit.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     _app(prog_name="raytrain")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -63,6 +63,7 @@ _NonNegative = Annotated[float, Field(ge=0)]
 _Factor = Annotated[float, Field(gt=0, le=1)]
 _CluePreset = Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"]
 _CodePreset = Literal["code_to_name", "code_to_docstring"]
+_Validation = _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | Annotated[float, Field(strict=True)]
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -124,20 +125,41 @@ class Fields(_Section):
 
 class Data(_Section):
     train: _Names
-    """A JSONL file, a glob or a folder, as a path or a URI, or a list of them."""
-    validation: _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | None = None
-    """Selects the best checkpoint; without it, the last step is exported. Of several named sets, the first selects."""
+    """A file, a glob or a folder, as a path or a URI, or a list of them."""
+    weights: list[PositiveFloat] | None = None
+    """For each entry of `train`, its share of the rows drawn. Without them, each row is drawn once an epoch."""
+    validation: _Validation | None = None
+    """Files, named sets of them, or a share of `train`. The first set selects the checkpoint to export."""
     test: _Names | None = None
     """Scored once, with the exported model."""
     limit: PositiveInt | None = None
     """Train on the first this many rows."""
     on_error: Literal["fail", "skip"] = "fail"
     """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
+    max_rejected: _Probability = 0.25
+    """Even with `skip`, a split with more than this share of bad rows stops the job."""
     preset: _CluePreset | _CodePreset | None = None
     """Reads a CLUE set for classification, or CodeSearchNet rows for seq2seq, as they are published."""
     fields: Fields = Fields()
     parallel: Annotated[list[_Text], Field(min_length=2, max_length=2)] | None = None
     """The endings of two text files with a source and a target on each line, as in `[.en, .de]`. Name the first."""
+
+    @field_validator("validation", mode="wrap")
+    @classmethod
+    def _read_share(cls, value: Any, otherwise: Callable[[Any], Any]) -> Any:
+        if type(value) not in (int, float):
+            return otherwise(value)
+        if not 0 < value < 1:
+            raise ValueError("a share of the training rows must lie between 0 and 1")
+        return value
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.train):
+            raise ValueError(f"weights has {len(self.weights)} entries, but train has {len(self.train)}")
+        if self.weights and self.limit:
+            raise ValueError("limit would leave out the later corpora; with weights, use train.max_steps")
+        return self
 
 
 class Augment(_Section):
@@ -192,8 +214,14 @@ class Extraction(_Section):
     """For fresh heads, where the default is `count_lstm`. A checkpoint has its own."""
     max_width: PositiveInt | None = None
     """The longest mention, in words. By default the checkpoint's, or 8 for fresh heads."""
-    word_splitter: Literal["whitespace", "char"] = "whitespace"
-    """`char` suits text without spaces, such as Chinese."""
+    word_splitter: Literal["auto", "whitespace", "char"] = "auto"
+    """`auto` is `char` if most training rows are Chinese, Japanese or Thai, or if the starting model had it."""
+    windows: bool = False
+    """Cut a text that is past `model.max_length` into overlapping windows, so that all of it is read."""
+    window_overlap: Annotated[int, Field(ge=0)] = 32
+    """The words that two windows share; at most half a window."""
+    tags: _Names | None = None
+    """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`."""
     unlisted: Literal["absent", "unknown"] = "absent"
     """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
     drop_negative_spans: _Share = 0.5
@@ -206,6 +234,8 @@ class Extraction(_Section):
 class Classification(_Section):
     labels: _Names | None = None
     """The labels, in the model's order; any other is an error. By default, those in the training data."""
+    multi_label: bool | Literal["auto"] = "auto"
+    """`auto`: if any training row has a list of no label, or of several."""
     class_weights: Literal["balanced"] | dict[_Text, PositiveFloat] | None = None
     """A weight for the loss of each label, 1 where none is given. `balanced` makes up for how rare each is."""
     label_smoothing: _Share = 0.0

@@ -59,4 +59,4 @@ def test_code_that_does_not_parse_passes_through_and_is_counted(tmp_path):
     assert vary(broken, None, BOTH, Random(0)) == broken
     rows = [{"code": code, "func_name": "f"} for code in [*FUNCTIONS, broken]]
     run = run_for(tmp_path, values={"data.preset": "code_to_name", "seq2seq.augment.rename_variables": 0.5}, train=rows)
-    assert list(run.corpus.splits["train"].remarks.values()) == [1]
+    assert list(run.corpus.splits["train"].findings.remarks.values()) == [1]

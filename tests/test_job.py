@@ -3,7 +3,7 @@ import runpy
 import pytest
 
 from raytrain import Job, UserError
-from raytrain.data._jsonl import find_files
+from raytrain.data._sources import split_files
 from raytrain.tasks._registry import create_task
 from tests.samples import ROOT, read_jsonl
 
@@ -78,7 +78,7 @@ def test_a_bad_override_is_explained(overrides, message):
 def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     job = Job.load(path)
-    files = find_files(job.data.train + job.data.validation + job.data.test, "data")
+    files = [file for own in split_files(job).values() for _, file in own]
     assert len(files) == 3
     assert all(create_task(job).parse(record) for file in files for record in read_jsonl(file))
 

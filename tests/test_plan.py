@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain.data._plan import Dealer, Plan
+from raytrain.data._plan import Dealer, Mixture, Plan
 
 
 @settings(derandomize=True, deadline=None)
@@ -49,3 +49,16 @@ def test_an_encoder_that_pads_gets_rows_of_like_length_together():
     lengths = np.array([20, 300, 22, 21, 290, 23])
     (share,) = Dealer(1, 4096, padding_worth_a_pass=128).deal(np.arange(6), lengths)
     assert [lengths[rows].tolist() for rows in share] == [[300, 290], [23, 22, 21, 20]]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 40), st.floats(0.05, 9)), min_size=1, max_size=4), st.integers(1, 17))
+def test_a_mixture_draws_by_weight_and_repeats_no_row_before_its_corpus_is_through(corpora, batch_size):
+    sizes, weights = zip(*corpora, strict=True)
+    plan = Mixture([[size] for size in sizes], weights, batch_size, seed=0)
+    drawn = np.concatenate([plan.rows_of(step) for step in range(1, 5 * plan.steps_per_epoch + 1)])
+    assert len(drawn) == 5 * sum(sizes)
+    visits = np.split(np.bincount(drawn, minlength=sum(sizes)), np.cumsum(sizes)[:-1])
+    for own, weight in zip(visits, weights, strict=True):
+        assert abs(own.sum() - len(drawn) * weight / sum(weights)) < 2
+        assert np.ptp(own) <= 1

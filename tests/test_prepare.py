@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrain import UserError
-from raytrain.data import _prepare
+from raytrain.data import _duplicates, _prepare
 from raytrain.data._jsonl import read_lines, split_file
 from raytrain.data._store import SplitReader
 from tests.ranks import make_run
@@ -62,7 +62,18 @@ def test_rows_keep_their_file_and_line_across_shards(tmp_path, encoder, monkeypa
         ({"text": " ", "schema": {"entities": {}}}, "'text' is empty"),
         (row("a"), "has none of entities"),
         (row("a", entites={}), "did you mean 'entities'"),
-        (row("a", entities=["a"]), "'entities' must be an object"),
+        (row("a", entities=["a"]), "a span must be"),
+        (row("a", entities="a"), "'entities' must be an object"),
+        (b'{"input": "a", "output": {"entities": {"x": ["a"], "x": []}}}', "'x' is given twice"),
+        (b'{"input": "\\ud83d", "output": {"entities": {}}}', "half a surrogate pair"),
+        pytest.param(b'{"a":' * 300 + b"1" + b"}" * 300, "nested more than", id="deep"),
+        pytest.param(b"[" * 10**6, "nested more than", id="deeper"),
+        (row("a", entities={"x": ["a"] * 100_001}), "more than 100,000 labels"),
+        ({"tokens": ["a", "b"], "tags": ["O"]}, "2 tokens, but 1 tags"),
+        ({"tokens": ["a"], "ner_tags": [1]}, "extraction.tags lists them"),
+        ({"tokenized_text": ["a"], "ner": [[0, 1, "x"]]}, "outside the 1 tokens"),
+        ({"tokenized_text": ["a"], "ner": [[0, 0, "x"]], "relations": [[0, 1, "r"]]}, "a relation must be"),
+        ({"text": "a", "spans": [[0, 5, "x"]]}, "not within the 1 characters"),
         (row("a", entities={"x": ["b"]}), "'b' of entity type 'x' is not in the text"),
         (row("a", entities={"x": [["a"]]}), "must be a string"),
         (row("a", entities={"[E]": []}), "cannot be"),
@@ -85,8 +96,10 @@ def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
     job = job_of_lines(tmp_path, encoder(), [GOOD, *[b"{"] * 8])
     with pytest.raises(UserError, match=r"(?s)8 bad rows.*train.jsonl:6: .*and 3 more"):
         make_run(job)
-    corpus = make_run(job.replace({"data.on_error": "skip"})).corpus
-    assert corpus.counts()["train"] == {"rows": 1, "rejected": 8, "truncated": 0, "lost_labels": {}}
+    with pytest.raises(UserError, match=r"88.9% of data.train, which is more than data.max_rejected=0.25"):
+        make_run(job.replace({"data.on_error": "skip"}))
+    corpus = make_run(job.replace({"data.on_error": "skip", "data.max_rejected": 0.9})).corpus
+    assert [corpus.counts()["train"][key] for key in ("rows", "rejected")] == [1, 8]
     rejected = read_jsonl(corpus.folder / "rejected.jsonl")
     assert [(bad["at"][-13:], bad["row"]) for bad in rejected] == [(f"train.jsonl:{n}", "{") for n in range(2, 10)]
 
@@ -96,9 +109,7 @@ def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
     [
         ([], {}, "the file is empty"),
         ([b"", b""], {}, "data.train: no usable row"),
-        ([[GOOD]], {}, "a JSON array"),
-        (["{}".encode("utf-16")], {}, "UTF-16"),
-        ([GOOD], {"data.test": "no/such/*.jsonl"}, "data.test: no JSONL file matches"),
+        ([GOOD], {"data.test": "no/such/*.jsonl"}, "data.test: no data file matches"),
         ([GOOD], {"model.max_length": 5}, "train.jsonl:1: the schema prompt leaves no room"),
         ([GOOD], {"model.max_length": 600}, "more than the encoder's 512 positions"),
         ([GOOD], {"model.name": "/no/such/model"}, "model.name: cannot load"),
@@ -137,3 +148,45 @@ def test_the_cache_serves_until_a_file_or_the_tokenising_changes(tmp_path, encod
     assert stored(make_run(job.replace({"data.limit": 3})))[0] == MIXED[:3]
     write_jsonl(tmp_path / "train.jsonl", MIXED[::-1])
     assert stored(make_run(job))[0] == MIXED[::-1]
+
+
+def test_a_line_of_ten_megabytes_is_fine_and_one_past_the_limit_is_skipped_alone(tmp_path, encoder):
+    long = GOOD | {"notes": "x" * 10**7}
+    job = job_of_lines(tmp_path, encoder(), [long, b" " + b"x" * (2**26 + 9), GOOD, GOOD], {"data.on_error": "skip"})
+    run = make_run(job)
+    assert stored(run) == ([long, GOOD, GOOD], ["train.jsonl:1", "train.jsonl:3", "train.jsonl:4"])
+    assert [bad["reason"] for bad in read_jsonl(run.corpus.folder / "rejected.jsonl")] == [
+        "the row is longer than 64 MiB"
+    ]
+
+
+def test_a_row_that_the_model_cannot_take_can_be_skipped(tmp_path, encoder):
+    crowded = row("a", entities={f"type {number}": [] for number in range(200)})
+    values = {"data.on_error": "skip", "extraction.unlisted": "unknown"}
+    run = make_run(job_of_lines(tmp_path, encoder(), [GOOD, crowded, GOOD, GOOD], values))
+    assert stored(run)[1] == ["train.jsonl:1", "train.jsonl:3", "train.jsonl:4"]
+    assert read_jsonl(run.corpus.folder / "rejected.jsonl")[0]["at"].endswith("train.jsonl:2")
+
+
+def test_a_share_for_validation_is_stable_and_keeps_duplicates_together(tmp_path, encoder):
+    rows = [row(f"Text {number % 200}", entities={"x": ["Text"] * (number < 200)}) for number in range(400)]
+
+    def held_out(given):
+        run = make_run(make_job(tmp_path, encoder(), {"data.validation": 0.2}, train=given))
+        train, validation = run.corpus.counts().values()
+        assert train["rows"] + validation["rows"] == len(given)
+        assert validation["shared_with_train"] == 0
+        records = SplitReader(run.corpus, "validation").records(np.arange(validation["rows"]))
+        return {json.loads(record)["input"] for record in records}
+
+    texts = held_out(rows)
+    assert 25 < len(texts) < 55
+    assert held_out(rows[99::-1]) == texts & {each["input"] for each in rows[:100]}
+
+
+def test_duplicates_are_counted_across_shards_and_buckets(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr(_prepare, "RANGE_BYTES", 600)
+    monkeypatch.setattr(_duplicates, "_ROWS_PER_BUCKET", 7)
+    rows = [row(f"Text {number}", entities={"x": []}) for number in range(50)]
+    counts = make_run(make_job(tmp_path, encoder(), train=rows[:40] + rows[:9], test=rows[36:])).corpus.counts()
+    assert [(split["duplicates"], split["shared_with_train"]) for split in counts.values()] == [(9, 0), (0, 4)]

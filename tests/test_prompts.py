@@ -23,7 +23,9 @@ DESCRIBED = row("Mira", entities={"person": ["Mira"], "city": []}, entity_descri
 def collate(folder, model, records, values=None, *, training, seed=0):
     task = create_task(make_job(folder, model, values))
     randoms = [Random(f"{seed}{record}") for record in records] if training else ()
-    return task.collator(LABELS, training=training).collate(list(map(parse_row, records)), randoms)
+    return task.collator({"questions": LABELS, "word_splitter": "whitespace"}, training=training).collate(
+        list(map(parse_row, records)), randoms
+    )
 
 
 def varied(record, seed, **rates):
@@ -45,9 +47,9 @@ def test_the_evaluation_prompt_does_not_depend_on_the_answer(tmp_path, encoder):
     ]
     batches = [collate(tmp_path, encoder(), [row(text, **answer)], training=False) for answer in answers]
     assert len({tuple(batch.inputs.packed.token_ids.tolist()) for batch in batches}) == 1
-    asked = {question.name for question in batches[1].references[0].questions}
+    asked = {question.name for question in batches[1].references[0].whole.questions}
     assert asked == {"item", "drink", "guest", "entities", "works_for", "based_in", "left", "mood"}
-    assert all(batch.references[0].questions[-1].multi_label for batch in batches)
+    assert all(batch.references[0].whole.questions[-1].multi_label for batch in batches)
 
 
 def test_training_varies_with_the_seed_alone(tmp_path, encoder):

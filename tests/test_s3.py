@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from benchmarks.local_cluster import kill_tree
-from raytrain import UserError, _lock
+from raytrain import Job, UserError, _lock
 from raytrain._files import copy, read_json, read_json_lines, write_text
 from raytrain._run_folder import RunFolder
 from raytrain._storage import files_below, locate
-from raytrain.data._jsonl import find_files
+from raytrain.data._sources import find_files
 from raytrain.training._checkpoint import Checkpoints
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run
 from tests.samples import MIXED, ROOT, SHORT, make_job
@@ -100,10 +100,11 @@ def test_globs_and_folders(options):
     for name in ("a.jsonl", "b.txt", "deep/c.jsonl"):
         write_text(locate(f"s3://bucket/tree/{name}", options), "{}")
     found = {"tree": "ac", "tree/*.jsonl": "a", "tree/**/?.jsonl": "ac", "t*/deep/*": "c"}
+    job = Job(data={"train": "unused"}, storage_options=options)
     for pattern, names in found.items():
-        assert "".join(file.name[0] for file in find_files([f"s3://bucket/{pattern}"], "key", options)) == names
-    with pytest.raises(UserError, match="no JSONL file matches"):
-        find_files(["s3://bucket/nothing/*.jsonl"], "key", options)
+        assert "".join(file.name[0] for file in find_files(f"s3://bucket/{pattern}", "key", job)) == names
+    with pytest.raises(UserError, match="no data file matches"):
+        find_files("s3://bucket/nothing/*.jsonl", "key", job)
 
 
 def test_a_live_runs_name_is_refused_and_a_dead_ones_comes_free(options, monkeypatch):

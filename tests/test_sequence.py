@@ -158,7 +158,7 @@ def test_clue_presets(tmp_path, encoder, preset, record, texts):
     rows = [record | {"label": "0"}, *undecided, record | {"label": "1"}]
     run = make_run(job_for("single", tmp_path, encoder(), {"data.preset": preset}, train=rows, test=[record]))
     assert run.task.parse(record).sequences == [texts]
-    assert (run.corpus.splits["train"].rows, run.corpus.splits["train"].rejected) == (2, len(undecided))
+    assert (run.corpus.splits["train"].rows, run.corpus.splits["train"].findings.rejected) == (2, len(undecided))
 
 
 @pytest.mark.parametrize(

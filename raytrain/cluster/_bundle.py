@@ -10,9 +10,9 @@ from typing import Any
 from raytrain._errors import UserError
 from raytrain._keys import flatten, is_within, value_at
 from raytrain._storage import files_below, locate
-from raytrain.data._jsonl import find_files
-from raytrain.data._parallel import with_targets
-from raytrain.job import Data, Job
+from raytrain.data._sources import find_files
+from raytrain.data.formats._parallel import with_targets
+from raytrain.job import Job
 
 JOB_FILE = "submitted-job.yaml"
 MOST_BYTES = 100 * 2**20
@@ -33,9 +33,9 @@ def pack_job(job: Job, folder: Path) -> None:
     packer = _Packer(folder)
     values: dict[str, Any] = {"data": job.data.model_dump()}
     for key, sources in flatten(values).items():
-        if sources and is_within(key, _SOURCES):
+        if isinstance(sources, list) and is_within(key, _SOURCES):
             section, _, name = key.removeprefix("data.").partition(".")
-            packed = [path for source in sources for path in packer.data(source, key, job.data)]
+            packed = [path for source in sources for path in packer.data(source, key, job)]
             (values["data"][section] if name else values["data"])[name or section] = packed
     if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
         values["model.name"] = str(_inside(model))
@@ -60,20 +60,20 @@ class _Packer:
         self._folder = folder
         self._room = MOST_BYTES
 
-    def data(self, source: str, key: str, data: Data) -> list[str]:
+    def data(self, source: str, key: str, job: Job) -> list[str]:
         """What stands for `source` on the cluster."""
         path = locate(source)
         if not isinstance(path, Path):
             return [source]
-        ending = data.parallel[0] if data.parallel else None
         try:
-            files = [file for file in find_files([source], key, None, ending) if isinstance(file, Path)]
+            files = [file for file in find_files(source, key, job) if isinstance(file, Path)]
         except UserError:
             if Path(source).is_absolute():  # It may be on a mount that only the cluster has.
                 return [source]
             raise
-        read = [file for file in with_targets(files, data) if isinstance(file, Path)]
-        return [str(_inside(file)) for file in files] if self.take(read, path, key) else [source]
+        read = [file for file in with_targets(files, job.data) if isinstance(file, Path)]
+        named = [path] if job.data.weights else files  # A weight belongs to a whole entry.
+        return [str(_inside(file)) for file in named] if self.take(read, path, key) else [source]
 
     def take(self, files: list[Path], named: Path, key: str) -> bool:
         """False for what is too large, but has an absolute path that the cluster may share."""

@@ -10,16 +10,17 @@ from raytrain._errors import UserError
 from raytrain._files import read_json, remove, write_json
 from raytrain._run_folder import RunFolder
 from raytrain.cluster._bundle import fleeting_storage
-from raytrain.cluster._data import starmap_on_ray
 from raytrain.cluster._nodes import Cluster, look_at_cluster
 from raytrain.cluster._session import cluster_is_given, connected, in_temporary_job_folder
 from raytrain.cluster._sharing import check_storage_is_shared, every_node_sees, share_model
 from raytrain.cluster._signals import Interruption, catching_signals
 from raytrain.cluster._waiting import once_there_is_room
-from raytrain.data._passes import scan
-from raytrain.data._prepare import prepare, split_files
+from raytrain.data._passes import measure
+from raytrain.data._prepare import prepare
+from raytrain.data._sources import split_files
 from raytrain.data._store import LOSSES, REJECTED
 from raytrain.job import Job
+from raytrain.reporting._data import warnings_about
 from raytrain.reporting._log import output_sent_to
 from raytrain.reporting._terminal import Terminal
 from raytrain.tasks._registry import create_task
@@ -61,11 +62,15 @@ class Launch:
             task.warm_start_file = share_model(start, self._folder.path.parent) / start.name
 
         def parallel_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterable[Any]:
+            from raytrain.cluster._data import (
+                starmap_on_ray,
+            )  # Ray Data is slow to import, and `check` may not need it.
+
             self.connect()
             if self._on_cluster:
                 has_cores = any(offer.get("CPU") for offer in look_at_cluster().total.values())
-                files = list(chain.from_iterable(split_files(job).values()))
-                if not has_cores or (function is scan and not every_node_sees(files)):
+                files = [file for _, file in chain.from_iterable(split_files(job).values())]
+                if not has_cores or (function is not measure and not every_node_sees(files)):
                     return starmap(function, calls)
             return starmap_on_ray(function, calls)
 
@@ -103,7 +108,8 @@ def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -
         corpus = run.corpus
         folder.begin(command, job, run.digests)
         folder.copy_findings(corpus.folder / REJECTED, corpus.folder / LOSSES)
-        terminal.show_data(corpus.counts(), folder.path)
+        for line in warnings_about(corpus.counts(), folder.path):
+            terminal.say(line)
         if folder.result.exists():
             terminal.say("This run has already finished.")
         else:

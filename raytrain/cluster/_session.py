@@ -78,7 +78,7 @@ def _embedded() -> Iterator[None]:
         with environment({"HOME": str(home)}):
             ray.init(
                 "local",
-                num_cpus=_usable_cores(),
+                num_cpus=usable_cores(),
                 include_dashboard=False,
                 labels={EMBEDDED_LABEL: "true"},
                 logging_level=logging.INFO,
@@ -87,7 +87,7 @@ def _embedded() -> Iterator[None]:
         yield
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Ray knows of a container's limit, but not of `taskset` or a Slurm allocation."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
     return max(int(min(get_num_cpus(), allowed)), 1)

@@ -5,16 +5,22 @@ They are two because a row's length depends on the labels of the whole corpus.
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from raytrain._errors import RowError, RowLeftOut
+import orjson
+
+from raytrain._errors import LabelNotInText, RowError, RowLeftOut
 from raytrain._files import atomic, json_line
 from raytrain._storage import AnyPath
-from raytrain.data._jsonl import ByteRange, decode_record, read_lines
+from raytrain.data._duplicates import HASH_RANGE, hash_input, write_hashes
+from raytrain.data._findings import TRUNCATED, Findings
+from raytrain.data._jsonl import ByteRange, decode_line, read_lines
 from raytrain.data._store import Shard, place, read_rows, write_lengths, write_rows
+from raytrain.data.formats._spool import read_spool
+from raytrain.data.formats._text import Fault
 
-FAULTS_SHOWN = 5
+_MOST_REJECTED_BYTES = 2**20
 
 
 class Measure(NamedTuple):
@@ -26,6 +32,8 @@ class Measure(NamedTuple):
     """The name of each of the row's labels, lost or not."""
     remarks: Sequence[str] = ()
     """Whatever else such rows should be counted and listed for."""
+    windows: Sequence[tuple[Any, int]] = ()
+    """The record and the tokens of each piece that the row is cut into. In training, they take its place."""
 
 
 class Measurer(Protocol):
@@ -38,77 +46,127 @@ class RowFormat(Protocol):
     def signature(self) -> Any: ...
     def parse(self, record: dict[str, Any]) -> Any: ...
     def check_row(self, row: Any, split: str) -> None: ...
+    def input_of(self, row: Any) -> Any: ...
     def gather_labels(self, rows: Iterable[Any]) -> Any: ...
     def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any: ...
     def collator(self, labels: Any, *, training: bool) -> Measurer: ...
 
 
+class Part(NamedTuple):
+    """What becomes one shard."""
+
+    split: str
+    lines: ByteRange
+    is_spool: bool
+    held_out: float
+    """If the file serves both training and validation, the share of its inputs that goes to validation."""
+
+
 class Scanned(NamedTuple):
     rows: int
     lines: int
-    labels: Any
     digest: str
     rejected: int
     faults: int
-    """The rejected rows that are bad, and not just meant to be left out."""
+    not_in_text: int
 
 
-class Measured(NamedTuple):
-    truncated: int
-    lost_labels: Counter[str]
-    remarks: Counter[str]
-    faults: list[str]
-    fault_count: int
-
-
-def scan(task: RowFormat, part: ByteRange, split: str, shard: AnyPath) -> Scanned:
+def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
     """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
-    records, lines, rows = [], [], []
+    records, lines, rows, rejections = [], [], [], []
     digest = hashlib.sha256()
-    line = rejected = faults = 0
-    with atomic(shard.with_suffix(".rejected")) as draft, draft.open("wb") as rejections:
-        for line, record in enumerate(read_lines(part), 1):
-            if not record:
-                continue
-            try:
-                row = task.parse(decode_record(record))
-                task.check_row(row, split)
-            except RowError as error:
-                rejected, faults = rejected + 1, faults + (fault := not isinstance(error, RowLeftOut))
-                text = record.decode(errors="backslashreplace")
-                rejections.write(json_line({"line": line, "reason": str(error), "row": text, "fault": fault}))
-            else:
-                rows.append(row)
-                records.append(record)
-                lines.append(line)
-                digest.update(record)
+    line = not_in_text = 0
+    for line, given in _numbered(part):
+        if not given:
+            continue
+        try:
+            if isinstance(given, Fault):
+                raise RowError(given.reason)
+            record, stored = decode_line(given)
+            row = task.parse(record)
+            task.check_row(row, part.split)
+        except RowError as error:
+            if part.split == "train" or not part.held_out:  # Or it would be listed twice.
+                rejections.append(_rejection(line, error, given))
+                not_in_text += isinstance(error, LabelNotInText)
+            continue
+        if part.held_out and (hash_input(task.input_of(row)) < part.held_out * HASH_RANGE) == (part.split == "train"):
+            continue
+        rows.append(row)
+        records.append(stored)
+        lines.append(line)
+        digest.update(stored)
     write_rows(shard, records, lines)
-    return Scanned(len(rows), line, task.gather_labels(rows), digest.hexdigest(), rejected, faults)
+    _write_lines(shard.with_suffix(".labels"), [task.gather_labels(rows)])
+    _write_lines(shard.with_suffix(".rejected"), rejections)
+    faults = sum(bad["fault"] for bad in rejections)
+    return Scanned(len(rows), 0 if part.is_spool else line, digest.hexdigest(), len(rejections), faults, not_in_text)
 
 
-def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, training: bool) -> Measured:
-    """Write a shard's index of lengths, and list beside it what the model's limits cost."""
-    path = folder / shard.name
-    collator = task.collator(labels, training=training)
-    lengths, faults = [], []
-    truncated = 0
-    lost_labels, remarks = Counter[str](), Counter[str]()
-    with atomic(path.with_suffix(".losses")) as draft, draft.open("wb") as losses:
-        for stored in read_rows(path).slice(0, shard.rows).to_pylist():
-            where = place(shard, stored["line"])
-            try:
-                measured = collator.measure(task.parse(decode_record(stored["record"])))
-            except RowError as error:
-                faults.append(f"{where}: {error}")
-                continue
-            lengths.append(measured.tokens)
-            if measured.truncated:
-                truncated += 1
-                losses.write(json_line({"at": where, "reason": "text cut by model.max_length"}))
-            for reason, label in measured.lost_labels:
-                lost_labels[reason] += 1
-                losses.write(json_line({"at": where, "reason": reason, "label": label}))
-            remarks.update(measured.remarks)
-            losses.writelines(json_line({"at": where, "reason": remark}) for remark in measured.remarks)
-    write_lengths(path, lengths)
-    return Measured(truncated, lost_labels, remarks, faults[:FAULTS_SHOWN], len(faults))
+def _numbered(part: Part) -> Iterator[tuple[int, bytes | Fault]]:
+    return read_spool(part.lines) if part.is_spool else enumerate(read_lines(part.lines), 1)
+
+
+def _rejection(line: int, error: RowError, row: bytes | Fault) -> dict[str, Any]:
+    content = row.text.encode(errors="backslashreplace") if isinstance(row, Fault) else row
+    return {
+        "line": line,
+        "reason": str(error).encode(errors="backslashreplace").decode(),
+        "row": content[:_MOST_REJECTED_BYTES].decode(errors="backslashreplace"),
+        "fault": not isinstance(error, RowLeftOut),
+    }
+
+
+def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, training: bool) -> tuple[Shard, Findings]:
+    """Index a shard's lengths, and list what the model's limits cost. If that changes its rows, it gets a new name."""
+    collator, findings = task.collator(labels, training=training), Findings()
+    records, lines, lengths, hashes, rejections = [], [], [], [], []
+    losses: list[dict[str, Any]] = []
+    for stored in read_rows(folder / shard.name).slice(0, shard.rows).to_pylist():
+        record, line = stored["record"], stored["line"]
+        row = task.parse(orjson.loads(record))
+        try:
+            measured = collator.measure(row)
+        except RowError as error:
+            rejections.append(_rejection(line, error, record))
+            continue
+        hashes.append((hash_input(task.input_of(row)), line))
+        windows = [(orjson.dumps(window), tokens) for window, tokens in measured.windows if training]
+        for piece, tokens in windows or [(record, measured.tokens)]:
+            records.append(piece)
+            lines.append(line)
+            lengths.append(tokens)
+        losses += _count(measured, place(shard, line), findings)
+    findings.rows, findings.rejected = len(hashes), len(rejections)
+    findings.faults = sum(bad["fault"] for bad in rejections)
+    _write_lines((folder / shard.name).with_suffix(".unfit"), rejections)
+    if rejections or (training and findings.windowed):  # Not in place, as Ray may run this again.
+        shard = shard.model_copy(update={"name": f"{shard.name}-cut", "rows": len(records)})
+        write_rows(folder / shard.name, records, lines)
+    write_lengths(folder / shard.name, lengths)
+    write_hashes(folder / shard.name, hashes)
+    _write_lines((folder / shard.name).with_suffix(".losses"), losses)
+    return shard, findings
+
+
+def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, Any]]:
+    """Adds the row to `findings`, and returns its lines for the list of losses."""
+    findings.lengths[measured.tokens] += 1
+    for name in measured.labels:
+        findings.labels[name] += 1
+    if not (measured.truncated or measured.windows or measured.lost_labels or measured.remarks):
+        return []
+    findings.truncated += measured.truncated
+    findings.windowed += bool(measured.windows)
+    findings.lost_labels += Counter(reason for reason, _ in measured.lost_labels)
+    findings.remarks.update(measured.remarks)
+    losses = [{"at": where, "reason": reason} for reason in [TRUNCATED] * measured.truncated + [*measured.remarks]]
+    losses += [{"at": where, "reason": reason, "label": label} for reason, label in measured.lost_labels]
+    for loss in losses:
+        findings.note(loss["reason"], where, loss.get("label"))
+    return losses
+
+
+def _write_lines(path: AnyPath, values: Iterable[Any]) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(map(json_line, values))

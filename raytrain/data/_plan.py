@@ -3,7 +3,9 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -34,8 +36,10 @@ class Plan:
 
     def rows_of(self, step: int) -> Ids:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        position = batch * self._batch_size
-        stop = min(position + self._batch_size, self._rows)
+        start = batch * self._batch_size
+        return self._between(epoch, start, min(start + self._batch_size, self._rows))
+
+    def _between(self, epoch: int, position: int, stop: int) -> Ids:
         _, bounds = self._windows(epoch)
         pieces = []
         while position < stop:
@@ -53,6 +57,37 @@ class Plan:
         shards = self._windows(epoch)[0][window]
         ids = np.concatenate([self._first_ids[shard] + np.arange(self._shard_rows[shard]) for shard in shards])
         return np.random.RandomState([self._seed, epoch, window + 1]).permutation(ids)
+
+
+class Mixture(Plan):
+    """Draws from each corpus in proportion to its weight, and starts a corpus over when it runs out.
+
+    An epoch is as many rows as the corpora have together.
+    """
+
+    def __init__(self, corpora: Sequence[Sequence[int]], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        super().__init__(list(chain.from_iterable(corpora)), batch_size, seed)
+        self._corpora = [Plan(shard_rows, batch_size, seed + number) for number, shard_rows in enumerate(corpora)]
+        self._weights = list(map(Fraction, weights))
+
+    def drawn_by(self, step: int) -> list[int]:
+        """How many rows each corpus has given up to and including the step."""
+        epochs, batches = divmod(step, self.steps_per_epoch)
+        remaining, drawn = epochs * self._rows + batches * self._batch_size, []
+        for number, weight in enumerate(self._weights):  # Each count, and each remainder, only ever grows.
+            drawn.append(int(remaining * weight / sum(self._weights[number:]) + Fraction(1, 2)))
+            remaining -= drawn[-1]
+        return drawn
+
+    def rows_of(self, step: int) -> Ids:
+        pieces, first_id = [], 0
+        for corpus, position, stop in zip(self._corpora, self.drawn_by(step - 1), self.drawn_by(step), strict=True):
+            while position < stop:
+                lap, start = divmod(position, corpus._rows)
+                pieces.append(first_id + corpus._between(lap, start, min(start + stop - position, corpus._rows)))
+                position += len(pieces[-1])
+            first_id += corpus._rows
+        return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import islice, starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,128 +12,167 @@ import orjson
 from filelock import FileLock
 
 from raytrain._errors import UserError
-from raytrain._files import atomic, json_line, read_json, remove, write_json
+from raytrain._files import atomic, read_json, remove, write_json
 from raytrain._storage import AnyPath, stamp
-from raytrain.data._jsonl import ByteRange, find_files, split_file
-from raytrain.data._parallel import join, with_targets
-from raytrain.data._passes import FAULTS_SHOWN, Measured, RowFormat, Scanned, measure, scan
-from raytrain.data._store import LOSSES, MANIFEST, REJECTED, Corpus, Shard, Split, place
-from raytrain.job import Data, Job
+from raytrain.data._duplicates import count_duplicates
+from raytrain.data._findings import NOT_IN_TEXT, Findings
+from raytrain.data._jsonl import split_file
+from raytrain.data._passes import Part, RowFormat, Scanned, measure, scan
+from raytrain.data._rejections import Rejections
+from raytrain.data._sources import split_files
+from raytrain.data._store import LOSSES, MANIFEST, Corpus, Shard, Split
+from raytrain.data.formats._parallel import with_targets
+from raytrain.data.formats._spool import format_of, write_spool
+from raytrain.job import Job
 
 FORMAT = 1
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
 RANGE_BYTES = 4 * 2**20
+_RANGES_IN_PROCESS = 2
+"""So many ranges' worth of rows are done sooner than a cluster's tasks can start."""
 
 Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any]]
+_Files = Mapping[str, Sequence[tuple[int, AnyPath]]]
 
 
 def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
     """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
-    data, files = job.data, split_files(job)
-    read = {split: with_targets(files[split], data) for split in files}
-    stamps = {split: [(ascii(file), ascii(file.absolute()), *stamp(file)) for file in read[split]] for split in read}
-    folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, data.limit, data.on_error, task.signature()])
+    files = split_files(job)
+    stamps = {
+        split: [
+            (entry, ascii(read), ascii(read.absolute()), *stamp(read))
+            for entry, file in files[split]
+            for read in with_targets([file], job.data)
+        ]
+        for split in files
+    }
+    settings = job.data.model_dump(include={"limit", "on_error", "max_rejected", "fields", "parallel", "weights"})
+    folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, settings, _held_out(job), task.signature()])
     # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
     with FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
         if not (folder / MANIFEST).exists():
-            # One range's worth of rows is done sooner than a cluster's tasks can start.
-            small = sum(size for each in stamps.values() for _, _, size, _ in each) <= RANGE_BYTES
             try:
-                splits = _build(data, files, task, folder, starmap if small else parallel_map)
+                splits = _Preparation(job, task, folder, files, parallel_map).run()
             except UserError:
                 remove(folder)
                 raise
-            dumped = {name: split.model_dump() for name, split in splits.items()}
+            dumped = {name: split.model_dump(mode="json") for name, split in splits.items()}
             write_json(folder / MANIFEST, {"format": FORMAT, "splits": dumped})
     return Corpus(folder, {name: Split(**split) for name, split in read_json(folder / MANIFEST)["splits"].items()})
 
 
-def split_files(job: Job) -> dict[str, list[AnyPath]]:
-    sources = {"train": job.data.train, **_validation_sources(job.data), "test": job.data.test}
-    ending = job.data.parallel[0] if job.data.parallel else None
-    return {
-        split: find_files(names, f"data.{split}", job.storage_options, ending)
-        for split, names in sources.items()
-        if names
-    }
-
-
-def named_validation_splits(data: Data) -> dict[str, str]:
-    """The split of each named validation set. The first, which selects, is the split `validation`."""
-    names = data.validation if isinstance(data.validation, dict) else ()
-    return {name: f"validation.{name}" if index else "validation" for index, name in enumerate(names)}
-
-
-def _validation_sources(data: Data) -> dict[str, list[str] | None]:
-    if not isinstance(data.validation, dict):
-        return {"validation": data.validation}
-    return {split: data.validation[name] for name, split in named_validation_splits(data).items()}
+def _held_out(job: Job) -> float:
+    return job.data.validation if isinstance(job.data.validation, float) else 0.0
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
 
 
-def _build(
-    data: Data, files: dict[str, list[AnyPath]], task: RowFormat, folder: AnyPath, run: Starmap
-) -> dict[str, Split]:
-    parts = list(_ranges(data, files, folder))
-    scans = list(
-        run(scan, [(task, part, split, folder / f"{index:06d}") for index, (split, part, _) in enumerate(parts)])
-    )
-    shards = list(_number_lines(parts, scans))
+class _Preparation:
+    def __init__(self, job: Job, task: RowFormat, folder: AnyPath, files: _Files, parallel_map: Starmap) -> None:
+        self._job = job
+        self._task = task
+        self._folder = folder
+        self._files = files
+        self._parallel_map = parallel_map
+        self._rejections = Rejections(folder, job.data)
 
-    rejected = sum(scanned.rejected for scanned in scans)
-    if (count := sum(scanned.faults for scanned in scans)) and data.on_error == "fail":
-        faults = (f"{bad['at']}: {bad['reason']}" for bad in _rejections(folder, shards) if bad["fault"])
-        raise _bad_rows(faults, count, "\nMend them, or leave them out with data.on_error=skip.")
-    with atomic(folder / REJECTED) as draft, draft.open("wb") as file:
-        file.writelines(map(json_line, _rejections(folder, shards if rejected else ())))
+    def run(self) -> dict[str, Split]:
+        spools = self._write_spools()
+        parts, shards = list[Part](), list[Shard]()
+        for part, shard in self._parts(spools):
+            parts.append(part)
+            shards.append(shard.model_copy(update={"name": f"{len(shards):06d}"}))
+        run = self._map_for(sum(part.lines.stop - part.lines.start for part in parts))
+        calls = [(self._task, part, self._folder / shard.name) for part, shard in zip(parts, shards, strict=True)]
+        scanned: dict[str, list[tuple[Shard, Scanned]]] = {name: [] for name in self._files}
+        lines_before = 0
+        for part, shard, result in zip(parts, shards, list(run(scan, calls)), strict=True):
+            shard.rows, shard.lines_before = result.rows, lines_before if part.lines.start else 0
+            lines_before = shard.lines_before + result.lines
+            scanned[part.split].append((shard, result))
+            self._rejections.add(part.split, shard, ".rejected", result.rejected, result.faults)
+        if isinstance(self._folder, Path):  # Elsewhere, another process may still be reading them.
+            for spool in spools.values():
+                remove(spool)
+        self._rejections.check({name: sum(shard.rows for shard, _ in own) for name, own in scanned.items()})
 
-    splits: dict[str, Split] = {}
-    for name in files:
-        own = [index for index, (split, _, _) in enumerate(parts) if split == name]
-        kept = _first_rows([shards[index] for index in own], data.limit if name == "train" else None)
-        if not kept:
-            first = next(_rejections(folder, [shards[index] for index in own]), None)
-            cause = f"; the first bad one is {first['at']}: {first['reason']}" if first else ""
-            raise UserError(f"data.{name}: no usable row in {', '.join(map(str, files[name]))}{cause}")
-        splits[name] = Split(
-            shards=kept,
-            labels=task.merge_labels(
-                (scans[index].labels for index in own), splits["train"].labels if splits else None
-            ),
-            digest=_digest([scans[index].digest for index in own]),
-            rejected=sum(scans[index].rejected for index in own),
+        splits: dict[str, Split] = {}
+        for name, own in scanned.items():
+            splits[name] = self._split(name, own, splits["train"].labels if splits else None)
+        self._measure(splits, run)
+        self._rejections.check({name: each.findings.rows + each.findings.past_limit for name, each in splits.items()})
+        self._rejections.write()
+        for name, split in splits.items():
+            self._require_rows(name, split.shards)
+        count_duplicates(self._folder, splits)
+        return splits
+
+    def _map_for(self, size: int) -> Starmap:
+        return starmap if size <= _RANGES_IN_PROCESS * RANGE_BYTES else self._parallel_map
+
+    def _write_spools(self) -> dict[str, AnyPath]:
+        """By the name of the user's file."""
+        files = {str(file): file for _, file in chain.from_iterable(self._files.values())}
+        spooled = [file for file in files.values() if format_of(file, self._job) != "plain"]
+        spools = {str(file): self._folder / f"{index}.spool" for index, file in enumerate(spooled)}
+        sizes = sorted(stamp(file).size for file in spooled)
+        run = self._map_for(sum(sizes[:-1]))  # One file is one task, however large.
+        list(
+            run(
+                write_spool,
+                [(file.absolute() if run is not starmap else file, self._job, spools[str(file)]) for file in spooled],
+            )
         )
-    _measure_splits(splits, task, folder, run)
-    return splits
+        return spools
 
+    def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
+        for split, files in self._files.items():
+            held_out = _held_out(self._job) if split != "test" else 0.0
+            for entry, file in files:
+                source = str(file).encode(errors="surrogateescape").decode(errors="replace")
+                for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
+                    shard = Shard(name="", rows=0, source=source, lines_before=0, entry=entry)
+                    yield Part(split, lines, str(file) in spools, held_out), shard
 
-def _ranges(data: Data, files: dict[str, list[AnyPath]], folder: AnyPath) -> Iterator[tuple[str, ByteRange, str]]:
-    """Each range with its split, and with the name of the user's file."""
-    for split, paths in files.items():
-        for index, file in enumerate(paths):
-            rows = folder / f"{split}-{index}.jsonl" if data.parallel else file
-            if data.parallel:
-                join(file, data, rows)
-            yield from ((split, part, str(file)) for part in split_file(rows.absolute(), RANGE_BYTES))
+    def _split(self, name: str, scanned: Sequence[tuple[Shard, Scanned]], training: Any) -> Split:
+        shards = [shard for shard, _ in scanned]
+        kept = _first_rows(shards, self._job.data.limit if name == "train" else None)
+        self._require_rows(name, kept)
+        labels = (orjson.loads((self._folder / shard.name).with_suffix(".labels").read_bytes()) for shard in shards)
+        return Split(
+            shards=kept,
+            labels=self._task.merge_labels(labels, training),
+            digest=_digest([result.digest for _, result in scanned]),
+            findings=Findings(
+                rejected=sum(result.rejected for _, result in scanned),
+                lost_labels=+Counter({NOT_IN_TEXT: sum(result.not_in_text for _, result in scanned)}),
+                past_limit=sum(shard.rows for shard in shards) - sum(shard.rows for shard in kept),
+            ),
+        )
 
+    def _require_rows(self, split: str, shards: Sequence[Shard]) -> None:
+        weighed = split == "train" and self._job.data.weights
+        filled = {shard.entry for shard in shards}
+        empty = [str(file) for entry, file in self._files[split] if not shards or (weighed and entry not in filled)]
+        if empty and split == "validation" and _held_out(self._job):
+            raise UserError("data.validation: the share is too small to hold a single row")
+        if empty:
+            raise UserError(f"data.{split}: no usable row in {', '.join(empty[:5])}{self._rejections.first_of(split)}")
 
-def _number_lines(parts: Sequence[tuple[str, ByteRange, str]], scans: Sequence[Scanned]) -> Iterator[Shard]:
-    lines_before = 0
-    for index, ((_, part, source), scanned) in enumerate(zip(parts, scans, strict=True)):
-        lines_before = lines_before if part.start else 0
-        printable = source.encode(errors="surrogateescape").decode(errors="replace")
-        yield Shard(name=f"{index:06d}", rows=scanned.rows, source=printable, lines_before=lines_before)
-        lines_before += scanned.lines
-
-
-def _rejections(folder: AnyPath, shards: Iterable[Shard]) -> Iterator[dict[str, str]]:
-    for shard in shards:
-        for line in (folder / shard.name).with_suffix(".rejected").read_bytes().splitlines():
-            bad = orjson.loads(line)
-            yield {"at": place(shard, bad.pop("line")), **bad}
+    def _measure(self, splits: Mapping[str, Split], run: Starmap) -> None:
+        owned = [(name, shard) for name, split in splits.items() for shard in split.shards]
+        calls = [(self._task, self._folder, shard, splits[name].labels, name == "train") for name, shard in owned]
+        for split in splits.values():
+            split.shards = []
+        with atomic(self._folder / LOSSES) as draft, draft.open("wb") as losses:
+            for (name, scanned), (shard, findings) in zip(owned, run(measure, calls), strict=True):
+                splits[name].shards += [shard] if shard.rows else []
+                splits[name].findings.add(findings)
+                self._rejections.add(name, scanned, ".unfit", findings.rejected, findings.faults)
+                if findings.examples:
+                    losses.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
 
 
 def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
@@ -144,24 +183,3 @@ def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
             kept.append(shard.model_copy(update={"rows": rows}))
             remaining -= rows
     return kept
-
-
-def _measure_splits(splits: dict[str, Split], task: RowFormat, folder: AnyPath, run: Starmap) -> None:
-    owned = [(name, split, shard) for name, split in splits.items() for shard in split.shards]
-    calls = [(task, folder, shard, split.labels, name == "train") for name, split, shard in owned]
-    results: list[Measured] = list(run(measure, calls))
-    if count := sum(measured.fault_count for measured in results):
-        raise _bad_rows((fault for measured in results for fault in measured.faults), count, "")
-    with atomic(folder / LOSSES) as draft, draft.open("wb") as losses:
-        for (_, split, shard), measured in zip(owned, results, strict=True):
-            split.truncated += measured.truncated
-            split.lost_labels = dict(Counter(split.lost_labels) + measured.lost_labels)
-            split.remarks = dict(Counter(split.remarks) + measured.remarks)
-            if measured.truncated or measured.lost_labels or measured.remarks:
-                losses.write((folder / shard.name).with_suffix(".losses").read_bytes())
-
-
-def _bad_rows(faults: Iterable[str], total: int, advice: str) -> UserError:
-    shown = "".join(f"\n  {fault}" for fault in islice(faults, FAULTS_SHOWN))
-    more = f"\n  ... and {total - FAULTS_SHOWN:,} more" if total > FAULTS_SHOWN else ""
-    return UserError(f"{total:,} bad row{'s' * (total > 1)}:{shown}{more}{advice}")

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from raytrain._files import atomic, cached
 from raytrain._storage import AnyPath
+from raytrain.data._findings import Findings
 
 Ids = NDArray[np.int64]
 
@@ -26,6 +27,8 @@ class Shard(BaseModel):
     rows: int
     source: str
     lines_before: int
+    entry: int = 0
+    """Which of the split's entries in the job names its file."""
 
 
 class Split(BaseModel):
@@ -34,14 +37,11 @@ class Split(BaseModel):
     """The task's summary of the labels in this split and in the training split."""
     digest: str
     """Changes with the rows' content, and not with where or when their files were written."""
-    rejected: int
-    truncated: int = 0
-    lost_labels: dict[str, int] = {}
-    remarks: dict[str, int] = {}
-    """How many rows the task had each remark for."""
+    findings: Findings
 
     @property
     def rows(self) -> int:
+        """As the plan sees them: a training row that is cut into windows is several."""
         return sum(shard.rows for shard in self.shards)
 
 
@@ -51,14 +51,19 @@ class Corpus:
     splits: dict[str, Split]
 
     def counts(self) -> dict[str, dict[str, Any]]:
-        counted = {"rejected", "truncated", "lost_labels", "remarks"}
-        return {name: {"rows": split.rows, **split.model_dump(include=counted)} for name, split in self.splits.items()}
+        return {name: split.findings.summary() for name, split in self.splits.items()}
 
 
 def write_rows(shard: AnyPath, records: Sequence[bytes], lines: Sequence[int]) -> None:
-    table = pa.table({"record": pa.array(records, pa.large_binary()), "line": pa.array(lines, pa.int64())})
+    # From buffers, since `pa.array` imports pandas, which takes half a second.
+    offsets, numbers = np.cumsum([0, *map(len, records)], dtype=np.int64), np.array(lines, np.int64)
+    columns = [
+        pa.Array.from_buffers(kind, len(records), [None, *map(pa.py_buffer, buffers)])
+        for kind, buffers in ((pa.large_binary(), [offsets, b"".join(records)]), (pa.int64(), [numbers]))
+    ]
+    table = pa.RecordBatch.from_arrays(columns, ["record", "line"])
     with atomic(shard.with_suffix(".arrow")) as draft, pa.ipc.new_file(str(draft), table.schema) as writer:
-        writer.write_table(table)
+        writer.write_batch(table)
 
 
 def read_rows(shard: AnyPath) -> Any:

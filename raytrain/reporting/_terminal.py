@@ -9,7 +9,6 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from raytrain._storage import AnyPath
 from raytrain.reporting._text import printable, shortened
 
 _WAITING_SHARE = 0.1
@@ -56,17 +55,6 @@ class Terminal:
             return nullcontext()
         redirects = {"redirect_stdout": False, "redirect_stderr": False}
         return Live(console=self._console, get_renderable=render, refresh_per_second=2, **redirects)  # type: ignore[arg-type]
-
-    def show_data(self, counts: Mapping[str, Mapping[str, Any]], folder: AnyPath) -> None:
-        self.say("Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in counts.items()))
-        for name, split in counts.items():
-            if split["rejected"]:
-                self.say(f"Warning: {name}: {split['rejected']:,} rows left out; see {folder / 'rejected.jsonl'}")
-            losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
-            losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
-            losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
-            if losses:
-                self.say(f"Warning: {name}: {', '.join(losses)}; see {folder / 'losses.jsonl'}")
 
     @contextmanager
     def training_progress(self, steps: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:

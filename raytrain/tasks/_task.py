@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from raytrain._errors import UserError
 from raytrain._files import cached
 from raytrain._storage import RemotePath, locate
+from raytrain.data._findings import TRUNCATED
 from raytrain.data._passes import Measure
 from raytrain.job import Job
 
@@ -123,6 +124,9 @@ class Collator(ABC, Generic[RowT]):
 
 
 class Task(ABC, Generic[RowT]):
+    remedies: ClassVar[dict[str, str]] = {TRUNCATED: "raise model.max_length"}
+    """What `check` advises for each reason that a label is lost for."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         place = locate(job.model.name, job.storage_options)
@@ -185,6 +189,10 @@ class Task(ABC, Generic[RowT]):
     @abstractmethod
     def build_model(self, labels: Any, export: Path | None = None) -> TaskModel:
         """The model that training starts from, or the one in `export`."""
+
+    def outline_model(self, labels: Any) -> TaskModel:
+        """For `check`, which reads only its names and shapes. It may lie on the meta device."""
+        return self.build_model(labels)
 
     @abstractmethod
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
+import orjson
 import torch
 
-from raytrain.data._jsonl import decode_record
 from raytrain.data._store import Ids, SplitReader
 from raytrain.tasks._task import Batch, map_tensors
 from raytrain.training._run import Run
@@ -37,7 +37,7 @@ class SplitCollator:
         return [(own, self.collate(own, epoch) if len(own) else self._stand_in(shortest, epoch)) for own in share]
 
     def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
-        rows: list[Any] = [self._run.task.parse(decode_record(record)) for record in self._reader.records(ids)]
+        rows: list[Any] = [self._run.task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
         seed = self._run.job.train.seed
         randoms = [] if epoch is None else [Random(f"{seed}/{epoch}/{row}") for row in ids.tolist()]
         return self._collator.collate(rows, randoms)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain.data._prepare import named_validation_splits
+from raytrain.data._sources import named_validation_splits
 from raytrain.data._store import Ids
 from raytrain.tasks._task import Batch, Counts
 from raytrain.training._batches import SplitCollator

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from raytrain._errors import UserError, did_you_mean
-from raytrain.job import Train
+from raytrain.job import Job, Train
 from raytrain.tasks._task import Task, TaskModel
 from raytrain.training._lora import add_adapters
 
@@ -36,11 +36,15 @@ class StartingPoints:
 
 def build_model(task: Task[Any], labels: Any, kept: StartingPoints | None = None) -> TaskModel:
     """With the weights of step 0, which are the same on every rank."""
-    train = task.job.train
-    torch.manual_seed(train.seed)
-    model = kept.build(task, labels) if kept else task.build_model(labels)
+    torch.manual_seed(task.job.train.seed)
+    return adapt(kept.build(task, labels) if kept else task.build_model(labels), task.job)
+
+
+def adapt(model: TaskModel, job: Job) -> TaskModel:
+    """With the job's adapters, and frozen where it asks."""
+    train = job.train
     if train.lora.rank:
-        add_adapters(model, task.job)
+        add_adapters(model, job)
     _freeze(model, train.freeze or ())
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("train.freeze: nothing that this data would train is left unfrozen")

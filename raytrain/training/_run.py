@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain._errors import UserError, did_you_mean
 from raytrain._run_folder import RunFolder
-from raytrain.data._plan import Dealer, Plan
+from raytrain.data._plan import Dealer, Mixture, Plan
 from raytrain.data._store import Corpus
 from raytrain.job import Job
 from raytrain.tasks._task import Task
@@ -48,8 +48,11 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        shard_rows = [shard.rows for shard in self.corpus.splits["train"].shards]
-        return Plan(shard_rows, self.job.train.batch_size, self.job.train.seed)
+        shards, weights, train = self.corpus.splits["train"].shards, self.job.data.weights, self.job.train
+        if not weights:
+            return Plan([shard.rows for shard in shards], train.batch_size, train.seed)
+        corpora = [[shard.rows for shard in shards if shard.entry == entry] for entry in range(len(weights))]
+        return Mixture(corpora, weights, train.batch_size, train.seed)
 
     @cached_property
     def dealer(self) -> Dealer:

@@ -17,10 +17,11 @@ from raytrain.tasks._task import Batch, Collator
 from raytrain.tasks.encoders._packing import Packed, indices, pack
 from raytrain.tasks.extraction._augment import Augmenter
 from raytrain.tasks.extraction._example import Example
-from raytrain.tasks.extraction._gliner2 import Source
+from raytrain.tasks.extraction._gliner2 import Prompter, Source
 from raytrain.tasks.extraction._layout import Asked, SpanLayout, lay_out, valid_spans
 from raytrain.tasks.extraction._rows import MAX_INSTANCES, Question, Row
 from raytrain.tasks.extraction._schema import Schema
+from raytrain.tasks.extraction._windows import Document, cut, to_record, uncut
 
 IGNORED = -1
 
@@ -41,10 +42,10 @@ class Inputs(NamedTuple):
 
 
 class ExtractionCollator(Collator[Row]):
-    def __init__(self, job: Job, source: Source, schema: Schema, *, training: bool) -> None:
+    def __init__(self, job: Job, source: Source, prompter: Prompter, schema: Schema, *, training: bool) -> None:
         self._settings = job.extraction
         self._max_length = job.model.max_length
-        self._prompter = source.prompter
+        self._prompter = prompter
         self._max_width = source.max_width
         self._pools_tokens = source.config.token_pooling in ("mean", "max")
         self._pads = source.pads
@@ -53,43 +54,60 @@ class ExtractionCollator(Collator[Row]):
         self._repeats_choices = source.is_boundary or (training and job.extraction.gliner2_targets)
 
     def measure(self, row: Row) -> Measure:
-        example = self._encode(row, self._questions(row))
-        if not example.words.tokens:
+        document = self._document(row)
+        sizes = [len(window.example.prompt.token_ids) for window in document.windows]
+        pieces = [to_record(window, row) for window in document.windows if len(sizes) > 1]
+        return Measure(
+            sum(sizes),
+            any(window.example.truncated for window in document.windows),
+            list(document.lost_labels(self._max_width)),
+            list(_label_names(document.whole.questions)),
+            windows=list(zip(pieces, sizes, strict=False)),
+        )
+
+    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
+        """Preparation has cut the training rows into windows. Any other row is cut here, and answered whole."""
+        documents = [] if self._training else list(map(self._document, rows))
+        if not self._training:
+            examples = [window.example for document in documents for window in document.windows]
+        elif self._settings.augment.enabled:
+            examples = [self._augment(row, random) for row, random in zip(rows, randoms, strict=True)]
+        else:
+            examples = [self._encode(row.text, self._questions(row)) for row in rows]
+        inputs = self._inputs(examples, randoms)
+        lengths = [len(example.prompt.token_ids) for example in examples]
+        padding = len(lengths) * max(lengths) - sum(lengths) if self._pads else 0
+        return Batch(inputs, len(rows), len(rows), sum(lengths), padding, documents)
+
+    def _document(self, row: Row) -> Document:
+        whole = self._encode(row.text, self._questions(row))
+        if not whole.words.tokens:
             raise RowError(
                 f"the schema prompt leaves no room for the text in model.max_length={self._max_length}; "
                 "raise it, or ask each row only for the entity types it lists with extraction.unlisted=unknown"
             )
-        lost = list(example.lost_labels(self._max_width))
-        return Measure(len(example.prompt.token_ids), example.truncated, lost)
-
-    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
-        if self._training and self._settings.augment.enabled:
-            examples = [self._augment(row, random) for row, random in zip(rows, randoms, strict=True)]
-        else:
-            examples = [self._encode(row, self._questions(row)) for row in rows]
-        inputs = self._inputs(examples, randoms)
-        lengths = [len(example.prompt.token_ids) for example in examples]
-        padding = len(rows) * max(lengths) - sum(lengths) if self._pads else 0
-        return Batch(inputs, len(rows), len(rows), sum(lengths), padding, () if self._training else examples)
+        if whole.truncated and self._settings.windows:
+            return cut(whole, self._encode, self._settings.window_overlap, self._max_length)
+        return uncut(whole)
 
     def _questions(self, row: Row) -> list[Question]:
         return self._schema.for_training(row) if self._training else self._schema.for_evaluation(row)
 
-    def _encode(self, row: Row, questions: list[Question]) -> Example:
+    def _encode(self, text: str, questions: list[Question]) -> Example:
         with_choices = [question for question in questions if question.choices]
         if self._repeats_choices:
             with_choices = [question for question in with_choices for _ in question.instances or [{}]]
         choice_words = self._prompter.choice_words(with_choices)
-        return Example.encode(self._prompter, row.text, questions, choice_words, self._max_length)
+        return Example.encode(self._prompter, text, questions, choice_words, self._max_length)
 
     def _augment(self, row: Row, random: Random) -> Example:
         questions = self._questions(row)
         varied = Augmenter(self._settings.augment, self._schema, random).vary(questions, row.labelled)
-        example = self._encode(row, varied)
+        example = self._encode(row.text, varied)
         if not example.truncated:
             return example
         # Augmentation must not cut more of the text than preparation has reported.
-        return max(example, self._encode(row, questions), key=lambda encoded: len(encoded.words.tokens))
+        return max(example, self._encode(row.text, questions), key=lambda encoded: len(encoded.words.tokens))
 
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Any:
         token_rows = [example.prompt.token_ids for example in examples]
@@ -162,3 +180,10 @@ class ExtractionCollator(Collator[Row]):
         if self._settings.gliner2_targets and (question.kind == "entity" or not question.instances):
             return IGNORED
         return min(len(question.instances), MAX_INSTANCES)
+
+
+def _label_names(questions: Sequence[Question]) -> Iterator[str]:
+    for question in questions:
+        yield from (f"{question.name}.{label}" for label in question.true_labels)
+        for instance in question.instances:
+            yield from (f"{question.name}.{field}" for field, mentions in instance.items() for _ in mentions)

@@ -1,11 +1,18 @@
 """A row as tokens, cut to the model's length, and where its answers lie among its words."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from raytrain.tasks.extraction._gliner2 import Prompt, Prompter, Words
 from raytrain.tasks.extraction._rows import MAX_INSTANCES, Mention, Question
+
+CUT = "cut by model.max_length"
+OFF_BOUNDARIES = "not on word boundaries"
+TOO_WIDE = "wider than extraction.max_width"
+TOO_MANY = f"past the limit of {MAX_INSTANCES} instances"
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,17 @@ class Example:
                 )
             ]
         wanted = self.prompter.split(mention.text)
-        words = self.choice_words + self.uncut.tokens
+        words, places = self._index
         return [
-            (at, at + len(wanted) - 1)
-            for at, word in enumerate(words)
-            if word == wanted[0] and words[at : at + len(wanted)] == wanted
+            (at, at + len(wanted) - 1) for at in places.get(wanted[0], ()) if words[at : at + len(wanted)] == wanted
         ]
+
+    @cached_property
+    def _index(self) -> tuple[list[str], dict[str, list[int]]]:
+        words, places = self.choice_words + self.uncut.tokens, defaultdict(list)
+        for at, word in enumerate(words):
+            places[word].append(at)
+        return words, places
 
     def lost_labels(self, max_width: int) -> Iterator[tuple[str, str]]:
         """The reason and the label, for each mention that the model can never give exactly."""
@@ -76,23 +88,25 @@ class Example:
             for number, instance in enumerate(question.instances, 1):
                 for field, mentions in instance.items():
                     for mention in mentions:
-                        if reason := self._obstacle(question, number, field, mention, max_width):
+                        if reason := self.obstacle(question, number, field, mention, max_width):
                             yield reason, f"{question.name}.{field}: {mention.text}"
 
-    def _obstacle(self, question: Question, number: int, field: str, mention: Mention, max_width: int) -> str | None:
+    def obstacle(self, question: Question, number: int, field: str, mention: Mention, max_width: int) -> str | None:
         spans = self.spans(question, field, mention)
-        inside_word = mention.offsets and not (
-            mention.offsets[0] in self.uncut.starts and mention.offsets[1] in self.uncut.ends
-        )
+        inside_word = mention.offsets and not all(map(_holds, (self.uncut.starts, self.uncut.ends), mention.offsets))
         if not spans or inside_word:
-            return "not on word boundaries"
+            return OFF_BOUNDARIES
         first, last = spans[0]
         if last - first >= max_width:
-            return "wider than extraction.max_width"
+            return TOO_WIDE
         if last >= self.word_count:
-            return "cut by model.max_length"
+            return CUT
         if number > MAX_INSTANCES:
-            return f"past the limit of {MAX_INSTANCES} instances"
+            return TOO_MANY
         if question.kind == "relation" and len(question.fields) != 2:
             return "in a relation without exactly two roles"
         return None
+
+
+def _holds(ordered: list[int], value: int) -> bool:
+    return bisect_left(ordered, value) < bisect_right(ordered, value)

@@ -3,12 +3,15 @@
 Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
 """
 
+import copy
+import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.models.base import load_extractor_tokenizer
@@ -29,6 +32,9 @@ _MARKERS: dict[Kind, str] = {
     "relation": SchemaTransformer.R_TOKEN,
     "classification": SchemaTransformer.L_TOKEN,
 }
+_CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
+# It warns of each word that has no token, such as a lone variation selector. That loses no label.
+logging.getLogger("gliner2.processor").addFilter(lambda record: "produced no subwords" not in str(record.msg))
 _DECODER = ExtractorRuntimeMixin()
 
 
@@ -37,8 +43,10 @@ class Source:
 
     def __init__(self, name: str, settings: Extraction) -> None:
         self.name = name
-        self._word_splitter = settings.word_splitter
         stored = read_config(name)
+        self.word_splitter: str | None = stored.get("word_splitter")
+        """Known only of raytrain's own exports."""
+        self._prompters: dict[str, Prompter] = {}
         self.has_heads = stored.get("model_type") == "extractor"
         if self.has_heads:
             self.config = ExtractorConfig.from_dict(stored)
@@ -67,25 +75,38 @@ class Source:
             )
 
     @cached_property
-    def prompter(self) -> "Prompter":
+    def _tokenizer(self) -> Any:
         try:
-            tokenizer = load_extractor_tokenizer(self.name)
+            return load_extractor_tokenizer(self.name)
         except (OSError, ValueError) as error:
             raise UserError(f"model.name: cannot load the tokenizer of '{self.name}': {error}") from None
-        return Prompter(SchemaTransformer(tokenizer=tokenizer, word_splitter=self._word_splitter))
 
-    def load(self) -> Any:
+    def prompter(self, word_splitter: str) -> "Prompter":
+        if word_splitter not in self._prompters:
+            processor = SchemaTransformer(tokenizer=self._tokenizer, word_splitter=word_splitter)
+            self._prompters[word_splitter] = Prompter(processor)
+        return self._prompters[word_splitter]
+
+    def load(self, word_splitter: str) -> Any:
+        options = {"use_flashdeberta": False, "word_splitter": word_splitter}
         try:
             if self.has_heads:
-                return self._class.from_pretrained(self.name, config=self.config, use_flashdeberta=False)
-            return GLiNER2(self.config, use_flashdeberta=False)
+                return self._class.from_pretrained(self.name, config=self.config, **options)
+            return GLiNER2(self.config, **options)
         except OSError as error:
             raise UserError(f"model.name: cannot load the weights of '{self.name}': {error}") from None
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def outline(self) -> Any:
+        encoder = copy.deepcopy(self.encoder_config)
+        encoder.vocab_size = len(self.prompter("whitespace").vocabulary())
+        with torch.device("meta"):
+            return self._class(self.config, encoder, self._tokenizer, use_flashdeberta=False)
+
+    def export(self, weights: Mapping[str, Tensor], word_splitter: str, folder: Path) -> None:
         tokenizer = load_extractor_tokenizer(self.name)
         model = self._class(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
         model.load_state_dict(weights)
+        model.config.word_splitter = word_splitter
         model.save_pretrained(str(folder))
 
 
@@ -108,6 +129,8 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
+        self._opening = lru_cache(_CACHED_PROMPTS)(self._encode_opening)
+        self._word_tokens = lru_cache(_CACHED_WORDS)(self._encode_word)
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._processor.tokenizer.get_vocab())
@@ -140,8 +163,20 @@ class Prompter:
             )
             for question in questions
         ]
-        encoded = self._processor._format_input_with_mapping(tasks, words)
-        return Prompt(encoded["input_ids"], encoded["schema_special_positions"], encoded["text_word_first_positions"])
+        opening, markers = self._opening(tuple(map(tuple, tasks)))
+        token_ids, positions = list(opening), []
+        for word in words:
+            positions.append(len(token_ids))
+            token_ids += self._word_tokens(word)
+        return Prompt(token_ids, markers, positions)
+
+    def _encode_opening(self, tasks: Sequence[Sequence[str]]) -> tuple[list[int], list[list[int]]]:
+        encoded = self._processor._format_input_with_mapping(list(map(list, tasks)), [])
+        return encoded["input_ids"], encoded["schema_special_positions"]
+
+    def _encode_word(self, word: str) -> list[int]:
+        encoded = self._processor._format_input_with_mapping([], [word])
+        return list(encoded["input_ids"][encoded["text_word_first_positions"][0] :])
 
     def boundary_batch(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> Any:
         """With targets, yet without the training collator's augmentation, which draws from the global generator."""

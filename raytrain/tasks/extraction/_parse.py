@@ -1,11 +1,13 @@
 """Reading GLiNER2's training format, and saying what is wrong with a row."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raytrain._errors import RowError, did_you_mean
+from raytrain._errors import LabelNotInText, RowError, did_you_mean
+from raytrain.tasks._fields import check_label_count, composed
 from raytrain.tasks.extraction._gliner2 import RESERVED_TOKENS
+from raytrain.tasks.extraction._layouts import text_and_output
 from raytrain.tasks.extraction._rows import Instance, Kind, Mention, Question, Row
 
 _T = TypeVar("_T")
@@ -30,15 +32,12 @@ _CLASSIFICATION_KEYS = (
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
-def parse_row(record: dict[str, Any]) -> Row:
-    text_key, output_key = ("input", "output") if "input" in record else ("text", "schema")
-    if text_key not in record or output_key not in record:
-        found = ", ".join(map(_show, record)) or "nothing"
-        raise RowError(f"a row needs 'input' and 'output', or 'text' and 'schema'; this one has {found}")
-    text = _expect(record[text_key], str, f"'{text_key}'")
-    if not text.strip():
+def parse_row(record: dict[str, Any], tag_names: Sequence[str] | None = None) -> Row:
+    text_key, text, output = text_and_output(record, tag_names)
+    if not _expect(text, str, f"'{text_key}'").strip():
         raise RowError(f"'{text_key}' is empty")
-    output = _expect(record[output_key], dict, f"'{output_key}'")
+    output_key = "schema" if "schema" in record else "output"
+    _expect(output, dict, f"'{output_key}'")
     _check_keys(output, _OUTPUT_KEYS, f"'{output_key}'")
     labelled = frozenset(kind for key, kind in _KIND_KEYS.items() if output.get(key) is not None)
     mentions = _MentionReader(text)
@@ -50,30 +49,41 @@ def parse_row(record: dict[str, Any]) -> Row:
     ]
     if not labelled and not questions:
         raise RowError(f"'{output_key}' has none of {', '.join(_KIND_KEYS)}; an empty one will do")
-    return Row(text, questions, labelled | {question.kind for question in questions})
+    return Row(mentions.text, questions, labelled | {question.kind for question in questions})
 
 
 class _MentionReader:
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._lowered = text.lower()
+        self.text = composed(text)
+        self._given = text
+        self._lowered = self.text.lower()
+        self._count = 0
 
     def read(self, value: Any, owner: str) -> list[Mention]:
-        return list(dict.fromkeys(self._mention(item, owner) for item in _items(value)))
+        if value in (None, "", []):  # Most are.
+            return []
+        items = _items(value)
+        self._count += len(items)
+        check_label_count(self._count)
+        return list(dict.fromkeys(self._mention(item, owner) for item in items))
 
     def _mention(self, item: Any, owner: str) -> Mention:
         if not isinstance(item, dict):
             mention = _scalar(item, f"a mention of {owner}")
             if mention.lower() not in self._lowered or mention.isspace():
-                raise RowError(f"the mention {_show(mention)} of {owner} is not in the text")
+                raise LabelNotInText(f"the mention {_show(mention)} of {owner} is not in the text")
             return Mention(mention)
         text, start, end = item.get("text"), item.get("start"), item.get("end")
         if not isinstance(text, str) or type(start) is not int or type(end) is not int:
             raise RowError(f"a span of {owner} needs 'text' and whole numbers 'start' and 'end': {_show(item)}")
-        covered = self._text[start:end] if 0 <= start < end <= len(self._text) else ""
-        if covered != text or not text.strip():
+        if not 0 <= start < end <= len(self._given):
+            raise RowError(f"offsets {start} to {end} of {owner} are not within the {len(self._given)} characters")
+        covered = self._given[start:end]
+        if composed(covered) != composed(text) or not text.strip():
             raise RowError(f"offsets {start} to {end} of {owner} cover {_show(covered)}, not {_show(text)}")
-        return Mention(text, (start, end))
+        if len(self.text) != len(self._given):
+            start, end = (len(composed(self._given[:offset])) for offset in (start, end))
+        return Mention(self.text[start:end], (start, end))
 
 
 def _entities(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Question]:
@@ -211,6 +221,7 @@ def _items(value: Any) -> list[Any]:
 def _names(value: Any, what: str) -> list[str]:
     if not _expect(value, list, what):
         raise RowError(f"{what} must not be empty")
+    check_label_count(len(value))
     return list(dict.fromkeys(_name(item, f"one of {what}") for item in value))
 
 
@@ -222,7 +233,7 @@ def _name(value: Any, what: str) -> str:
 
 
 def _scalar(value: Any, what: str) -> str:
-    return str(value) if type(value) in (int, float) else _expect(value, str, what)
+    return str(value) if type(value) in (int, float) else composed(_expect(value, str, what))
 
 
 def _check_keys(mapping: dict[str, Any], valid: Collection[str], what: str) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from raytrain._errors import UserError
 from raytrain._files import write_json
+from raytrain.data._findings import NOT_IN_TEXT, TRUNCATED
 from raytrain.tasks._pretrained import vocabulary_digest
 from raytrain.tasks._task import Batch, Counts, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
@@ -17,15 +18,30 @@ from raytrain.tasks.encoders._encoder import check_max_length
 from raytrain.tasks.extraction import _scoring
 from raytrain.tasks.extraction._boundary import BoundaryCollator, BoundaryModel
 from raytrain.tasks.extraction._collate import ExtractionCollator
+from raytrain.tasks.extraction._example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE
 from raytrain.tasks.extraction._gliner2 import Source, format_prediction, portable_schema
+from raytrain.tasks.extraction._layouts import UNSPACED
 from raytrain.tasks.extraction._model import ExtractionModel
 from raytrain.tasks.extraction._parse import parse_row
 from raytrain.tasks.extraction._predict import decode
 from raytrain.tasks.extraction._rows import Question, Row
 from raytrain.tasks.extraction._schema import Schema, summarise
+from raytrain.tasks.extraction._windows import SPREAD, STORED, from_record
 
 
 class ExtractionTask(Task[Row]):
+    """Its labels are the corpus's questions, and the word splitter that suits its texts."""
+
+    remedies: ClassVar[dict[str, str]] = {
+        TRUNCATED: "set extraction.windows=true, or raise model.max_length",
+        CUT: "set extraction.windows=true, or raise model.max_length",
+        NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
+        OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
+        TOO_WIDE: "raise extraction.max_width",
+        TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
+        SPREAD: "raise extraction.window_overlap or model.max_length",
+    }
+
     @cached_property
     def _source(self) -> Source:
         return Source(self.model_name, self.job.extraction)
@@ -42,56 +58,84 @@ class ExtractionTask(Task[Row]):
             )
         return [
             super().signature(),
-            self.job.extraction.model_dump(include={"word_splitter", "unlisted", "gliner2_targets"}),
+            self.job.extraction.model_dump(exclude={"counting_layer", "drop_negative_spans", "augment"}),
             self._source.max_width,
-            vocabulary_digest(self._source.prompter.vocabulary()),
+            self._source.word_splitter,
+            vocabulary_digest(self._source.prompter("whitespace").vocabulary()),
         ]
 
     def parse(self, record: dict[str, Any]) -> Row:
-        return parse_row(record)
+        return from_record(record) if record.keys() == {STORED} else parse_row(record, self.job.extraction.tags)
 
     def input_of(self, row: Row) -> Any:
         return row.text
 
     def gather_labels(self, rows: Iterable[Row]) -> Any:
-        return summarise(question for row in rows for question in row.questions)
+        rows = list(rows)
+        unspaced = sum(_is_unspaced(row.text) for row in rows)
+        questions = summarise(question for row in rows for question in row.questions)
+        return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows)}
 
     def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
-        return summarise(Question(**known) for labels in chain([training or []], parts) for known in labels)
+        questions, unspaced_lead = training["questions"] if training else [], 0
+        for part in parts:
+            questions = summarise(Question(**known) for known in chain(questions, part["questions"]))
+            unspaced_lead += part["unspaced_lead"]
+        splitter: str = training["word_splitter"] if training else self.job.extraction.word_splitter
+        if splitter == "auto":
+            splitter = "char" if unspaced_lead > 0 else self._source.word_splitter or "whitespace"
+        return {"questions": questions, "word_splitter": splitter}
 
     def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
-        schema = Schema(labels, unlisted_is_absent=self.job.extraction.unlisted == "absent")
+        schema = Schema(labels["questions"], unlisted_is_absent=self.job.extraction.unlisted == "absent")
         kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
-        return kind(self.job, self._source, schema, training=training)
+        return kind(self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training=training)
 
     def build_model(self, labels: Any, export: Path | None = None) -> Any:
         source = Source(str(export), self.job.extraction) if export else self._source
-        model: Any = BoundaryModel(source.load()) if source.is_boundary else ExtractionModel(source.load())
+        return self._wrap(source, source.load(labels["word_splitter"]), labels)
+
+    def outline_model(self, labels: Any) -> Any:
+        return self._wrap(self._source, self._source.outline(), labels)
+
+    def _wrap(self, source: Source, original: Any, labels: Any) -> Any:
+        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original)
         configure_dropout(model, self.job.model.dropout)
-        model.freeze_unused_heads({known["kind"] for known in labels})
+        model.freeze_unused_heads(_kinds(labels))
         if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
             embeddings = model.encoder.get_input_embeddings()
             model.grown = [name for name, module in model.named_modules() if module is embeddings]
         return model
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
+        examples = [window.example for document in batch.references for window in document.windows]
         if self._source.is_boundary:
-            loss, decoded = model(batch.inputs, examples=batch.references)
+            loss, decoded = model(batch.inputs, examples=examples)
         else:
             scores = model(batch.inputs, predict=True)
-            loss, decoded = scores.loss, decode(batch.references, scores, self._source.max_width)
-        predictions, counts = [], Counts()
-        for example, answers in zip(batch.references, decoded, strict=True):
-            predictions.append({"input": example.text, "prediction": format_prediction(example.questions, answers)})
-            counts.update(_scoring.count_row(example.questions, answers))
+            loss, decoded = scores.loss, decode(examples, scores, self._source.max_width)
+        predictions, counts, pending = [], Counts(), iter(decoded)
+        for document in batch.references:
+            whole, answers = document.whole, document.merge([next(pending) for _ in document.windows])
+            predictions.append({"input": whole.text, "prediction": format_prediction(whole.questions, answers)})
+            counts.update(_scoring.count_row(whole.questions, answers))
         return loss, predictions, counts
 
     def metric_names(self, labels: Any) -> list[str]:
-        return _scoring.metric_names({known["kind"] for known in labels})
+        return _scoring.metric_names(_kinds(labels))
 
     def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
-        return _scoring.metrics(counts, {known["kind"] for known in labels})
+        return _scoring.metrics(counts, _kinds(labels))
 
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
-        self._source.export(weights, folder)
-        write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels]))
+        self._source.export(weights, labels["word_splitter"], folder)
+        write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels["questions"]]))
+
+
+def _kinds(labels: Any) -> set[Any]:
+    return {known["kind"] for known in labels["questions"]}
+
+
+def _is_unspaced(text: str) -> bool:
+    head = text[:1000]
+    return len(UNSPACED.findall(head)) > 2 * len(head.split())

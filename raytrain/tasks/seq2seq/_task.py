@@ -34,6 +34,12 @@ _LEAST_LIMIT = 8
 class Seq2SeqTask(Task[Pair]):
     """Its labels are the longest training target's length and, from scratch, the vocabulary."""
 
+    remedies = Task.remedies | {
+        "cut by model.max_length": "raise model.max_length",
+        "longer than seq2seq.max_new_tokens": "raise seq2seq.max_new_tokens",
+        "with a token outside the vocabulary": "raise seq2seq.tokenizer.size, or use a model that knows the script",
+    }
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._from_scratch = job.model.name in FROM_SCRATCH

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from raytrain._errors import RowError, UserError, did_you_mean
-from raytrain.tasks._fields import brief
+from raytrain.tasks._fields import brief, check_label_count, composed
 from raytrain.tasks._metrics import Table, count_outcomes, per_label, precision_recall_f1
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._clue import PRESETS
@@ -21,12 +21,15 @@ from raytrain.tasks.sequence._task import SequenceTask
 
 
 class ClassificationTask(SequenceTask):
-    """A row's label is a name, or a list of names. The corpus is multi-label if any training row has a list."""
+    """A row's label is a name, or a list of names."""
+
+    remedies = SequenceTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
 
     def parse(self, record: dict[str, Any]) -> Row:
         preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
         texts = PRESETS[preset](record) if preset else self.read_texts(record)
         if isinstance(given, list):
+            check_label_count(len(given))
             return self.row_of(texts, list(dict.fromkeys(map(self._name, given))))
         return self.row_of(texts, None if given is None else self._name(given))
 
@@ -35,7 +38,10 @@ class ClassificationTask(SequenceTask):
             label = int(label)
         if not isinstance(label, str | int) or label == "":
             raise RowError(f"a label should be a name or a whole number, not {brief(label)}")
-        name, allowed = str(label).lower() if isinstance(label, bool) else str(label), self.job.classification.labels
+        name, allowed = (
+            str(label).lower() if isinstance(label, bool) else composed(str(label)),
+            self.job.classification.labels,
+        )
         if allowed and name not in allowed:
             raise RowError(f"the label '{name}' is not in classification.labels; {did_you_mean(name, allowed)}")
         return name
@@ -43,14 +49,16 @@ class ClassificationTask(SequenceTask):
     def gather_labels(self, rows: Iterable[Row]) -> Any:
         labels = [row.label for row in rows]
         counts = Counter(name for label in labels for name in _names(label))
-        return {"counts": counts, "rows": len(labels), "multi_label": any(isinstance(each, list) for each in labels)}
+        multi_label = any(isinstance(each, list) and len(each) != 1 for each in labels)
+        return {"counts": counts, "rows": len(labels), "multi_label": multi_label}
 
     def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
         if training:  # No other split adds to the labels.
             return training
         parts = list(parts)
         counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
-        multi_label = any(part["multi_label"] for part in parts)
+        asked = self.job.classification.multi_label
+        multi_label = any(part["multi_label"] for part in parts) if asked == "auto" else asked
         classes = self.job.classification.labels or self._ordered(counts)
         if len(classes) < (1 if multi_label else 2):
             raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
@@ -73,7 +81,7 @@ class ClassificationTask(SequenceTask):
 
     def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
         if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:
-            raise RowError(f"the row has {len(row.label)} labels, but each training row has exactly one")
+            raise RowError(f"the row has {len(row.label)} labels, but should have one; see classification.multi_label")
         return [("unseen in training", name) for name in _names(row.label) if name not in labels["classes"]]
 
     def head_settings(self, labels: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForMultipleChoice
 
 from raytrain._errors import RowError
-from raytrain.tasks._fields import brief, read_optional_text, read_text
+from raytrain.tasks._fields import brief, composed, read_optional_text, read_text
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row, Texts
@@ -27,7 +27,12 @@ class MultipleChoiceTask(SequenceTask):
         choices, label = record.get(fields.choices), record.get(fields.label)
         if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(each, str) for each in choices):
             raise RowError(f"'{fields.choices}' should be a list of two or more texts, not {brief(choices)}")
+        choices, label = (
+            list(map(composed, choices)),
+            label[0] if isinstance(label, list) and len(label) == 1 else label,
+        )
         if isinstance(label, str):
+            label = composed(label)
             if label.isdecimal() and label in choices and choices.index(label) != int(label):
                 raise RowError(f"'{fields.label}' is {brief(label)}, which may be a choice or an index; give a number")
             label = choices.index(label) if label in choices else int(label) if label.isdecimal() else label

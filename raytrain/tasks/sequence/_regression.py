@@ -23,6 +23,7 @@ class RegressionTask(SequenceTask):
     def parse(self, record: dict[str, Any]) -> Row:
         field = self.job.data.fields.label
         texts, given = self.read_texts(record), record.get(field)
+        given = given[0] if isinstance(given, list) and len(given) == 1 else given
         try:
             label = None if given is None else float(given)
         except (TypeError, ValueError):

@@ -73,7 +73,11 @@ class SequenceTask(Task[Row]):
     def signature(self) -> Any:
         job = self.job
         check_max_length(self.config, job.model.max_length)
-        return [super().signature(), job.classification.labels, vocabulary_digest(self.tokenizer.get_vocab())]
+        return [
+            super().signature(),
+            job.classification.model_dump(include={"labels", "multi_label"}),
+            vocabulary_digest(self.tokenizer.get_vocab()),
+        ]
 
     def read_texts(self, record: dict[str, Any]) -> Texts:
         fields = self.job.data.fields

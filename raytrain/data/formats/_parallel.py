@@ -1,14 +1,11 @@
 """Two text files whose lines correspond, as rows with a source and a target."""
 
-import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 
-import orjson
-
 from raytrain._errors import UserError
-from raytrain._files import atomic
 from raytrain._storage import AnyPath
+from raytrain.data.formats._text import Rows, lines_of
 from raytrain.job import Data
 
 
@@ -27,25 +24,12 @@ def _target_file(source: AnyPath, data: Data) -> AnyPath:
     return target
 
 
-def join(source: AnyPath, data: Data, joined: AnyPath) -> None:
-    """Write the pairs as JSONL, line for line. Bytes that are not UTF-8 stay, for their row to be rejected."""
+def read_parallel(source: AnyPath, data: Data) -> Rows:
     target = _target_file(source, data)
-    names = orjson.dumps(data.fields.source), orjson.dumps(data.fields.target)
     sources = targets = 0
-    with atomic(joined) as draft, draft.open("wb") as file:
-        for left, right in zip_longest(_lines(source), _lines(target)):
-            sources, targets = sources + (left is not None), targets + (right is not None)
-            row = b"{%b:%b,%b:%b}" % (names[0], _quoted(left), names[1], _quoted(right)) if left or right else b""
-            file.write(row + b"\n")
+    for left, right in zip_longest(lines_of(source, newline="\n"), lines_of(target, newline="\n")):
+        sources, targets = sources + (left is not None), targets + (right is not None)
+        if left and right and (left + right).strip():
+            yield sources, {data.fields.source: left.strip(), data.fields.target: right.strip()}
     if sources != targets:
         raise UserError(f"data.parallel: {source} has {sources:,} lines, but {target} has {targets:,}")
-
-
-def _lines(path: AnyPath) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        for line in file:
-            yield line.removeprefix(codecs.BOM_UTF8).strip()
-
-
-def _quoted(line: bytes | None) -> bytes:
-    return orjson.dumps((line or b"").decode("latin-1")).decode().encode("latin-1")

@@ -1,0 +1,1 @@
+"""Readers for the files that are not plain JSONL."""

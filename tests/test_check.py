@@ -1,0 +1,99 @@
+"""`raytrain check` and `raytrain init`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import raytrain
+from raytrain import Job
+from raytrain.cli import _app
+from tests.ranks import make_run
+from tests.samples import EXAMPLE, make_job, row, write_jsonl
+
+ROWS = [
+    row("Zoë is here.", entities={"person": ["Zoë"]}),
+    row("Zoë is here.", entities={"person": ["Zoë is here"]}),
+    row("Nobody.", entities={"person": ["Mira"]}),
+    row("Nils left.", entities={"person": ["Nils"]}),
+]
+
+
+def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path, encoder):
+    values = {"extraction.max_width": 2, "data.on_error": "skip", "train.batch_size": 2}
+    job = make_job(tmp_path, encoder(), values, train=ROWS, test=ROWS[3:])
+    (tmp_path / "job.yaml").write_text(job.to_yaml())
+    locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "raytrain", "check", tmp_path / "job.yaml"]
+    printed = subprocess.run(command, env=locale, capture_output=True, text=True, check=True).stdout
+    for expected in (
+        "train: 3 rows, 1 rejected",
+        "2 of 4 gold labels; recall can reach 50%",
+        "1 labels not in the text",
+        "1 labels wider than extraction.max_width: raise extraction.max_width",
+        "train.jsonl:2: entities.person: Zo\\xeb is here",
+        "1 rows repeat an input",
+        "1 inputs are also in train",
+        "6 steps of 2 rows",
+    ):
+        assert expected in printed
+    assert not (tmp_path / "runs" / job.name).exists()
+
+    result = CliRunner().invoke(_app, ["check", str(tmp_path / "job.yaml"), "--json"])
+    assert json.loads(result.stdout)["data"] == make_run(job).corpus.counts()
+    refused = CliRunner().invoke(_app, ["check", str(tmp_path / "job.yaml"), "data.on_error=fail"])
+    assert refused.exit_code == 2
+    assert "train.jsonl:3: the mention 'Mira'" in refused.stderr
+
+
+def test_check_shows_what_weights_draw(tmp_path, encoder):
+    files = [write_jsonl(tmp_path / "a.jsonl", ROWS[:1] * 9), write_jsonl(tmp_path / "b.jsonl", ROWS[3:])]
+    job = make_job(
+        tmp_path, encoder(), {"data.train": files, "data.weights": [1, 4], "train.epochs": 2, "train.lora.rank": 2}
+    )
+    assert [(each["rows"], each["drawn"]) for each in raytrain.check(job)["plan"]["mixture"]] == [(9, 4), (1, 16)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "task", "fields"),
+    [
+        (
+            "a.csv",
+            "Id,Review,Stars\n1,Very good,5\n2,Too bad,1\n3,So good,5",
+            "classification",
+            {"text": "Review", "label": "Stars"},
+        ),
+        (
+            "a.csv",
+            "one;two;score\nA cat;A dog;2,5\nA car;A bus;3",
+            "regression",
+            {"text": "one", "text_pair": "two", "label": "score"},
+        ),
+        ("a.tsv", "en\tde\nA cat\tEine Katze\nA dog\tEin Hund", "seq2seq", {"source": "en", "target": "de"}),
+        (
+            "a.jsonl",
+            '{"question": "Who?", "options": ["a", "b"], "answer": 0}',
+            "multiple_choice",
+            {"choices": "options", "label": "answer"},
+        ),
+        ("a.jsonl", '{"text": "Ada", "label": [[0, 3, "person"]]}', "extraction", {}),
+        ("a.txt", "Ada B-person\nleft O\n", "extraction", {}),
+    ],
+)
+def test_init_guesses_the_task_and_the_fields(tmp_path, name, content, task, fields):
+    (tmp_path / name).write_text(content)
+    command = ["init", str(tmp_path / name), "--output", str(tmp_path / "job.yaml")]
+    assert CliRunner().invoke(_app, command).exit_code == 0
+    job = Job.load(tmp_path / "job.yaml")
+    assert (job.task, job.data.fields.model_dump(exclude_defaults=True), job.data.validation) == (task, fields, 0.1)
+    assert CliRunner().invoke(_app, command).exit_code == 2
+
+
+def test_init_finds_the_splits_in_a_folder(tmp_path, encoder):
+    CliRunner().invoke(_app, ["init", str(EXAMPLE / "topics"), "--output", str(tmp_path / "job.yaml")])
+    job = Job.load(tmp_path / "job.yaml").replace({"model.name": encoder(), "storage": str(tmp_path)})
+    assert job.data.test == [str(EXAMPLE / "topics" / "test.jsonl")]
+    assert len(raytrain.check(job)["data"]["validation"]["label_counts"]) == 3
