@@ -1,13 +1,18 @@
 """End to end, on one real Ray that the tests share."""
 
+import time
+from contextlib import closing
 from itertools import starmap
 
 import pytest
 import ray
+from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
 from raytrain._run_folder import RunFolder
+from raytrain.cluster import _data
 from raytrain.cluster._data import starmap_on_ray
+from raytrain.cluster._resources import Placement
 from raytrain.data import _prepare
 from raytrain.tasks._registry import create_task
 from tests.ranks import Killed, curve, fit, kill_at, make_run
@@ -56,6 +61,19 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
         raytrain.train(job.replace({"data.test": job.data.train}))
     with broken.folder.locked(), pytest.raises(raytrain.UserError, match="in use"):
         raytrain.train(job)
+
+
+def test_ray_datas_scheduler_rests_while_the_collators_are_ahead(tmp_path, encoder, monkeypatch):
+    rounds = []
+    monkeypatch.setattr(_data, "_BYTES_AHEAD", 2**17)
+    monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: rounds.append(1))
+    run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
+    with closing(_data.feed_from_pool(run, 0, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))) as feed:
+        next(feed)
+        time.sleep(3)
+        rounds.clear()
+        time.sleep(2)
+        assert 0 < len(rounds) < 50
 
 
 def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):

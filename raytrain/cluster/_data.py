@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 import ray.data
 import torch
 from ray import cloudpickle
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from raytrain.cluster._resources import Placement
 from raytrain.tasks._task import Batch
@@ -20,6 +22,7 @@ _STEPS_PER_BLOCK = 8
 """Ray Data spends milliseconds of the worker's time on each block, whatever its size."""
 _MOST_BLOCKS = 2048
 _BYTES_AHEAD = 64 * 2**20
+_REST_SECONDS = 0.1
 
 
 def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
@@ -63,7 +66,16 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
 def _ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
+    dataset.context.custom_execution_callback_classes = [_Rest]
     return dataset
+
+
+class _Rest(ExecutionCallback):
+    """Once Ray Data is as far ahead as it may be, its scheduler spins, and takes a core and the GIL from training."""
+
+    def on_execution_step(self, executor: Any) -> None:
+        if not executor._consumer_idling():
+            time.sleep(_REST_SECONDS)
 
 
 class _CollatorActor:
