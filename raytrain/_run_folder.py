@@ -14,7 +14,7 @@ from raytrain.job import Job
 
 FORMAT = 1
 NEUTRAL_KEYS = (
-    *("name", "storage", "storage_options", "scaling"),
+    *("name", "storage", "storage_options", "scaling", "data.max_rejected"),
     *("train.max_tokens", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
     *("train.log_every", "train.save_every", "train.save_minutes", "train.keep_last"),
     *("train.detect_anomaly", "train.profile", "tune.keep", "tune.concurrency"),

@@ -97,6 +97,11 @@ def test_cells_with_decimal_commas_and_with_lists(tmp_path, encoder):
     assert ([each.label for each in rows], run.labels["multi_label"]) == ([["x", "y"], [], "x"], True)
 
 
+def test_an_empty_cell_of_text_is_counted(tmp_path, encoder):
+    _, _, run = read(tmp_path, encoder(), "a.csv", "text,label\n,x\nb,y\n")
+    assert run.corpus.counts()["train"]["remarks"] == {"with an empty text": 1}
+
+
 def test_a_list_of_one_is_that_one(tmp_path, encoder):
     content = '{"text": ["a"], "text_pair": null, "label": ["x"]}\n{"text": "b", "label": "y"}'
     rows, _, run = read(tmp_path, encoder(), "a.jsonl", content)

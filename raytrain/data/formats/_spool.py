@@ -40,7 +40,7 @@ def format_of(path: AnyPath, job: Job) -> str:
         if _SPREAD_OUT.match(head):
             return "json"
         return "plain" if packing_of(path) == Packing(None, "utf-8-sig") and not _LONE_RETURN.search(head) else "jsonl"
-    if "\0" in head:
+    if "\0" in head and ending not in (".csv", ".tsv"):
         raise UserError(f"{path}:1: the file is not text, nor Parquet, gzip or zstd")
     is_tagged = job.task == "extraction" and ending != ".csv" and _TAGGED_LINE.search(head)
     return "conll" if is_tagged or ending in (".conll", ".bio", ".iob", ".iob2") else "table"

@@ -144,7 +144,8 @@ class _Collator(Collator[Row]):
         if not min(lengths):
             raise RowError("the text has no token")
         kept = [min(length, self._max_length) for length in lengths]
-        return Measure(sum(kept), kept != lengths, task.lost_labels(row, self._labels), task.label_names(row))
+        remarks = ["with an empty text"] * (not "".join(text or "" for text in row.sequences[0]).strip())
+        return Measure(sum(kept), kept != lengths, task.lost_labels(row, self._labels), task.label_names(row), remarks)
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
         task, encoded = self._task, self._encode(rows, self._max_length)
