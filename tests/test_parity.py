@@ -30,7 +30,7 @@ def assert_same_loss_and_gradients(folder, name, records):
 
     task = create_task(make_job(folder, name, AS_GLINER2))
     rows = list(map(task.parse, records))
-    labels = task.gather_labels(rows)
+    labels = task.merge_labels([task.gather_labels(rows)])
     model = task.build_model(labels).train()
     loss = model(task.collator(labels, training=True).collate(rows).inputs)
     loss.backward()
@@ -89,12 +89,12 @@ def test_predictions(tmp_path, checkpoint, counting_layer):
     # gliner2 files a described relation under "name: description", so that sample is left out.
     records = [record for record in MIXED if "relation_descriptions" not in record["output"]]
     rows = list(map(task.parse, records))
-    labels = task.gather_labels(rows)
+    labels = task.merge_labels([task.gather_labels(rows)])
     batch = task.collator(labels, training=False).collate(rows)
     with torch.no_grad():
         _, predicted, _ = task.evaluate(task.build_model(labels).eval(), batch)
 
-    corpus_schema = portable_schema([Question(**known) for known in labels])
+    corpus_schema = portable_schema([Question(**known) for known in labels["questions"]])
     multi_label = {known["task"]: known["multi_label"] for known in corpus_schema.pop("classifications")}
     schemas = [Schema.from_dict(corpus_schema) for _ in records]
     for record, schema in zip(records, schemas, strict=True):

@@ -28,7 +28,7 @@ class CountedCalls(TorchDispatchMode):
 def operator_calls(job, records, device):
     task = create_task(job)
     rows = list(map(task.parse, records))
-    labels = task.gather_labels(rows)
+    labels = task.merge_labels([task.gather_labels(rows)])
     batch = task.collator(labels, training=True).collate(rows, [Random(0) for _ in rows]).to(torch.device(device))
     model = task.build_model(labels).train().to(device)
     model(batch.inputs)  # Some tables are made once for each length.
@@ -62,7 +62,7 @@ def test_the_count_would_show_a_loop_over_rows(tmp_path, checkpoint):
 def test_no_linear_layer_sees_padding(tmp_path, checkpoint, family):
     task = create_task(make_job(tmp_path, checkpoint(family)))
     rows = list(map(task.parse, MIXED))
-    labels = task.gather_labels(rows)
+    labels = task.merge_labels([task.gather_labels(rows)])
     batch = task.collator(labels, training=False).collate(rows)
     model = task.build_model(labels)
     seen = []
