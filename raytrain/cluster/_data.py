@@ -22,7 +22,7 @@ _STEPS_PER_BLOCK = 8
 """Ray Data spends milliseconds of the worker's time on each block, whatever its size."""
 _MOST_BLOCKS = 2048
 _BYTES_AHEAD = 64 * 2**20
-_REST_SECONDS = 0.1
+_REST_SECONDS = 0.05
 
 
 def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
@@ -74,8 +74,7 @@ class _Rest(ExecutionCallback):
     """Once Ray Data is as far ahead as it may be, its scheduler spins, and takes a core and the GIL from training."""
 
     def on_execution_step(self, executor: Any) -> None:
-        if not executor._consumer_idling():
-            time.sleep(_REST_SECONDS)
+        time.sleep(_REST_SECONDS)
 
 
 class _CollatorActor:
