@@ -1,5 +1,6 @@
 import codecs
 import json
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -40,6 +41,14 @@ def test_any_split_into_ranges_yields_each_line_once(tmp_path_factory, lines, ra
     lines = [line.encode() for line in [*lines, "last"]]
     path.write_bytes(codecs.BOM_UTF8 * bom + (b"\r\n" if crlf else b"\n").join(lines))
     assert [line for part in split_file(path, range_bytes) for line in read_lines(part)] == lines
+
+
+def test_a_range_ends_with_a_file_that_has_shrunk(tmp_path):
+    path = tmp_path / "lines"
+    path.write_bytes(b"a\n\nb\nc\n")
+    [part] = split_file(path, 100)
+    path.write_bytes(b"a\n\n")
+    assert list(islice(read_lines(part), 9)) == [b"a", b""]
 
 
 def test_rows_keep_their_file_and_line_across_shards(tmp_path, encoder, monkeypatch):
@@ -99,7 +108,7 @@ def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
     with pytest.raises(UserError, match=r"88.9% of data.train, which is more than data.max_rejected=0.25"):
         make_run(job.replace({"data.on_error": "skip"}))
     corpus = make_run(job.replace({"data.on_error": "skip", "data.max_rejected": 0.9})).corpus
-    assert [corpus.counts()["train"][key] for key in ("rows", "rejected")] == [1, 8]
+    assert [corpus.counts()["train"][key] for key in ("rows", "rejected", "truncated", "lost_labels")] == [1, 8, 0, {}]
     rejected = read_jsonl(corpus.folder / "rejected.jsonl")
     assert [(bad["at"][-13:], bad["row"]) for bad in rejected] == [(f"train.jsonl:{n}", "{") for n in range(2, 10)]
 

@@ -41,8 +41,11 @@ def read_lines(part: ByteRange) -> Iterator[bytes]:
             file.seek(0)
         else:
             yield _bounded_line(file)
-        while file.tell() < part.stop:
-            yield _bounded_line(file)
+        while (position := file.tell()) < part.stop:
+            line = _bounded_line(file)
+            if file.tell() == position:  # The file has shrunk since its ranges were cut.
+                return
+            yield line
 
 
 def _bounded_line(file: IO[bytes]) -> bytes:
