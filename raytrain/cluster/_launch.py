@@ -62,9 +62,8 @@ class Launch:
             task.warm_start_file = share_model(start, self._folder.path.parent) / start.name
 
         def parallel_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterable[Any]:
-            from raytrain.cluster._data import (
-                starmap_on_ray,
-            )  # Ray Data is slow to import, and `check` may not need it.
+            # Ray Data is slow to import, and `check` may not need it.
+            from raytrain.cluster._data import starmap_on_ray
 
             self.connect()
             if self._on_cluster:

@@ -15,10 +15,15 @@ def read_text(record: dict[str, Any], field: str, key: str) -> str:
         has = ", ".join(map(repr, list(record)[:8])) or "none"
         raise RowError(f"the field '{field}' is missing (the row has {has}); {key} names it")
     value = record[field]
-    text = value[0] if isinstance(value, list) and len(value) == 1 else value
+    text = unwrapped(value)
     if not isinstance(text, str):
         raise RowError(f"'{field}' should be text, not {brief(value)}")
     return composed(text)
+
+
+def unwrapped(value: Any) -> Any:
+    """A list of one value stands for that value."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def composed(text: str) -> str:

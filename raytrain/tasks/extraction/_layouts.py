@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raytrain._errors import RowError
-from raytrain.tasks._fields import brief
+from raytrain.tasks._fields import brief, unwrapped
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
 """The characters of scripts that put no space between words."""
@@ -35,8 +35,7 @@ class _Span(NamedTuple):
 def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> tuple[str, Any, Any]:
     """The key of the text, the text, and the output. Whoever parses them checks their types."""
     text_key = "input" if "input" in record else "text"
-    text = record.get(text_key)
-    text = text[0] if isinstance(text, list) and len(text) == 1 else text
+    text = unwrapped(record.get(text_key))
     if key := _first(record, ("output", "schema")):
         output = record[key]
     elif (key := _first(record, _TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):

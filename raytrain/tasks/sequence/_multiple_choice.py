@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForMultipleChoice
 
 from raytrain._errors import RowError
-from raytrain.tasks._fields import brief, composed, read_optional_text, read_text
+from raytrain.tasks._fields import brief, composed, read_optional_text, read_text, unwrapped
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row, Texts
@@ -27,10 +27,7 @@ class MultipleChoiceTask(SequenceTask):
         choices, label = record.get(fields.choices), record.get(fields.label)
         if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(each, str) for each in choices):
             raise RowError(f"'{fields.choices}' should be a list of two or more texts, not {brief(choices)}")
-        choices, label = (
-            list(map(composed, choices)),
-            label[0] if isinstance(label, list) and len(label) == 1 else label,
-        )
+        choices, label = list(map(composed, choices)), unwrapped(label)
         if isinstance(label, str):
             label = composed(label)
             if label.isdecimal() and label in choices and choices.index(label) != int(label):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raytrain._errors import RowError
-from raytrain.tasks._fields import brief
+from raytrain.tasks._fields import brief, unwrapped
 from raytrain.tasks._task import Counts
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row
@@ -22,8 +22,7 @@ _LARGEST = 1e18
 class RegressionTask(SequenceTask):
     def parse(self, record: dict[str, Any]) -> Row:
         field = self.job.data.fields.label
-        texts, given = self.read_texts(record), record.get(field)
-        given = given[0] if isinstance(given, list) and len(given) == 1 else given
+        texts, given = self.read_texts(record), unwrapped(record.get(field))
         try:
             label = None if given is None else float(given)
         except (TypeError, ValueError):
