@@ -29,9 +29,12 @@ _NODE = """
 import json, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.utils import write_ray_address
 settings = json.loads(sys.argv[1])
 parameters = RayParams(object_store_memory=2**28, min_worker_port=0, max_worker_port=0, node_manager_port=0, **settings)
 node = Node(parameters, head="gcs_address" not in settings)
+# As `ray start` does. Without it, a job's driver joins any one of the clusters that run on this machine.
+write_ray_address(node.gcs_address, settings["temp_dir"])
 print("ready", node.node_id, node.gcs_address, node.webui_url or "-", flush=True)
 sys.stdin.read()
 """
