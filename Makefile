@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,mlflow,wandb,dev]'
 	touch $@
 
 demo: $(INSTALLED)

@@ -1,6 +1,8 @@
 """Naming real JavaScript functions, beside always giving the most common name.
 
-    python -m benchmarks.code_to_name $(npm root --global)
+    npm install --prefix FOLDER --ignore-scripts --legacy-peer-deps eslint webpack jest jsdom mongoose sequelize \\
+        three d3 express postcss svgo mocha knex pino cheerio
+    python -m benchmarks.code_to_name FOLDER/node_modules
 
 The functions come from the packages installed below the folder. No package is in two splits, and no function twice.
 """
@@ -20,6 +22,7 @@ from tree_sitter import Language, Parser
 
 import raytrain
 from raytrain.job import CodeAugment
+from raytrain.tasks._outcome import total
 from raytrain.tasks.seq2seq._augment import vary
 from raytrain.tasks.seq2seq._code import read_function
 from raytrain.tasks.seq2seq._javascript import Function
@@ -68,7 +71,7 @@ def main() -> None:
     still = sum(bool(Function.parse(vary(code, None, rates, Random(seed)))) for seed, code in enumerate(parsed))
     [(common, _)] = Counter(row["func_name"] for row in splits["train"]).most_common(1)
     scorer = Scorer("none")
-    baseline = scorer.metrics(scorer.count([("", row["func_name"], common) for row in splits["test"]]))
+    baseline = scorer.metrics(total(scorer.judge([("", row["func_name"], common) for row in splits["test"]])))
 
     with tempfile.TemporaryDirectory() as folder:
         for split, rows in splits.items():
@@ -80,7 +83,7 @@ def main() -> None:
                 "model": {"name": "transformer", "max_length": 128},
                 "data": {"preset": "code_to_name"} | {split: f"{folder}/{split}.jsonl" for split in splits},
                 "seq2seq": {"width": 128, "encoder_layers": 2, "decoder_layers": 1, "augment": AUGMENT},
-                "train": {"epochs": 12, "batch_size": 32, "encoder_lr": 1e-3, "head_lr": 2e-3},
+                "train": {"epochs": 5, "batch_size": 32, "encoder_lr": 1e-3, "head_lr": 2e-3},
             }
         ).replace({"seq2seq.tokenizer.size": 2000})
         scores = raytrain.train(job)["test"]

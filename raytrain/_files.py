@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -124,6 +124,11 @@ def read_json(path: AnyPath) -> Any:
 
 def json_line(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def write_json_lines(path: AnyPath, values: Iterable[Any]) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(map(json_line, values))
 
 
 def read_json_lines(path: AnyPath) -> list[Any]:

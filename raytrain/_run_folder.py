@@ -13,8 +13,10 @@ from raytrain._storage import AnyPath, files_below, locate, reason, stamp
 from raytrain.job import Job
 
 FORMAT = 1
+EXPORT_RECORD = "raytrain.json"
+"""In an export: what `predict` and `evaluate` need to read rows as training did."""
 NEUTRAL_KEYS = (
-    *("name", "storage", "storage_options", "scaling", "data.max_rejected"),
+    *("name", "storage", "storage_options", "scaling", "track", "data.max_rejected"),
     *("train.max_tokens", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
     *("train.log_every", "train.save_every", "train.save_minutes", "train.keep_last"),
     *("train.detect_anomaly", "train.profile", "tune.keep", "tune.concurrency"),
@@ -40,7 +42,13 @@ class RunFolder:
     model = _entry("model")
     adapter = _entry("adapter")
     predictions = _entry("test_predictions.jsonl")
+    mistakes = _entry("mistakes.json")
+    findings = _entry("findings.json")
+    job = _entry("job.yaml")
     result = _entry("result.json")
+    report = _entry("report.html")
+    tensorboard = _entry("tensorboard")
+    trackers = _entry("trackers.json")
     trials = _entry("trials")
     ledger = _entry("sweep.json")
     scratch = _entry(".ray")
@@ -52,6 +60,17 @@ class RunFolder:
     @property
     def cache(self) -> AnyPath:
         return self.path.parent / ".prepared"
+
+    @property
+    def is_run(self) -> bool:
+        return bool((self.path / "run.json").exists() and self.job.exists())
+
+    def trial(self, number: int) -> "RunFolder":
+        return RunFolder(self.trials / f"{number:03d}")
+
+    def read_job(self) -> Job:
+        with downloaded(self.job) as local:
+            return Job.load(local)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,14 +84,13 @@ class RunFolder:
 
     def begin(self, command: str, job: Job, digests: Mapping[str, str]) -> None:
         """Record the job, unless the folder holds the work of a different one. A new budget reopens a sweep."""
-        identity, job_file = self.path / "run.json", self.path / "job.yaml"
+        identity = self.path / "run.json"
         if self.result.exists() or self.ledger.exists() or files_below(self.checkpoints):
             if not identity.exists():
                 raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
             stored = read_json(identity)
             check_format(stored, identity)
-            with downloaded(job_file) as local:
-                before = _recipe(stored["command"], Job.load(local), stored["data"])
+            before = _recipe(stored["command"], self.read_job(), stored["data"])
             now = _recipe(command, job, digests)
             changed = [key for key in before | now if before.get(key) != now.get(key)]
             budget = ("tune.confirm_seeds",) if job.tune.scheduler == "pbt" else _BUDGET_KEYS
@@ -85,7 +103,7 @@ class RunFolder:
             if changed:
                 remove(self.result)
         write_json(identity, {"format": FORMAT, "command": command, "data": digests})
-        write_text(job_file, job.to_yaml())
+        write_text(self.job, job.to_yaml())
 
     def copy_findings(self, *files: AnyPath) -> None:
         for file in files:

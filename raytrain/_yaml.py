@@ -1,12 +1,14 @@
 """YAML as job files need it: `1e-5` is a number, and a repeated key is an error."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from raytrain._errors import UserError
-from raytrain._storage import AnyPath, reason
+from raytrain._storage import AnyPath, locate, reason
 
 _MAX_KEYS = 10_000
 _MAX_BYTES = 2**20
@@ -46,27 +48,35 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise UserError(f"{key}: the value is not YAML: {getattr(error, 'problem', error)}") from None
 
 
-def read_mapping(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:
+def read_schema(name: str) -> dict[str, Any]:
+    """JSON first, since YAML takes no tabs."""
+    with suppress(OSError, ValueError):
+        if isinstance(schema := json.loads(locate(name).read_bytes()), dict):
+            return schema
+    return read_mapping(locate(name), "schema file")[0]
+
+
+def read_mapping(path: AnyPath, kind: str = "job file") -> tuple[dict[str, Any], dict[str, str]]:
     """The file's mapping, and the `file:line` of each dotted key in it."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
-            raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a job file; data goes in data.train")
+            raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a {kind}")
         places = _key_places(yaml.compose(content, _Loader), path)
         mapping = yaml.load(content, _Loader)
     except OSError as error:
-        raise UserError(f"{path}: cannot read the job file: {reason(error)}") from None
+        raise UserError(f"{path}: cannot read the {kind}: {reason(error)}") from None
     except RecursionError:
-        raise UserError(f"{path}: the job file is nested too deeply") from None
+        raise UserError(f"{path}: the {kind} is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = "it has a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
         raise UserError(f"{path}:{line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
-        raise UserError(f"{path}: the job file is not UTF-8 text") from None
+        raise UserError(f"{path}: the {kind} is not UTF-8 text") from None
     if not isinstance(mapping, dict):
-        raise UserError(f"{path}:1: a job file holds keys and values, such as 'name: my-run'")
+        raise UserError(f"{path}:1: a {kind} holds keys, each with its value")
     return mapping, places
 
 

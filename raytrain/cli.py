@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import glob
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,9 +16,10 @@ import typer
 
 import raytrain
 from raytrain._errors import TrainingError, UserError
+from raytrain._keys import dotted_fields
 from raytrain._run_folder import RunFolder
+from raytrain._yaml import parse_override, read_schema
 from raytrain.job import Job
-from raytrain.reporting._summary import summarise
 from raytrain.reporting._text import printable
 
 __all__ = ["main"]
@@ -26,12 +29,25 @@ _OBJECTS_PER_COLLECTION = 100_000
 _app = typer.Typer(
     help="Fine-tune text models on Ray.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _complete(incomplete: str) -> list[str]:
+    """Job keys and paths."""
+    paths = (path + "/" * Path(path).is_dir() for path in glob.glob(glob.escape(incomplete) + "*"))  # noqa: PTH207
+    keys = (f"{key}=" for key, field in dotted_fields(Job) if field.description and incomplete)
+    return sorted(each for each in (*paths, *keys) if each.startswith(incomplete))
+
+
 _Arguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[JOB.yaml] [key=value ...]", help="A job file, dotted overrides, or both."),
+    typer.Argument(
+        metavar="[JOB.yaml] [key=value ...]", help="A job file, dotted overrides, or both.", autocompletion=_complete
+    ),
+]
+_Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, an exported model or a hub model.", autocompletion=_complete)
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else.")]
 
@@ -76,6 +92,77 @@ def _init(
     _print(f"{text}\nWritten to {output}. Next: raytrain check {output}")
 
 
+@_app.command("evaluate")
+def _evaluate(
+    model: _Model,
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="DATA [key=value ...]", help="Labelled rows.", autocompletion=_complete)
+    ],
+    validation: Annotated[
+        str | None, typer.Option(help="The rows to choose a threshold on. By default, a run's own.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Score a model, with intervals, and find its best threshold."""
+    from raytrain.reporting._summary import describe_evaluation
+
+    with _exiting_on_error():
+        sources, overrides = _sources_and_overrides(arguments)
+        if not sources:
+            raise UserError("name the data to score, as in: raytrain evaluate runs/run test.jsonl")
+        result = raytrain.evaluate(model, sources, validation=validation, overrides=overrides)
+    _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_evaluation(result)))
+
+
+@_app.command("predict")
+def _predict(
+    model: _Model,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT] [key=value ...]", help="The rows to predict.", autocompletion=_complete),
+    ] = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="A .jsonl or .parquet file to write.")] = None,
+    text: Annotated[list[str] | None, typer.Option(help="In place of INPUT: a text to answer at once.")] = None,
+    schema: Annotated[str | None, typer.Option(help="For extraction: a gliner2 schema, as JSON or YAML.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Add a prediction to each row."""
+    from raytrain.reporting._summary import describe_predictions
+
+    with _exiting_on_error():
+        sources, overrides = _sources_and_overrides(arguments or [])
+        if not ((sources and output and not text) or (text and not sources and not output)):
+            raise UserError("give INPUT and --output, or --text alone")
+        asked = read_schema(schema) if schema else None
+        if output:
+            summary = raytrain.predict(model, sources, output, schema=asked, overrides=overrides)
+            _print(json.dumps(summary, indent=2) if as_json else "\n".join(describe_predictions(summary)))
+            if 0 < summary["errors"] == summary["rows"]:
+                raise UserError("no row could be predicted")
+            return
+        from raytrain.cluster._predict import predict_texts
+
+        for row in predict_texts(model, text or [], asked, overrides):
+            if "error" in row:
+                raise UserError(row["error"])
+            _print(json.dumps(row, ensure_ascii=False))
+
+
+@_app.command("report")
+def _report(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.", autocompletion=_complete)],
+) -> None:
+    """Write report.html, also for a run that is still going."""
+    with _exiting_on_error():
+        _print(raytrain.report(run))
+
+
+@_app.command("schema")
+def _schema() -> None:
+    """Print the job's JSON Schema, for editors."""
+    _print(json.dumps(Job.model_json_schema(), indent=2))
+
+
 class _Command(StrEnum):
     TRAIN = "train"
     TUNE = "tune"
@@ -101,7 +188,9 @@ def _submit(
 
 
 def _run(command: Callable[[Job], dict[str, Any]], arguments: list[str], as_json: bool) -> None:
-    with _exiting_on_error():
+    from raytrain.reporting._summary import summarise
+
+    with _exiting_on_error(" The same command goes on from the last checkpoint."):
         job = _load(arguments)
         result = command(job)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job))))
@@ -113,19 +202,30 @@ def _print(text: str) -> None:
 
 
 def _load(arguments: list[str]) -> Job:
-    has_file = bool(arguments) and ("=" not in arguments[0] or Path(arguments[0]).is_file())
+    has_file = bool(arguments) and not _is_override(arguments[0])
     return Job.load(arguments[0] if has_file else None, arguments[has_file:])
 
 
+def _sources_and_overrides(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+    sources = [each for each in arguments if not _is_override(each)]
+    return sources, dict(map(parse_override, filter(_is_override, arguments)))
+
+
+def _is_override(argument: str) -> bool:
+    """A path may hold an equals sign too."""
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and "/" not in key and not os.path.exists(argument)  # noqa: PTH110 - it may be too long for one
+
+
 @contextmanager
-def _exiting_on_error() -> Iterator[None]:
+def _exiting_on_error(after_interrupt: str = "") -> Iterator[None]:
     try:
         yield
     except (UserError, TrainingError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print(f"Interrupted.{after_interrupt}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 

@@ -36,6 +36,7 @@ __all__ = [
     "Scaling",
     "Seq2Seq",
     "Tokenizer",
+    "Track",
     "Train",
     "Tune",
     "WarmStart",
@@ -55,8 +56,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-_Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-_Names = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_list)]
+_Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, json_schema_input_type=str | float)]
+_Names = Annotated[
+    list[_Text], Field(min_length=1), BeforeValidator(_as_list, json_schema_input_type=list[_Text] | str)
+]
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _NonNegative = Annotated[float, Field(ge=0)]
@@ -99,6 +102,8 @@ class Model(_Section):
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
     dropout: _Share | None = None
     """Overrides every dropout, heads included."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The confidence that a span, or one of several labels, needs. `raytrain evaluate` finds the best."""
     trust_remote_code: bool = False
     """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
     warm_start: WarmStart = WarmStart()
@@ -511,6 +516,19 @@ class Tune(_Section):
     """Train the top three again on this many new seeds, to tell their differences from noise."""
 
 
+class Track(_Section):
+    tensorboard: bool = True
+    """Write event files to `tensorboard/` in the run's folder."""
+    wandb: bool = False
+    """Log to Weights & Biases. Needs `raytrain[wandb]`."""
+    mlflow: bool = False
+    """Log to the MLflow store in `MLFLOW_TRACKING_URI`. Needs `raytrain[mlflow]`."""
+    project: _Text = "raytrain"
+    """The W&B project, and the MLflow experiment."""
+    model: bool = False
+    """Also send the export to W&B and MLflow."""
+
+
 class Job(_Section):
     """Everything that decides a run."""
 
@@ -532,6 +550,7 @@ class Job(_Section):
     train: Train = Train()
     scaling: Scaling = Scaling()
     tune: Tune = Tune()
+    track: Track = Track()
 
     @model_validator(mode="before")
     @classmethod
@@ -604,13 +623,14 @@ class Job(_Section):
 
     def replace(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys changed, as in `job.replace({"train.epochs": 1})`."""
-        return self._build(self.model_dump(), values, {})
+        return self._build(self.model_dump(), values)
 
     def to_yaml(self) -> str:
         return _yaml.dump(self.model_dump())
 
     @classmethod
-    def _build(cls, mapping: dict[str, Any], values: Mapping[str, Any], places: dict[str, str]) -> Self:
+    def _build(cls, mapping: dict[str, Any], values: Mapping[str, Any], places: dict[str, str] | None = None) -> Self:
+        places = places or {}
         mapping.setdefault("data", {})  # So that the error names `data.train`.
         for key, value in values.items():
             _keys.assign(mapping, key, value)

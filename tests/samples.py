@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from raytrain import Job
+from raytrain.cli import _app
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "jobs" / "example"
@@ -140,3 +142,8 @@ def approximately(prediction):
     if isinstance(prediction, list):
         return [approximately(value) for value in prediction]
     return pytest.approx(prediction, abs=1e-4) if isinstance(prediction, float) else prediction
+
+
+def command(*arguments):
+    """In this process."""
+    return CliRunner().invoke(_app, list(map(str, arguments)))

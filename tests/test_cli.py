@@ -71,3 +71,13 @@ def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_pa
     assert not list(home.glob("*ray*"))
     assert len(started) > 5
     assert not psutil.wait_procs(started, timeout=3)[1]
+
+
+def test_help_and_completion_import_nothing_heavy():
+    completing = {"_RAYTRAIN_COMPLETE": "complete_bash", "COMP_WORDS": "raytrain train train.enc", "COMP_CWORD": "2"}
+    for arguments, variables, expected in [(["--help"], {}, "predict"), ([], completing, "train.encoder_lr=")]:
+        command = [sys.executable, "-X", "importtime", "-m", "raytrain", *arguments]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
+        assert expected in done.stdout
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert imported & {"typer", "torch", "ray", "transformers", "pyarrow", "numpy"} == {"typer"}

@@ -1,11 +1,14 @@
+import json
 import runpy
 
+import jsonschema
 import pytest
 
 from raytrain import Job, UserError
+from raytrain._yaml import read_mapping
 from raytrain.data._sources import split_files
 from raytrain.tasks._registry import create_task
-from tests.samples import ROOT, read_jsonl
+from tests.samples import ROOT, command, read_jsonl
 
 
 def load(tmp_path, text, *overrides):
@@ -86,3 +89,11 @@ def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
 def test_the_job_reference_is_current():
     reference = runpy.run_path(ROOT / "docs" / "job_reference.py")
     assert reference["PAGE"].read_text(encoding="utf-8") == reference["render"](), "run `make docs`"
+
+
+def test_the_json_schema_takes_the_shipped_jobs_and_no_wrong_key():
+    schema = json.loads(command("schema").stdout)
+    for name in ("quickstart", "sweep", "seq2seq"):
+        jsonschema.validate(read_mapping(ROOT / "jobs" / f"{name}.yaml")[0], schema)
+    with pytest.raises(jsonschema.ValidationError, match="epoch"):
+        jsonschema.validate({"data": {"train": "a"}, "train": {"epoch": 1}}, schema)

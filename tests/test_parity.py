@@ -6,7 +6,7 @@ from gliner2 import GLiNER2, Schema
 
 from raytrain.tasks._registry import create_task
 from raytrain.tasks.encoders import _attention, _deberta
-from raytrain.tasks.extraction._gliner2 import portable_schema
+from raytrain.tasks.extraction._portable import portable_schema
 from raytrain.tasks.extraction._rows import Question
 from tests.models import FAMILIES
 from tests.samples import KINDS, MIXED, approximately, make_job
@@ -92,7 +92,7 @@ def test_predictions(tmp_path, checkpoint, counting_layer):
     labels = task.merge_labels([task.gather_labels(rows)])
     batch = task.collator(labels, training=False).collate(rows)
     with torch.no_grad():
-        _, predicted, _ = task.evaluate(task.build_model(labels).eval(), batch)
+        _, predicted = task.evaluate(task.build_model(labels).eval(), batch)
 
     corpus_schema = portable_schema([Question(**known) for known in labels["questions"]])
     multi_label = {known["task"]: known["multi_label"] for known in corpus_schema.pop("classifications")}
@@ -102,5 +102,5 @@ def test_predictions(tmp_path, checkpoint, counting_layer):
             schema.classification(**given | {"multi_label": multi_label[given["task"]]})
     texts = [record["input"] for record in records]
     expected = GLiNER2.from_pretrained(name).batch_extract(texts, schemas, include_confidence=True, include_spans=True)
-    assert [each["prediction"] for each in predicted] == approximately(expected)
+    assert [each.prediction for each in predicted] == approximately(expected)
     assert str(expected).count("'start'") > 10, "or the comparison would be of empty answers"

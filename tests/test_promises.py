@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import raytrain
 from tests import test_sequence
 from tests.ranks import Killed, Ranks, curve, fit, fit_and_finish, kill_at, make_run
 from tests.samples import MIXED, ROOT, SHORT, approximately, make_job
@@ -72,7 +73,25 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     task = alone.task
     batch = task.collator(alone.labels, training=False).collate([task.parse(row) for row in rows])
     with torch.no_grad():
-        loss, predictions, _ = task.evaluate(trained, batch)
-        exported_loss, exported, _ = task.evaluate(task.build_model(alone.labels, alone.folder.model).eval(), batch)
-    assert exported == approximately(predictions)
+        loss, outcomes = task.evaluate(trained, batch)
+        exported_loss, exported = task.evaluate(task.build_model(alone.labels, alone.folder.model).eval(), batch)
+    predictions = approximately([outcome.fields() for outcome in outcomes])
+    assert [outcome.fields() for outcome in exported] == predictions
     assert exported_loss.item() == pytest.approx(loss.item(), rel=1e-4)
+
+    assert raytrain.evaluate(alone.folder.model, rows)["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-4)
+    predicted = raytrain.predict(alone.folder.model, rows)
+    assert [{name: each[name] for name in row} for each, row in zip(predicted, rows, strict=True)] == rows
+    if job.task != "extraction":  # There, evaluation asks a row only for its own classifications.
+        assert [{name: each[name] for name in outcomes[0].fields()} for each in predicted] == predictions
+
+    card = (alone.folder.model / "README.md").read_text()
+    assert alone.digests["train"] in card
+    assert f"{expected['test'][expected['metric']]:.4f}" in card
+    if case != "own":
+        code, names = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {}
+        exec(code, names)
+        assert "raytrain" not in code.partition("\n")[2]
+        if job.task == "seq2seq":
+            [own] = raytrain.predict(alone.folder.model, [{"source": names["text"]}])
+            assert names["prediction"].strip() == own["prediction"]

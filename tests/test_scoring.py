@@ -1,7 +1,7 @@
 import pytest
 
 from raytrain.tasks.extraction._parse import parse_row
-from raytrain.tasks.extraction._scoring import count_row, metric_names, metrics
+from raytrain.tasks.extraction._scoring import compare_row, count, metric_names, metrics
 from tests.samples import KINDS, mood, row, span
 
 
@@ -9,7 +9,7 @@ def score(*cases):
     counted, kinds = [], set()
     for record, *answers in cases:
         questions = parse_row(record).questions
-        counted.append(count_row(questions, answers))
+        counted.append(count(compare_row(questions, answers)))
         kinds |= {question.kind for question in questions}
     scores = metrics(sum(counted[1:], counted[0]), kinds)
     assert set(scores) == {*metric_names(kinds), "per_label"}

@@ -10,6 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from raytrain import UserError
 from raytrain.job import WarmStart
+from raytrain.tasks._outcome import total
 from raytrain.tasks.seq2seq._scoring import Scorer
 from raytrain.training._model import build_model
 from raytrain.training._warm_start import warm_start
@@ -95,12 +96,12 @@ def test_freezing_the_encoder_trains_the_decoder_alone(tmp_path):
 def test_scores_added_over_batches_are_sacrebleus():
     scored = [(text, text, " ".join(text.split()[index % 3 :])) for index, text in enumerate(TEXTS)]
     scorer = Scorer("13a")
-    scores = scorer.metrics(scorer.count(scored[:7]) + scorer.count(scored[7:]))
+    scores = scorer.metrics(total(scorer.judge(scored[:7]) + scorer.judge(scored[7:])))
     found = [prediction for _, _, prediction in scored]
     assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(found, [TEXTS]).score)
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(found, [TEXTS]).score)
     assert scores["exact_match"] == pytest.approx(1 / 3)
-    assert scorer.metrics(scorer.count([("", "parseHTTPHeader", "parse_header")]))["subtoken_f1"] == 0.8
+    assert scorer.metrics(total(scorer.judge([("", "parseHTTPHeader", "parse_header")])))["subtoken_f1"] == 0.8
 
 
 def test_parallel_files_are_read_line_by_line(tmp_path):

@@ -8,7 +8,7 @@ from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassif
 
 from raytrain import UserError
 from raytrain._files import read_json, write_json
-from raytrain.tasks._task import Counts
+from raytrain.tasks import Counts
 from raytrain.training._batches import feed_in_process
 from tests.models import FAMILIES
 from tests.ranks import fit_and_finish, make_run
@@ -122,7 +122,8 @@ def test_scores_worked_by_hand(tmp_path, encoder):
     run, counts = make_run(job_for("single", tmp_path / "a", encoder())), Counts()
     for gold, found in ["aa", "aa", "ab", "bb", "ba", "cc"]:
         logits = torch.tensor([[float(name == found) for name in "abc"]])
-        run.task.judge(run.task.parse({"text": "", "label": gold}), logits, run.task.head_settings(run.labels), counts)
+        row = run.task.parse({"text": "", "label": gold})
+        counts += run.task.judge(row, logits, run.task.head_settings(run.labels)).counts
     scores = run.task.metrics(counts, run.labels)
     assert [scores[name] for name in ("accuracy", "macro_f1", "mcc")] == pytest.approx(
         [4 / 6, (2 / 3 + 1 / 2 + 1) / 3, 10 / 22]
@@ -130,7 +131,7 @@ def test_scores_worked_by_hand(tmp_path, encoder):
 
     task, counts = make_run(job_for("regression", tmp_path / "b", encoder())).task, Counts()
     for gold, found in [(1, 1.0), (2, 4.0), (2, 2.0), (10, 5.0)]:
-        task.judge(task.parse({"text": "", "label": gold}), torch.tensor([[found]]), {}, counts)
+        counts += task.judge(task.parse({"text": "", "label": gold}), torch.tensor([[found]]), {}).counts
     assert task.metrics(counts, None) == pytest.approx({"pearson": 18 / 527.5**0.5, "spearman": 0.9**0.5})
 
 

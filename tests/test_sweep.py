@@ -13,7 +13,7 @@ import raytrain
 from benchmarks.local_cluster import kill_tree
 from raytrain._files import read_json
 from raytrain._run_folder import RunFolder
-from raytrain.training.search._ledger import Ledger, trial_folder
+from raytrain.training.search._ledger import Ledger
 from tests.ranks import curve, fit, fit_and_finish, make_run
 from tests.samples import ROOT, example_rows, make_job
 
@@ -48,7 +48,7 @@ def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path
     for trial in trials[2:5]:
         alone = make_run(job.replace({**trial["values"], "name": f"alone-{trial['number']}"}))
         fit(alone)
-        in_sweep = curve(trial_folder(folder, trial["number"]))
+        in_sweep = curve(folder.trial(trial["number"]))
         assert in_sweep == pytest.approx(curve(alone.folder)[: len(in_sweep)], rel=1e-5)
 
     written = {path: path.stat().st_mtime_ns for path in folder.trials.glob("*/metrics.jsonl")}
@@ -74,12 +74,12 @@ def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained
     assert heirs
     for heir in heirs:
         change = heir["values"]["train.rate_changes"][-1]
-        logged = curve(trial_folder(folder, heir["number"]), "head_lr")
+        logged = curve(folder.trial(heir["number"]), "head_lr")
         assert logged[change["step"] - 1] == change["head_lr"] != logged[change["step"] - 2]
         again = make_run(job.replace({**heir["values"], "name": f"again-{heir['number']}"}))
         groups = fit(again).strategy.optimizer.param_groups
         assert {group["lr"] for group in groups if group["part"] == "head"} == {change["head_lr"]}
-        assert curve(trial_folder(folder, heir["number"])) == pytest.approx(curve(again.folder), rel=1e-4)
+        assert curve(folder.trial(heir["number"])) == pytest.approx(curve(again.folder), rel=1e-4)
     best = fit_and_finish(make_run(raytrain.Job.load(folder.path / "best.yaml")))
     assert best["test"]["loss"] == pytest.approx(result["test"]["loss"], rel=1e-4)
 
@@ -91,7 +91,7 @@ def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, enc
     assert [(trial["status"], trial["steps"]) for trial in result["trials"]] == [("finished", 20), ("stopped", 8)]
     alone = make_run(job.replace({"name": "alone", "scaling": {}}))
     fit(alone)
-    assert curve(trial_folder(RunFolder.of(job), 1)) == pytest.approx(curve(alone.folder), rel=1e-3)
+    assert curve(RunFolder.of(job).trial(1)) == pytest.approx(curve(alone.folder), rel=1e-3)
     deadline = time.monotonic() + 20
     while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
         assert time.monotonic() < deadline
@@ -121,7 +121,7 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_o
         time.sleep(0.02)
     kill_tree(process)
     assert [trial.status for trial in Ledger.read(folder).trials] == ["finished", "running"]
-    first, second = (trial_folder(folder, number) for number in (1, 2))
+    first, second = (folder.trial(number) for number in (1, 2))
     written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:3]
 
     trials = raytrain.tune(job)["trials"]

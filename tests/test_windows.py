@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from raytrain.tasks.extraction._scoring import count_row
+from raytrain.tasks.extraction._scoring import compare_row
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import SHORT, make_job, mood, row, span
 
@@ -51,7 +51,7 @@ def test_right_answers_in_each_window_merge_into_the_gold(tmp_path, encoder, see
 
     merged = cut.merge([gold(window.example) for window in cut.windows])
     assert merged == gold(cut.whole)
-    assert count_row(cut.whole.questions, merged) == count_row(cut.whole.questions, gold(cut.whole))
+    assert list(compare_row(cut.whole.questions, merged)) == list(compare_row(cut.whole.questions, gold(cut.whole)))
 
 
 def test_a_relation_that_no_window_holds_is_counted(tmp_path, encoder):

@@ -16,6 +16,7 @@ from raytrain.job import Job
 
 JOB_FILE = "submitted-job.yaml"
 MOST_BYTES = 100 * 2**20
+_SHIPPED = (".py", ".html", ".css")
 _SOURCES = ("data.train", "data.validation", "data.test")
 _FILES = (
     "scaling.deepspeed",
@@ -106,7 +107,7 @@ def _copy_module(name: str, folder: Path) -> None:
     if not (spec := importlib.util.find_spec(name)):
         return  # It may be installed on the cluster.
     for source in map(Path, spec.submodule_search_locations or ()):
-        for file in source.rglob("*.py"):
+        for file in (file for file in source.rglob("*") if file.suffix in _SHIPPED and file.is_file()):
             (target := folder / name / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
     if not spec.submodule_search_locations and spec.origin:

@@ -30,7 +30,7 @@ def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]
         return {"result": pickle.dumps(function(*pickle.loads(item["arguments"])))}
 
     items = [{"arguments": cloudpickle.dumps(arguments)} for arguments in calls]
-    dataset = _ordered(ray.data.from_items(items, override_num_blocks=len(items))).map(call)
+    dataset = ordered(ray.data.from_items(items, override_num_blocks=len(items))).map(call)
     return (pickle.loads(item["result"]) for item in dataset.iter_rows())
 
 
@@ -42,7 +42,7 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
         size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
         # Items, since `ray.data.range` would need a free CPU for its read tasks.
         spans = [{"start": start, "stop": min(start + size, steps.stop)} for start in steps[::size]]
-        dataset = _ordered(ray.data.from_items(spans, override_num_blocks=len(spans)))
+        dataset = ordered(ray.data.from_items(spans, override_num_blocks=len(spans)))
         options = dataset.context.execution_options
         options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
         collated = dataset.map_batches(
@@ -63,7 +63,7 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
     return feed
 
 
-def _ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
+def ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
     dataset.context.custom_execution_callback_classes = [_Rest]

@@ -1,14 +1,14 @@
 """What `train` and `tune` do alike, before and after their own work."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
 from raytrain._errors import UserError
 from raytrain._files import read_json, remove, write_json
-from raytrain._run_folder import RunFolder
+from raytrain._run_folder import FORMAT, RunFolder
 from raytrain.cluster._bundle import fleeting_storage
 from raytrain.cluster._nodes import Cluster, look_at_cluster
 from raytrain.cluster._session import cluster_is_given, connected, in_temporary_job_folder
@@ -23,6 +23,8 @@ from raytrain.job import Job
 from raytrain.reporting._data import warnings_about
 from raytrain.reporting._log import output_sent_to
 from raytrain.reporting._terminal import Terminal
+from raytrain.reporting.page._page import write_report
+from raytrain.reporting.trackers._tracking import Tracking, check_trackers_are_installed
 from raytrain.tasks._registry import create_task
 from raytrain.training._run import Run
 from raytrain.training.strategies._deepspeed_config import check_deepspeed_is_installed, with_deepspeed_checked
@@ -92,11 +94,12 @@ class Launch:
             self._checked_nodes.update(cluster.total)
 
 
-Work = Callable[[Run, Launch, Interruption], dict[str, Any]]
+Work = Callable[[Run, Launch, Interruption, Tracking], dict[str, Any]]
 
 
 def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -> dict[str, Any]:
     check_deepspeed_is_installed(job)
+    check_trackers_are_installed(job)
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
     if isinstance(folder.path, Path) and in_temporary_job_folder(folder.path):
         raise fleeting_storage(job)
@@ -107,6 +110,8 @@ def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -
         corpus = run.corpus
         folder.begin(command, job, run.digests)
         folder.copy_findings(corpus.folder / REJECTED, corpus.folder / LOSSES)
+        findings = {"metric": run.selection_metric(), "data": corpus.counts(), "remedies": run.task.remedies}
+        write_json(folder.findings, {"format": FORMAT, **findings})
         for line in warnings_about(corpus.counts(), folder.path):
             terminal.say(line)
         if folder.result.exists():
@@ -114,6 +119,10 @@ def launch(command: str, job: Job, work: Work, check: Callable[[Run], object]) -
         else:
             stack.callback(remove, folder.scratch)
             launched.connect()
+            tracking = stack.enter_context(closing(Tracking(job, folder, terminal.say, is_sweep=command == "tune")))
             with catching_signals() as interruption:  # After `ray.init`, which sets a handler of its own.
-                write_json(folder.result, work(run, launched, interruption))
+                result = work(run, launched, interruption, tracking)
+                write_json(folder.result, result)
+            tracking.conclude(result)
+        write_report(folder)
     return dict(read_json(folder.result))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -56,8 +56,10 @@ class Channel:
 
 
 @contextmanager
-def relayed_to(show: Callable[[dict[str, Any]], None], stopping: Callable[[], bool]) -> Iterator[Channel]:
-    """Both functions are called here, on a thread of their own."""
+def relayed_to(
+    listeners: Sequence[Callable[[dict[str, Any]], None]], stopping: Callable[[], bool]
+) -> Iterator[Channel]:
+    """The functions are called here, on a thread of their own."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
     done = threading.Event()
@@ -67,7 +69,8 @@ def relayed_to(show: Callable[[dict[str, Any]], None], stopping: Callable[[], bo
         while not finished:
             finished = done.wait(_POLL_SECONDS)
             for line in ray.get(mailbox.exchange.remote(stopping())):
-                show(line)
+                for listen in listeners:
+                    listen(line)
 
     with ThreadPoolExecutor(1, "relay") as thread:
         relaying = thread.submit(relay)

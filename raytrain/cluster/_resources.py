@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from raytrain._errors import UserError
 from raytrain.cluster._nodes import Cluster, Resources
@@ -38,6 +39,12 @@ class Placement:
     @property
     def threads(self) -> int:
         return max(int(self.resources["CPU"]), 1)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """`resources`, as `ray.remote` takes them."""
+        others = dict(self.resources)
+        return {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0), "resources": others}
 
     def __str__(self) -> str:
         size = "GPU worker" if self.on_gpu else "CPU worker"

@@ -63,7 +63,7 @@ def connected() -> Iterator[None]:
 
 @contextmanager
 def _embedded() -> Iterator[None]:
-    others = set(psutil.Process().children(recursive=True))
+    others, started = set(psutil.Process().children()), set[psutil.Process]()
     with ExitStack() as stack:
         # Ray asks cloud metadata services where it runs, even with usage statistics off, unless it
         # finds this file in the home folder. So its own processes get a home of their own.
@@ -74,8 +74,10 @@ def _embedded() -> Iterator[None]:
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
         stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
-        stack.callback(_shut_down, others)
-        with environment({"HOME": str(home)}):
+        stack.callback(_shut_down, started)
+        with environment({"HOME": str(home)}), ExitStack() as starting:
+            # Not at the end, when a tracker or the caller may have processes too.
+            starting.callback(lambda: started.update(set(psutil.Process().children()) - others))
             ray.init(
                 "local",
                 num_cpus=usable_cores(),
@@ -93,8 +95,10 @@ def usable_cores() -> int:
     return max(int(min(get_num_cpus(), allowed)), 1)
 
 
-def _shut_down(others: set[psutil.Process]) -> None:
-    started = set(psutil.Process().children(recursive=True)) - others
+def _shut_down(started: set[psutil.Process]) -> None:
+    for process in list(started):
+        with suppress(psutil.NoSuchProcess):
+            started.update(process.children(recursive=True))
     ray.shutdown()
     for process in started:  # Workers outlive `shutdown` by some seconds.
         with suppress(psutil.NoSuchProcess):

@@ -18,18 +18,19 @@ from raytrain._errors import UserError
 from raytrain._files import write_text
 from raytrain.cluster._group import scratch_storage
 from raytrain.cluster._launch import Launch, launch
-from raytrain.cluster._mailbox import relayed_to
+from raytrain.cluster._mailbox import Channel, relayed_to
 from raytrain.cluster._resources import Placement, place_trials, runs_as_group
 from raytrain.cluster._session import environment
 from raytrain.cluster._signals import Interruption
-from raytrain.cluster._trial import TrialActor, TrialSetting, as_judged, lone_world
+from raytrain.cluster._trial import TrialActor, TrialSetting, as_judged
 from raytrain.job import Job
 from raytrain.reporting._trials import TrialTable, as_csv
+from raytrain.reporting.trackers._tracking import Tracking
 from raytrain.training._checkpoint import Progress
 from raytrain.training._finish import finish
 from raytrain.training._run import Run
-from raytrain.training._world import World
-from raytrain.training.search._ledger import Point, trial_folder
+from raytrain.training._world import World, lone_world
+from raytrain.training.search._ledger import Point
 from raytrain.training.search._stages import REDUCTION, judged_shares
 from raytrain.training.search._sweep import Sweep, check_sweep
 
@@ -45,7 +46,7 @@ def run_sweep(job: Job) -> dict[str, Any]:
     return launch("tune", job, _sweep, check_sweep)
 
 
-def _sweep(run: Run, launched: Launch, interruption: Interruption) -> dict[str, Any]:
+def _sweep(run: Run, launched: Launch, interruption: Interruption, tracking: Tracking) -> dict[str, Any]:
     job, terminal = run.job, launched.terminal
     sweep = Sweep(run, terminal.say)
     variants = [
@@ -60,8 +61,9 @@ def _sweep(run: Run, launched: Launch, interruption: Interruption) -> dict[str, 
     terminal.say(f"Trying {budget}, {at_a_time} at a time, each on {placement}")
 
     with TrialTable(terminal, run.selection_metric()) as table:
-        conductor = _Conductor(run, sweep, table, at_a_time, interruption)
-        with relayed_to(conductor.see, lambda: interruption.asked) as channel:
+        conductor = _Conductor(run, sweep, table, tracking, at_a_time, interruption)
+        with relayed_to([conductor.see, tracking.see], lambda: interruption.asked) as channel:
+            conductor.channel = channel
             setting = TrialSetting(variants, judged_shares(run), placement, channel)
             _tune(run, setting, conductor)
     interruption.worth_waiting = False
@@ -73,7 +75,7 @@ def _sweep(run: Run, launched: Launch, interruption: Interruption) -> dict[str, 
     best = sweep.winner()
     assert best.progress
     winner = setting.run_with(best.values)
-    return _finish(winner, placement, (trial_folder(run.folder, best.number), best.progress)) | sweep.conclude()
+    return _finish(winner, placement, (run.folder.trial(best.number), best.progress)) | sweep.conclude()
 
 
 def _tune(run: Run, setting: TrialSetting, conductor: "_Conductor") -> None:
@@ -114,20 +116,24 @@ def _finish(run: Run, placement: Placement, trained: Any) -> dict[str, Any]:
     run = Run(run.task, run.corpus, run.folder, workers=1, on_gpu=run.on_gpu)
     if placement.embedded and not placement.on_gpu:  # This process has the same cores, and has imported all it needs.
         return finish(run, World(torch.device("cpu")), trained)
-    resources = dict(placement.resources)
-    options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0), "resources": resources}
-    return dict(ray.get(ray.remote(lambda: finish(run, lone_world(placement), trained)).options(**options).remote()))
+    work = ray.remote(lambda: finish(run, lone_world(placement.on_gpu, placement.threads), trained))
+    return dict(ray.get(work.options(**placement.options).remote()))
 
 
 class _Conductor(Searcher):
     """Hands the sweep's trials to Tune, and their results back."""
 
-    def __init__(self, run: Run, sweep: Sweep, table: TrialTable, at_a_time: int, interruption: Interruption) -> None:
+    channel: Channel
+
+    def __init__(
+        self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, at_a_time: int, interruption: Interruption
+    ) -> None:
         super().__init__(metric="merit", mode="max")
         self.sweep = sweep
         self.user_fault: str | None = None
         self._run = run
         self._table = table
+        self._tracking = tracking
         self._at_a_time = at_a_time
         self._interruption = interruption
         self._numbers: dict[str, int] = {}
@@ -148,6 +154,7 @@ class _Conductor(Searcher):
         if self._interruption.asked or not (trial := self.sweep.next_trial()):
             return None if self.sweep.live else Searcher.FINISHED
         self._numbers[trial_id], self._handed_out[trial.number] = trial.number, time.monotonic()
+        self._tracking.begin_trial(trial.number, trial.values)
         self._show()
         return {
             "number": trial.number,
@@ -192,6 +199,8 @@ class _Conductor(Searcher):
         trial = self.sweep.ended(self._numbers[trial_id], stopped=stopped, error=error)
         if trial.status != "running":
             self._table.ended(trial.summary())
+            # Through the mailbox, so that it comes after the trial's last lines.
+            self.channel.report({"trial": trial.number, "ended": trial.summary()})
         self._show()
         summaries = [trial.summary() for trial in self.sweep.ledger.trials]
         write_text(self._run.folder.path / "trials.csv", as_csv(summaries, self._run.selection_metric()))

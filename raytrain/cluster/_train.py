@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from raytrain._errors import TrainingError
-from raytrain._files import json_line, read_json_lines, write_bytes
+from raytrain._files import read_json_lines, write_json_lines
 from raytrain.cluster._data import feed_from_pool
 from raytrain.cluster._group import GroupLost, run_on_group
 from raytrain.cluster._launch import Launch, launch
@@ -20,6 +20,7 @@ from raytrain.cluster._resources import Placement, place
 from raytrain.cluster._signals import Interruption
 from raytrain.cluster._waiting import Demand
 from raytrain.job import Job
+from raytrain.reporting.trackers._tracking import Tracking
 from raytrain.training._checkpoint import Checkpoints
 from raytrain.training._failures import MicroBatchTooLarge
 from raytrain.training._finish import finish
@@ -32,7 +33,7 @@ def run_training(job: Job) -> dict[str, Any]:
     return launch("train", job, _train, Run.selection_metric)
 
 
-def _train(run: Run, launched: Launch, interruption: Interruption) -> dict[str, Any]:
+def _train(run: Run, launched: Launch, interruption: Interruption, tracking: Tracking) -> dict[str, Any]:
     terminal = launched.terminal
     losses, saved, restarted = 0, Checkpoints(run.folder).steps()[-1:], False
     while True:
@@ -45,7 +46,7 @@ def _train(run: Run, launched: Launch, interruption: Interruption) -> dict[str, 
             closing(_Watch(run, placement, interruption, show)) as watch,
         ):
             try:
-                with relayed_to(watch.see, watch.wants_stop) as channel:
+                with relayed_to([watch.see, tracking.see], watch.wants_stop) as channel:
                     return dict(run_on_group(partial(_work, run, placement, channel), run, placement))
             except Stopped:
                 cause = watch.cause
@@ -78,7 +79,7 @@ def _work(run: Run, placement: Placement, channel: Channel, world: World) -> dic
 def _record_restart(run: Run, cause: str, more: dict[str, Any]) -> None:
     step = max(Checkpoints(run.folder).steps(), default=0)
     restarts = [*read_json_lines(run.folder.restarts), {"cause": cause, "step": step, "time": time.time(), **more}]
-    write_bytes(run.folder.restarts, b"".join(map(json_line, restarts)))
+    write_json_lines(run.folder.restarts, restarts)
 
 
 class _Watch:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import ray.tune
-import torch
 
 from raytrain._errors import TrainingError, UserError
 from raytrain.cluster._data import feed_from_pool
@@ -20,8 +19,8 @@ from raytrain.training._batches import feed_in_process
 from raytrain.training._loop import Stopped, Trainer
 from raytrain.training._model import StartingPoints
 from raytrain.training._run import Run
-from raytrain.training._world import World
-from raytrain.training.search._ledger import Point, trial_folder
+from raytrain.training._world import World, lone_world
+from raytrain.training.search._ledger import Point
 from raytrain.training.search._stages import REDUCTION, judged_steps, stages
 
 _LOSS_GROWTH_LIMIT = 100
@@ -44,12 +43,6 @@ class TrialSetting:
 def as_judged(point: Point, shares: list[float]) -> dict[str, float]:
     """What ASHA is told. It spaces its rungs by the reduction factor, so each is given the time that it expects."""
     return {"rung": REDUCTION ** shares.index(point.share), "merit": point.merit} if point.share in shares else {}
-
-
-def lone_world(placement: Placement) -> World:
-    world = World(torch.device("cuda", 0) if placement.on_gpu else torch.device("cpu"))
-    world.settle(placement.threads)
-    return world
 
 
 class TrialActor(ray.tune.Trainable):
@@ -96,10 +89,12 @@ class TrialActor(ray.tune.Trainable):
     def _train(self, config: dict[str, Any]) -> Generator[Any, None, None]:
         placement, channel = self._setting.placement, self._setting.channel.headed(trial=config["number"])
         run = self._setting.run_with(dict(config["values"]) | {"train.eval_at_start": False, "train.keep_last": 1})
-        run = replace(run, folder=trial_folder(run.folder, config["number"]), loss_growth_limit=_LOSS_GROWTH_LIMIT)
+        run = replace(run, folder=run.folder.trial(config["number"]), loss_growth_limit=_LOSS_GROWTH_LIMIT)
         steps = judged_steps(run, config["shares"])
         if not runs_as_group(run.job):
-            trainer = Trainer(run, lone_world(placement), channel.report, _timing_start(channel), self._kept)
+            trainer = Trainer(
+                run, lone_world(placement.on_gpu, placement.threads), channel.report, _timing_start(channel), self._kept
+            )
             yield from stages(trainer, feed_in_process(run, rank=0), run, steps)
             return
         while True:  # Between stages the group holds nothing, so a trial that is stopped there cannot leak.

@@ -39,7 +39,7 @@ def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
         for name, split in splits.items():
             _spill(folder, split, files[name])
         for bucket in range(buckets):
-            training = np.fromfile(files["train"][bucket], _ENTRY)["hash"]
+            training: Any = np.fromfile(files["train"][bucket], _ENTRY)["hash"] if "train" in files else []
             for name, split in splits.items():
                 entries = np.fromfile(files[name][bucket], _ENTRY)
                 repeats = np.delete(entries, np.unique(entries["hash"], return_index=True)[1])

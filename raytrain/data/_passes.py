@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from raytrain._errors import LabelNotInText, RowError, RowLeftOut
-from raytrain._files import atomic, json_line
+from raytrain._files import write_json_lines
 from raytrain._storage import AnyPath
 from raytrain.data._duplicates import HASH_RANGE, hash_input, write_hashes
 from raytrain.data._findings import TRUNCATED, Findings
@@ -97,8 +97,8 @@ def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
         lines.append(line)
         digest.update(stored)
     write_rows(shard, records, lines)
-    _write_lines(shard.with_suffix(".labels"), [task.gather_labels(rows)])
-    _write_lines(shard.with_suffix(".rejected"), rejections)
+    write_json_lines(shard.with_suffix(".labels"), [task.gather_labels(rows)])
+    write_json_lines(shard.with_suffix(".rejected"), rejections)
     faults = sum(bad["fault"] for bad in rejections)
     return Scanned(len(rows), 0 if part.is_spool else line, digest.hexdigest(), len(rejections), faults, not_in_text)
 
@@ -139,13 +139,13 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, trainin
         losses += _count(measured, place(shard, line), findings)
     findings.rows, findings.rejected = len(hashes), len(rejections)
     findings.faults = sum(bad["fault"] for bad in rejections)
-    _write_lines((folder / shard.name).with_suffix(".unfit"), rejections)
+    write_json_lines((folder / shard.name).with_suffix(".unfit"), rejections)
     if rejections or (training and findings.windowed):  # Not in place, as Ray may run this again.
         shard = shard.model_copy(update={"name": f"{shard.name}-cut", "rows": len(records)})
         write_rows(folder / shard.name, records, lines)
     write_lengths(folder / shard.name, lengths)
     write_hashes(folder / shard.name, hashes)
-    _write_lines((folder / shard.name).with_suffix(".losses"), losses)
+    write_json_lines((folder / shard.name).with_suffix(".losses"), losses)
     return shard, findings
 
 
@@ -165,8 +165,3 @@ def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, 
     for loss in losses:
         findings.note(loss["reason"], where, loss.get("label"))
     return losses
-
-
-def _write_lines(path: AnyPath, values: Iterable[Any]) -> None:
-    with atomic(path) as draft, draft.open("wb") as file:
-        file.writelines(map(json_line, values))

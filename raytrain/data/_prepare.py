@@ -61,6 +61,12 @@ def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = s
     return Corpus(folder, {name: Split(**split) for name, split in read_json(folder / MANIFEST)["splits"].items()})
 
 
+def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: Any) -> Corpus:
+    """All but the training split, for a model that was trained with these `labels`."""
+    files = {split: own for split, own in split_files(job).items() if split != "train"}
+    return Corpus(folder, _Preparation(job, task, folder, files, starmap).run(labels))
+
+
 def _held_out(job: Job) -> float:
     return job.data.validation if isinstance(job.data.validation, float) else 0.0
 
@@ -78,7 +84,7 @@ class _Preparation:
         self._parallel_map = parallel_map
         self._rejections = Rejections(folder, job.data)
 
-    def run(self) -> dict[str, Split]:
+    def run(self, trained: Any = None) -> dict[str, Split]:
         spools = self._write_spools()
         parts, shards = list[Part](), list[Shard]()
         for part, shard in self._parts(spools):
@@ -100,7 +106,7 @@ class _Preparation:
 
         splits: dict[str, Split] = {}
         for name, own in scanned.items():
-            splits[name] = self._split(name, own, splits["train"].labels if splits else None)
+            splits[name] = self._split(name, own, splits["train"].labels if "train" in splits else trained)
         self._measure(splits, run)
         self._rejections.check({name: each.findings.rows + each.findings.past_limit for name, each in splits.items()})
         self._rejections.write()

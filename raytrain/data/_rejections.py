@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from raytrain._errors import UserError
-from raytrain._files import atomic, json_line
+from raytrain._files import write_json_lines
 from raytrain._storage import AnyPath
 from raytrain.data._store import REJECTED, Shard, place
 from raytrain.job import Data
@@ -43,8 +43,7 @@ class Rejections:
         return f"; the first bad one is {first['at']}: {first['reason']}" if first else ""
 
     def write(self) -> None:
-        with atomic(self._folder / REJECTED) as draft, draft.open("wb") as file:
-            file.writelines(map(json_line, self._read(None)))
+        write_json_lines(self._folder / REJECTED, self._read(None))
 
     def _read(self, only: str | None) -> Iterator[dict[str, Any]]:
         for split, shard, suffix in self._lists:

@@ -12,23 +12,27 @@ _LABELS_SHOWN = 12
 _Splits = Mapping[str, Mapping[str, Any]]
 
 
-def warnings_about(data: _Splits, folder: AnyPath) -> Iterator[str]:
+def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
+    """`folder` is where the rows are listed."""
     yield "Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in data.items())
     for name, split in data.items():
         if split["rejected"]:
-            yield f"Warning: {name}: {split['rejected']:,} rows left out; see {folder / REJECTED}"
+            yield f"Warning: {name}: {split['rejected']:,} rows left out" + (
+                f"; see {folder / REJECTED}" if folder else ""
+            )
         losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
         losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
         losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
         if losses:
-            yield f"Warning: {name}: {', '.join(losses)}; see {folder / LOSSES}, or raytrain check for what mends it"
+            advice = f"; see {folder / LOSSES}, or raytrain check for what mends it" if folder else ""
+            yield f"Warning: {name}: {', '.join(losses)}{advice}"
         if shared := split["shared_with_train"]:
             yield f"Warning: {name}: {shared:,} inputs are also in train, such as {split['examples'][SHARED][0]}"
 
 
 def describe_check(result: Mapping[str, Any]) -> Iterator[str]:
     for name, split in result["data"].items():
-        yield from _describe_split(name, split, result["remedies"])
+        yield from describe_split(name, split, result["remedies"])
         yield ""
     plan = result["plan"]
     yield "plan"
@@ -43,7 +47,7 @@ def describe_check(result: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"Listed in full in {path}" for path in result["lists"])
 
 
-def _describe_split(name: str, split: Mapping[str, Any], remedies: Mapping[str, str]) -> Iterator[str]:
+def describe_split(name: str, split: Mapping[str, Any], remedies: Mapping[str, str]) -> Iterator[str]:
     def finding(count: int, what: str, reason: str) -> Iterator[str]:
         if count:
             yield f"  {what}" + (f": {remedies[reason]}" if reason in remedies else "")

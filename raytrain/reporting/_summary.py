@@ -7,11 +7,13 @@ from typing import Any
 import orjson
 
 from raytrain._run_folder import RunFolder
+from raytrain._scores import headlines, label_rows, scored_splits
+from raytrain.reporting._data import warnings_about
 from raytrain.reporting._text import shortened
 from raytrain.reporting._trials import format_values
 
 _PREDICTIONS_SHOWN = 3
-_HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity")
+_LABEL_WIDTH = 48
 
 
 def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
@@ -23,25 +25,51 @@ def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
-        yield from _doubts(result)
+        yield from doubts(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
     if result["stopped_early"]:
         yield f"Stopped early at step {result['steps']:,}: train.patience ran out."
     if result["skipped_steps"]:
         yield f"{result['skipped_steps']:,} of {result['steps']:,} steps overflowed in fp16, and were skipped."
-    sets = {f"Validation {name}": scores for name, scores in result.get("validation_sets", {}).items()}
-    splits = {"Before training": result["baseline"], **(sets or {"Validation": result["validation"]})}
-    for split, scores in (splits | {"Test": result["test"]}).items():
-        if scores:
-            shown = [name for name in scores if name in _HEADLINES or (name.endswith("_f1") and "macro" not in name)]
-            figures = "  ".join(
-                f"{name} {scores[name]:.4f}" for name in dict.fromkeys([result["metric"], *shown]) if name in scores
-            )
-            yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
+    for split, scores in scored_splits(result).items():
+        figures = "  ".join(f"{name} {scores[name]:.4f}" for name in headlines(scores, result["metric"]))
+        yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
+    yield f"Report: {folder.report}"
 
 
-def _doubts(result: dict[str, Any]) -> Iterator[str]:
+def describe_evaluation(result: dict[str, Any]) -> Iterator[str]:
+    metric, rows = result["metric"], label_rows(result)
+    if rows:
+        names = [" ".join(filter(None, key)).replace("\n", " ") for key in rows]
+        width = min(max(map(len, names)), _LABEL_WIDTH)
+        yield f"{'':{width}}   gold  precision  recall     F1  95% interval"
+        for name, row in zip(names, rows.values(), strict=True):
+            figures = (
+                f"{row['correct'] + row['missed']:6,} {row['precision']:10.3f} {row['recall']:7.3f} {row['f1']:6.3f}"
+            )
+            yield f"{name:{width}} {figures}  " + "{:.3f} to {:.3f}".format(*row["f1_interval"] or [row["f1"]] * 2)
+        yield ""
+    yield from warnings_about({"data": result["data"]})
+    for name in headlines(result, metric):
+        interval = result["intervals"].get(name)
+        yield f"{name} {result[name]:.4f}" + (" (95% interval {:.4f} to {:.4f})".format(*interval) if interval else "")
+    if chosen := result["threshold"]:
+        yield (
+            f"The best threshold on {', '.join(chosen['chosen_on'])} is {chosen['best']:g}. "
+            f"With model.threshold={chosen['best']:g}, {metric} here is {chosen['scores'][metric]:.4f}."
+        )
+
+
+def describe_predictions(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"{summary['rows']:,} rows are in {summary['output']}"
+    if summary["errors"]:
+        yield f"Warning: {summary['errors']:,} have an error and no prediction, such as {summary['first_error']}"
+    if summary["truncated"]:
+        yield f"Warning: {summary['truncated']:,} were cut by model.max_length, and are marked as truncated"
+
+
+def doubts(result: dict[str, Any]) -> Iterator[str]:
     for key in result["at_edge"]:
         yield f"Warning: the winner's {key} lies at the edge of the space; a better value may lie beyond it."
     if seeds := result["confirmation"]:

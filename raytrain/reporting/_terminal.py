@@ -1,6 +1,6 @@
 """The terminal during a run: raytrain's own few lines."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TextIO
@@ -49,12 +49,19 @@ class Terminal:
         with suppress(OSError):  # A full disk is the checkpoint's to report, and must not hide that report.
             print(message, file=self._log)
 
-    def showing(self, render: Callable[[], RenderableType]) -> AbstractContextManager[Any]:
+    def showing(self, render: Callable[[], RenderableType], *, transient: bool = False) -> AbstractContextManager[Any]:
         """Keeps what `render` returns up to date at the foot of a terminal."""
         if not self._console.is_terminal:
             return nullcontext()
-        redirects = {"redirect_stdout": False, "redirect_stderr": False}
-        return Live(console=self._console, get_renderable=render, refresh_per_second=2, **redirects)  # type: ignore[arg-type]
+        options = {"redirect_stdout": False, "redirect_stderr": False, "transient": transient}
+        return Live(console=self._console, get_renderable=render, refresh_per_second=2, **options)  # type: ignore[arg-type]
+
+    def counting_rows(self, chunks: Iterable[list[Any]]) -> Generator[list[Any], None, None]:
+        rows = 0
+        with self.showing(lambda: f"{rows:,} rows", transient=True):
+            for chunk in chunks:
+                rows += len(chunk)
+                yield chunk
 
     @contextmanager
     def training_progress(self, steps: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:

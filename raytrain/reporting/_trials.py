@@ -16,10 +16,10 @@ _ROWS_SHOWN = 16
 
 
 def format_values(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={_format(value)}" for key, value in values.items())
+    return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
-def _format(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return f"[{len(value)} in all]"
     return f"{value:.3g}" if isinstance(value, float) else str(value)
@@ -58,7 +58,7 @@ class TrialTable:
         self._terminal.say(message, in_a_terminal=bool(trial["error"]))
 
     def _render(self) -> Table:
-        keys = _keys(self._trials)
+        keys = searched_keys(self._trials)
         table = Table(
             "trial", *(key.removeprefix("train.") for key in keys), "status", "step", "loss", self._metric, box=None
         )
@@ -72,7 +72,7 @@ class TrialTable:
             status = "waiting" if trial["status"] == "running" and number not in self._live else trial["status"]
             cells = [
                 str(number),
-                *(_format(trial["values"].get(key, "")) for key in keys),
+                *(format_value(trial["values"].get(key, "")) for key in keys),
                 status,
                 f"{latest['step']:,}/{latest['total_steps']:,}" if latest else f"{trial['steps']:,}",
                 f"{latest['loss']:.4g}" if latest else "",
@@ -83,7 +83,7 @@ class TrialTable:
 
 
 def as_csv(trials: Sequence[Trial], metric: str) -> str:
-    keys = _keys(trials)
+    keys = searched_keys(trials)
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(["trial", "status", "steps", metric, *keys, "confirms", "error"])
@@ -98,5 +98,5 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 
-def _keys(trials: Sequence[Trial]) -> list[str]:
+def searched_keys(trials: Sequence[Trial]) -> list[str]:
     return list(dict.fromkeys(key for trial in trials for key in trial["values"]))

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Any
 
-from raytrain.tasks._task import Counts
+from raytrain.tasks._outcome import Counts
 
 _OUTCOMES = ("correct", "spurious", "missed")
 _SCORES = ("f1", "precision", "recall")

@@ -1,13 +1,12 @@
 """The contract between a task and the loop. A task knows no ranks, and the loop no tasks."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +17,9 @@ from raytrain._storage import RemotePath, locate
 from raytrain.data._findings import TRUNCATED
 from raytrain.data._passes import Measure
 from raytrain.job import Job
+from raytrain.tasks._outcome import Counts, Outcome, total
 
 RowT = TypeVar("RowT")
-Counts = Counter[tuple[str, ...]]
-"""What metrics are computed from. The counts of any two sets of rows add up to those of their union."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,15 @@ def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def largest_stack(module: nn.Module) -> nn.ModuleList:
     stacks = [each for each in module.modules() if isinstance(each, nn.ModuleList)]
     return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
+
+
+class Card(NamedTuple):
+    library: str
+    pipeline: str
+    """The hub's name for the task."""
+    code: str
+    """Python that loads the export from `folder`, and sets `prediction` to its answer for `text`."""
+    remark: str = ""
 
 
 class TaskModel(nn.Module):
@@ -195,8 +202,17 @@ class Task(ABC, Generic[RowT]):
         return self.build_model(labels)
 
     @abstractmethod
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
-        """The summed loss, each row with its prediction as JSON, and the counts for `metrics`."""
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        """The summed loss, and the outcome of each row."""
+
+    def has_threshold(self, labels: Any) -> bool:
+        """Whether `model.threshold` bears on the predictions."""
+        return False
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        """The batch's counts at each value of `model.threshold`. This runs the model for each."""
+        tasks = (self.for_job(self.job.replace({"model.threshold": each})) for each in thresholds)
+        return [total(task.evaluate(model, batch)[1]) for task in tasks]
 
     @abstractmethod
     def metric_names(self, labels: Any) -> list[str]:
@@ -208,3 +224,23 @@ class Task(ABC, Generic[RowT]):
     @abstractmethod
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
         """Write a model that loads without raytrain. `folder` does not exist yet."""
+
+    def card(self, labels: Any) -> Card | None:
+        """What the model card says of using the export."""
+        return None
+
+    def labels_of_model(self) -> Any:
+        """`labels` for a `model.name` that raytrain did not train."""
+        return None
+
+    def record_of(self, text: str) -> dict[str, Any]:
+        """The row that a bare text stands for."""
+        return {self.job.data.fields.text: text}
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> RowT:
+        """A row that is only to be predicted, whatever answer it may carry."""
+        return self.parse(record)
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[RowT]) -> list[dict[str, Any]]:
+        """The fields that `raytrain predict` adds to each of the batch's rows."""
+        return [outcome.fields() for outcome in self.evaluate(model, batch)[1]]

@@ -10,7 +10,8 @@ from torch import nn
 
 from raytrain.data._sources import named_validation_splits
 from raytrain.data._store import Ids
-from raytrain.tasks._task import Batch, Counts
+from raytrain.tasks._outcome import Counts, Outcome, total
+from raytrain.tasks._task import Batch
 from raytrain.training._batches import SplitCollator
 from raytrain.training._failures import explaining_failure
 from raytrain.training._run import Run
@@ -57,26 +58,26 @@ def evaluate(
     chunks: Iterable[Chunk],
     model: nn.Module,
     world: World,
-    write: Callable[[list[dict[str, Any]]], None] | None = None,
+    see: Callable[[dict[int, Outcome]], None] | None = None,
 ) -> dict[str, Any]:
-    """The metrics, on every rank. `write` is handed the predictions, in the order of the rows."""
+    """The metrics, on every rank. `see` is handed the outcomes by row id, some at a time and in order."""
     model.eval()
     counts = Counts()
     rows = units = 0
     loss = 0.0
     for chunk in chunks:
-        predicted: dict[int, dict[str, Any]] = {}
+        judged: dict[int, Outcome] = {}
         for ids, batch in chunk:
             with explaining_failure(run, f"in scoring data.{split}", split, ids.copy):
-                batch_loss, predictions, batch_counts = run.task.evaluate(model, batch.to(world.device))
+                batch_loss, outcomes = run.task.evaluate(model, batch.to(world.device))
             if not batch.rows:
                 continue
-            predicted.update(zip(ids.tolist(), predictions, strict=True))
-            counts.update(batch_counts)
+            judged.update(zip(ids.tolist(), outcomes, strict=True))
+            counts.update(total(outcomes))
             rows, units, loss = rows + batch.rows, units + batch.loss_units, loss + float(batch_loss)
-        if write:
-            merged = {row: prediction for part in world.gather(predicted) for row, prediction in part.items()}
-            write([merged[row] for row in sorted(merged)])
+        if see:
+            merged = {row: outcome for part in world.gather(judged) for row, outcome in part.items()}
+            see({row: merged[row] for row in sorted(merged)})
     all_rows, all_units, losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
     metrics = run.task.metrics(sum(all_counts, Counts()), run.corpus.splits[split].labels)
     mean_loss = {"loss": sum(losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.

@@ -6,14 +6,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raytrain._files import atomic, downloaded, json_line, read_json_lines
-from raytrain._run_folder import FORMAT, RunFolder
+from raytrain._files import atomic, downloaded, json_line, read_json_lines, write_json, write_text
+from raytrain._run_folder import EXPORT_RECORD, FORMAT, RunFolder
+from raytrain.tasks._outcome import Outcome
+from raytrain.training._card import model_card
 from raytrain.training._checkpoint import Checkpoints, Progress
 from raytrain.training._evaluation import Validator, collate_split, evaluate
 from raytrain.training._failures import explaining_full_disk
 from raytrain.training._lora import merge_adapters
+from raytrain.training._mistakes import Mistakes
 from raytrain.training._run import Run
 from raytrain.training._world import World
+
+_JOB_IN_EXPORT: Any = {
+    **dict.fromkeys(("task", "task_options", "extraction", "classification", "seq2seq"), True),
+    "model": {"name", "max_length", "threshold"},
+    "data": {"fields", "preset"},
+    "train": {"metric"},
+}
 
 
 def finish(run: Run, world: World, trained: tuple[RunFolder, Progress] | None = None) -> dict[str, Any]:
@@ -31,7 +41,10 @@ def finish(run: Run, world: World, trained: tuple[RunFolder, Progress] | None = 
             return run.task.build_model(run.labels, local).to(world.device)
 
     best = Validator(run, world).score(exported()) if progress.best and run.job.train.eval_rows else progress.best
-    return {
+    test = _review(run, "test", exported(), world) if "test" in run.corpus.splits else None
+    if best and "loss" not in (test or {}):  # The report shows the mistakes of a split that has labels.
+        _review(run, "validation", exported(), world)
+    result = {
         "format": FORMAT,
         "steps": progress.step,
         "stopped_early": progress.step < run.steps,
@@ -43,8 +56,11 @@ def finish(run: Run, world: World, trained: tuple[RunFolder, Progress] | None = 
         "data": run.corpus.counts(),
         "baseline": progress.baseline and progress.baseline["validation"],
         **(best or {"validation": None}),
-        "test": _test(run, exported(), world) if "test" in run.corpus.splits else None,
+        "test": test,
     }
+    if world.leads:
+        write_text(run.folder.model / "README.md", model_card(run.job, run.task.card(run.labels), result, run.digests))
+    return result
 
 
 def _export(run: Run, weights: dict[str, Tensor]) -> None:
@@ -54,16 +70,23 @@ def _export(run: Run, weights: dict[str, Tensor]) -> None:
             weights = merge_adapters(run.task.build_model(run.labels), run.job, weights, draft)
     with atomic(run.folder.model) as draft:
         run.task.export(weights, run.labels, draft)
+        job = run.job.model_dump(include=_JOB_IN_EXPORT)
+        write_json(draft / EXPORT_RECORD, {"format": FORMAT, "job": job, "labels": run.labels})
 
 
-def _test(run: Run, model: nn.Module, world: World) -> dict[str, Any]:
+def _review(run: Run, split: str, model: nn.Module, world: World) -> dict[str, Any]:
+    """The split's scores. Stores its worst mistakes, and of the test split every prediction."""
+    mistakes = Mistakes(run, split)
     with ExitStack() as stack:
-        file = (
-            stack.enter_context(stack.enter_context(atomic(run.folder.predictions)).open("wb")) if world.leads else None
-        )
+        writes = world.leads and split == "test"
+        file = stack.enter_context(stack.enter_context(atomic(run.folder.predictions)).open("wb")) if writes else None
 
-        def write(predictions: list[dict[str, Any]]) -> None:
+        def see(outcomes: dict[int, Outcome]) -> None:
+            mistakes.see(outcomes)
             if file:
-                file.writelines(map(json_line, predictions))
+                file.writelines(json_line({"input": each.input, **each.fields()}) for each in outcomes.values())
 
-        return evaluate(run, "test", collate_split(run, "test", world), model, world, write)
+        scores = evaluate(run, split, collate_split(run, split, world), model, world, see)
+    if world.leads:
+        write_json(run.folder.mistakes, mistakes.summary())
+    return scores

@@ -20,6 +20,17 @@ _PADDING_WORTH_A_PASS = {False: 128, True: 2048}
 _CELLS_PER_TOKEN = 3
 
 
+def dealer_for(task: Task[Any], workers: int, on_gpu: bool) -> Dealer:
+    max_tokens = task.job.train.max_tokens
+    max_tokens = _AUTO_MAX_TOKENS[on_gpu] if max_tokens == "auto" else max_tokens
+    return Dealer(
+        workers,
+        max_tokens,
+        _PADDING_WORTH_A_PASS[on_gpu] if task.pads else None,
+        _CELLS_PER_TOKEN * max_tokens if on_gpu else None,
+    )
+
+
 @dataclass(frozen=True)
 class Run:
     task: Task[Any]
@@ -56,14 +67,7 @@ class Run:
 
     @cached_property
     def dealer(self) -> Dealer:
-        max_tokens = self.job.train.max_tokens
-        max_tokens = _AUTO_MAX_TOKENS[self.on_gpu] if max_tokens == "auto" else max_tokens
-        return Dealer(
-            self.workers,
-            max_tokens,
-            _PADDING_WORTH_A_PASS[self.on_gpu] if self.task.pads else None,
-            _CELLS_PER_TOKEN * max_tokens if self.on_gpu else None,
-        )
+        return dealer_for(self.task, self.workers, self.on_gpu)
 
     @property
     def steps(self) -> int:
@@ -81,7 +85,7 @@ class Run:
         return step % interval == 0 or step == self.steps
 
     def selection_metric(self) -> str:
-        labels = self.corpus.splits.get("validation", self.corpus.splits["train"]).labels
+        labels = (self.corpus.splits.get("validation") or next(iter(self.corpus.splits.values()))).labels
         names, chosen = [*self.task.metric_names(labels), "loss"], self.job.train.metric
         if chosen not in ("auto", *names):
             raise UserError(f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}")

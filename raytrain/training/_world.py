@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from raytrain._errors import UserError
+from raytrain.job import Job
+
 _T = TypeVar("_T")
 
 
@@ -61,3 +64,16 @@ class World:
             mallopt(trim_threshold, 2**31 - 1)
             mallopt(mmap_max, 0)
             mallopt(arena_max, 1)
+
+
+def lone_world(on_gpu: bool, threads: int) -> World:
+    world = World(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    world.settle(threads)
+    return world
+
+
+def local_world(job: Job) -> World:
+    """For work in the command's own process."""
+    if job.scaling.device == "gpu" and not torch.cuda.is_available():
+        raise UserError("scaling.device: this machine has no GPU")
+    return lone_world(job.scaling.device != "cpu" and torch.cuda.is_available(), torch.get_num_threads())

@@ -17,15 +17,15 @@ def read_parquet(path: AnyPath) -> Rows:
         try:
             batches = parquet.ParquetFile(file).iter_batches(_ROWS_AT_A_TIME)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from enumerate(map(_without_nulls, rows), 1)
+            yield from enumerate(map(without_nulls, rows), 1)
         except (pa.ArrowException, KeyError, UnicodeDecodeError) as error:
             raise UserError(f"{path}: cannot be read as Parquet: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives each row every key that any row has, as a null."""
     if isinstance(value, dict):
-        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+        return {key: without_nulls(member) for key, member in value.items() if member is not None}
     if isinstance(value, list):
-        return list(map(_without_nulls, value))
+        return list(map(without_nulls, value))
     return value.decode(errors="replace") if isinstance(value, bytes) else value

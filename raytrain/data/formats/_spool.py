@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
 from raytrain._errors import UserError
 from raytrain._files import atomic
@@ -65,9 +66,12 @@ def read_rows(path: AnyPath, job: Job) -> Rows:
 def write_spool(path: AnyPath, job: Job, spool: AnyPath) -> None:
     with atomic(spool) as draft, draft.open("wb") as file:
         for number, row in read_rows(path, job):
-            text = row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
-            mark = b"!" if isinstance(row, Fault) else b" "
-            file.write(b"%d %b%b\n" % (number, mark, text.encode(errors="surrogatepass")))
+            file.write(b"%d %b%b\n" % (number, b"!" if isinstance(row, Fault) else b" ", as_line(row)))
+
+
+def as_line(row: str | dict[str, Any] | Fault) -> bytes:
+    text = row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
+    return text.encode(errors="surrogatepass")
 
 
 def read_spool(part: ByteRange) -> Iterator[tuple[int, bytes | Fault]]:

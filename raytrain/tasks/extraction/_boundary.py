@@ -13,6 +13,7 @@ from raytrain.tasks._task import TaskModel
 from raytrain.tasks.extraction._collate import ExtractionCollator
 from raytrain.tasks.extraction._example import Example
 from raytrain.tasks.extraction._gliner2 import extract
+from raytrain.tasks.extraction._portable import portable_schema
 from raytrain.tasks.extraction._rows import Instance, Kind, Question
 
 # gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
@@ -65,7 +66,9 @@ class BoundaryModel(TaskModel):
         head.set_consistency_scale(min(done / warmup, 1.0) if warmup > 0 else 1.0)
         head.set_soft_iou_scale(max(1 - done / anneal, 0.0) if anneal > 0 else 0.0)
 
-    def forward(self, inputs: Any, *, examples: Sequence[Example] = ()) -> Tensor | tuple[Tensor, list[list[Any]]]:
+    def forward(
+        self, inputs: Any, *, examples: Sequence[Example] = (), threshold: float = 0.5
+    ) -> Tensor | tuple[Tensor, list[list[Any]]]:
         logging.getLogger("gliner2.models.boundary.model").addFilter(_raise_dropped_loss)
         self._original.training = self.training
         self._set_schedules()
@@ -75,7 +78,8 @@ class BoundaryModel(TaskModel):
         loss: Tensor = self._original._zero_loss(device) + (0 if mean is None else mean * len(inputs))
         if not examples:
             return loss
-        found = extract(self._original, list(map(_visible_text, examples)), [each.questions for each in examples])
+        schemas = [portable_schema(each.questions, threshold) for each in examples]
+        found = extract(self._original, list(map(_visible_text, examples)), schemas, threshold)
         return loss, [
             [_answer(question, answers.get(question.name)) for question in example.questions]
             for example, answers in zip(examples, found, strict=True)

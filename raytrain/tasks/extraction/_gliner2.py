@@ -6,7 +6,7 @@ Several of the calls are private to gliner2, hence the narrow version range and 
 import copy
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
+from gliner2.inference.schema_model import SchemaInput
 from gliner2.models.base import load_extractor_tokenizer
 from gliner2.processor import SchemaTransformer
 from torch import Tensor
@@ -25,7 +26,6 @@ from raytrain.tasks.encoders._encoder import needs_padding
 from raytrain.tasks.extraction._rows import Kind, Question
 
 RESERVED_TOKENS = frozenset(SchemaTransformer.SPECIAL_TOKENS)
-THRESHOLD = 0.5
 _MARKERS: dict[Kind, str] = {
     "entity": SchemaTransformer.E_TOKEN,
     "structure": SchemaTransformer.C_TOKEN,
@@ -185,23 +185,22 @@ class Prompter:
         )
 
 
-def extract(model: Any, texts: list[str], questions: Sequence[Sequence[Question]]) -> list[dict[str, Any]]:
+def extract(model: Any, texts: list[str], schemas: Sequence[dict[str, Any]], threshold: float) -> list[dict[str, Any]]:
     """The model's own decoding of each text, by the name of each question that it has an answer to."""
-    schemas = [Schema.from_dict(portable_schema(asked)) for asked in questions]
     options = {"format_results": False, "include_confidence": True, "include_spans": True}
-    return list(model.batch_extract(texts, schemas, len(texts), THRESHOLD, **options))
+    return list(model.batch_extract(texts, list(map(Schema.from_dict, schemas)), len(texts), threshold, **options))
 
 
-def decode_labels(question: Question, logits: Tensor) -> list[tuple[str, float]]:
+def decode_labels(question: Question, logits: Tensor, threshold: float) -> list[tuple[str, float]]:
     decoded: dict[str, Any] = {}
     probabilities = logits.sigmoid() if question.multi_label else logits.softmax(-1)
-    config = {"labels": question.fields, "multi_label": question.multi_label, "cls_threshold": THRESHOLD}
+    config = {"labels": question.fields, "multi_label": question.multi_label, "cls_threshold": threshold}
     _DECODER._decode_classification_probabilities(decoded, "labels", config, probabilities)
     return list(decoded["labels"]) if question.multi_label else [decoded["labels"]]
 
 
 def decode_spans(
-    question: Question, probabilities: Tensor, words: Words, choice_words: list[str]
+    question: Question, probabilities: Tensor, words: Words, choice_words: list[str], threshold: float
 ) -> list[dict[str, Any]]:
     """The instances in `probabilities`, which is [instances, fields, words, widths]."""
     if not len(probabilities):
@@ -221,8 +220,8 @@ def decode_spans(
         original_text=words.text,
         start_mapping=words.starts,
         end_mapping=words.ends,
-        threshold=THRESHOLD,
-        metadata={"field_metadata": {path: {"dtype": _dtype(question, field)} for field, path in paths.items()}},
+        threshold=threshold,
+        metadata={"field_metadata": {path: {"dtype": question.dtype(field)} for field, path in paths.items()}},
         cls_fields={paths[field]: choices for field, choices in question.choices.items()},
         include_confidence=True,
         include_spans=True,
@@ -241,47 +240,6 @@ def format_prediction(questions: Sequence[Question], answers: Sequence[list[Any]
     return dict(format_results(results, True, relations, classifications))
 
 
-def portable_schema(questions: Sequence[Question]) -> dict[str, Any]:
-    """The questions as `gliner2.Schema.from_dict` takes them."""
-
-    def of_kind(kind: Kind) -> Iterator[Question]:
-        return (question for question in questions if question.kind == kind)
-
-    def described(description: str | None) -> dict[str, str]:
-        return {"description": description} if description else {}
-
-    def structure_field(question: Question, name: str) -> dict[str, Any]:
-        choices = {"choices": question.choices[name]} if name in question.choices else {}
-        return {
-            "name": name,
-            "dtype": _dtype(question, name),
-            **choices,
-            **described(question.descriptions.get(name)),
-        }
-
-    def classification(question: Question) -> dict[str, Any]:
-        labels: Any = question.fields
-        if question.descriptions:
-            labels = {label: question.descriptions.get(label, label) for label in labels}
-        given = {"prompt": question.prompt, "examples": question.examples}
-        optional = {key: value for key, value in given.items() if value}
-        return {"task": question.name, "labels": labels, "multi_label": question.multi_label, **optional}
-
-    schema = {
-        "structures": {
-            question.name: {"fields": [structure_field(question, name) for name in question.fields]}
-            for question in of_kind("structure")
-        },
-        "entities": {
-            name: described(question.descriptions.get(name))
-            for question in of_kind("entity")
-            for name in question.fields
-        },
-        "relations": {question.name: described(question.prompt) for question in of_kind("relation")},
-        "classifications": [classification(question) for question in of_kind("classification")],
-    }
-    return {key: value for key, value in schema.items() if value}
-
-
-def _dtype(question: Question, field: str) -> str:
-    return "list" if field in question.list_fields else "str"
+def checked_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """A schema as `gliner2.Schema.from_dict` takes it, without its defaults. Raises pydantic's `ValidationError`."""
+    return dict(SchemaInput.model_validate(given).model_dump(exclude_defaults=True))

@@ -9,7 +9,7 @@ from raytrain.tasks._fields import brief, unwrapped
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
 """The characters of scripts that put no space between words."""
-_TOKENS = ("tokenized_text", "tokens", "words")
+TOKENS = ("tokenized_text", "tokens", "words")
 _TAGS = ("ner_tags", "tags", "labels", "label", "ner")
 _SPANS = ("entities", "spans", "ner", "labels", "label")
 _TYPES = ("label", "type", "entity", "entity_type", "entity_group", "tag")
@@ -38,7 +38,7 @@ def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> 
     text = unwrapped(record.get(text_key))
     if key := _first(record, ("output", "schema")):
         output = record[key]
-    elif (key := _first(record, _TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):
+    elif (key := _first(record, TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):
         return key, *_from_tokens(record, key, tag_names)
     elif any(name in record for name in (*_SPANS, *_OUTPUT)):
         output = {name: record[name] for name in _OUTPUT if name in record}

@@ -90,7 +90,7 @@ def _entities(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Ques
     descriptions = _descriptions(output.get("entity_descriptions"), "'entity_descriptions'")
     listed = _optional(output.get("entities"), dict, "'entities'")
     gold = {
-        _name(name, "an entity type"): mentions.read(listed.get(name), f"entity type '{name}'")
+        checked_name(name, "an entity type"): mentions.read(listed.get(name), f"entity type '{name}'")
         for name in listed | descriptions
     }
     if gold:
@@ -158,7 +158,7 @@ def _classifications(output: dict[str, Any]) -> Iterator[Question]:
         _check_keys(_expect(item, dict, "a classification"), _CLASSIFICATION_KEYS, "a classification")
         if missing := [key for key in ("task", "labels", "true_label") if item.get(key) is None]:
             raise RowError(f"a classification lacks '{missing[0]}'")
-        name = _name(item["task"], "a classification's task")
+        name = checked_name(item["task"], "a classification's task")
         owner = f"classification '{name}'"
         if name in seen:
             raise RowError(f"{owner} is given twice")
@@ -194,7 +194,7 @@ def _occurrences(output: dict[str, Any], key: str) -> dict[str, list[dict[str, A
     occurrences = defaultdict(list)
     for item in _optional(output.get(key), list, f"'{key}'"):
         for name, fields in _expect(item, dict, f"each item of '{key}'").items():
-            if _name(name, f"a name in '{key}'") == "entities":
+            if checked_name(name, f"a name in '{key}'") == "entities":
                 raise RowError(f"the name 'entities' in '{key}' is reserved by gliner2")
             _names(list(_expect(fields, dict, f"'{name}' in '{key}'")), f"the fields of '{name}'")
             occurrences[name].append(fields)
@@ -222,10 +222,10 @@ def _names(value: Any, what: str) -> list[str]:
     if not _expect(value, list, what):
         raise RowError(f"{what} must not be empty")
     check_label_count(len(value))
-    return list(dict.fromkeys(_name(item, f"one of {what}") for item in value))
+    return list(dict.fromkeys(checked_name(item, f"one of {what}") for item in value))
 
 
-def _name(value: Any, what: str) -> str:
+def checked_name(value: Any, what: str) -> str:
     name = _scalar(value, what)
     if not name.strip() or name in RESERVED_TOKENS:
         raise RowError(f"{what} cannot be {_show(name)}")

@@ -11,7 +11,7 @@ from raytrain.tasks.extraction._layout import valid_spans
 from raytrain.tasks.extraction._model import Scores
 
 
-def decode(examples: Sequence[Example], scores: Scores, max_width: int) -> Iterator[list[list[Any]]]:
+def decode(examples: Sequence[Example], scores: Scores, max_width: int, threshold: float) -> Iterator[list[list[Any]]]:
     """For each row and question: the instances found, or the labels with their confidence."""
     label_logits = scores.label_logits.cpu()
     probabilities = scores.span_logits.float().sigmoid().cpu()
@@ -21,12 +21,14 @@ def decode(examples: Sequence[Example], scores: Scores, max_width: int) -> Itera
         answers: list[list[Any]] = []
         for question in example.questions:
             if question.kind == "classification":
-                answers.append(decode_labels(question, label_logits[: len(question.fields)]))
+                answers.append(decode_labels(question, label_logits[: len(question.fields)], threshold))
                 label_logits = label_logits[len(question.fields) :]
                 continue
             (_, fields, instances), block = next(span_questions)
             dense = torch.zeros(*valid.shape, instances, fields)
             if instances:
                 dense[valid] = probabilities[block].unflatten(1, (instances, fields))
-            answers.append(decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words))
+            answers.append(
+                decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words, threshold)
+            )
         yield answers

@@ -1,7 +1,8 @@
 """An extraction row: a text, and the questions asked of it with their answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["structure", "entity", "relation", "classification"]
 KINDS: tuple[Kind, ...] = ("structure", "entity", "relation", "classification")
@@ -41,10 +42,25 @@ class Question:
     def key(self) -> tuple[Kind, str]:
         return self.kind, self.name
 
+    def dtype(self, name: str) -> str:
+        return "list" if name in self.list_fields else "str"
+
 
 @dataclass(frozen=True)
 class Row:
     text: str
     questions: list[Question]
     labelled: frozenset[Kind]
-    """The kinds that the row has a key for, even an empty one."""
+    """The kinds that the row has a key for, even an empty one. None in a row that is only to be predicted."""
+    given: str | None = None
+    """In such a row, the text before its accents were composed."""
+
+
+def with_spans_changed(answer: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    if isinstance(answer, list):
+        return [with_spans_changed(member, change) for member in answer]
+    if not isinstance(answer, dict):
+        return answer
+    if type(answer.get("start")) is int:
+        return change(answer)
+    return {key: with_spans_changed(member, change) for key, member in answer.items()}

@@ -54,6 +54,8 @@ class Schema:
 
     def for_evaluation(self, row: Row) -> list[Question]:
         """Questions that give nothing of the answer away: all of the corpus's, present or not."""
+        if not row.labelled:
+            return row.questions
         own = {question.key: question for question in row.questions}
 
         def answered(known: Question) -> Question:

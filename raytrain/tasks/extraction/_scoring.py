@@ -1,28 +1,41 @@
 """Comparing decoded answers with the gold ones, as counts that add up over rows."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import product
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrain.tasks._metrics import count_outcomes, per_label, precision_recall_f1, summary_names
-from raytrain.tasks._task import Counts
-from raytrain.tasks.extraction._rows import KINDS, Instance, Mention, Question
+from raytrain.tasks._outcome import Counts
+from raytrain.tasks.extraction._rows import KINDS, Instance, Kind, Mention, Question
 
 _Value = str | tuple[int, int]
 
 
-def count_row(questions: Sequence[Question], answers: Sequence[list[Any]]) -> Counts:
-    counts = Counts()
+class Comparison(NamedTuple):
+    """Each item is a label, followed by its values."""
+
+    kind: Kind
+    gold: set[tuple[Any, ...]]
+    found: set[tuple[Any, ...]]
+
+
+def compare_row(questions: Sequence[Question], answers: Sequence[list[Any]]) -> Iterator[Comparison]:
     for question, answer in zip(questions, answers, strict=True):
         if question.kind == "classification":
-            gold, found = set(question.true_labels), {label for label, _ in answer}
-            counts["accuracy", "right" if gold == found else "wrong"] += 1
-            _count_fields(counts, question, {(label,) for label in gold}, {(label,) for label in found})
+            yield _labelled(question, {(label,) for label in question.true_labels}, {(label,) for label, _ in answer})
         elif question.kind == "relation":
-            _count_relations(counts, question, answer)
+            yield _compare_relations(question, answer)
         else:
-            _count_instances(counts, question, answer)
+            yield from _compare_instances(question, answer)
+
+
+def count(comparisons: Iterable[Comparison]) -> Counts:
+    counts = Counts()
+    for kind, gold, found in comparisons:
+        count_outcomes(counts, kind, gold, found)
+        if kind == "classification":
+            counts["accuracy", "right" if gold == found else "wrong"] += 1
     return counts
 
 
@@ -54,7 +67,7 @@ class _Matcher:
         return mention.offsets if mention.offsets and by_offsets else text
 
 
-def _count_relations(counts: Counts, question: Question, answer: list[dict[str, Any]]) -> None:
+def _compare_relations(question: Question, answer: list[dict[str, Any]]) -> Comparison:
     matcher = _Matcher(question)
 
     def tuples(instances: Iterable[set[tuple[str, _Value]]]) -> set[tuple[Any, ...]]:
@@ -66,29 +79,29 @@ def _count_relations(counts: Counts, question: Question, answer: list[dict[str, 
 
     # gliner2 calls the two roles head and tail, whatever the prompt called them.
     found = (dict(zip(question.fields, (pair["head"], pair["tail"]), strict=True)) for pair in answer)
-    count_outcomes(counts, "relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found)))
+    return Comparison("relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found)))
 
 
-def _count_instances(counts: Counts, question: Question, answer: list[dict[str, Any]]) -> None:
+def _compare_instances(question: Question, answer: list[dict[str, Any]]) -> Iterator[Comparison]:
     """Pairs instances off by most values in common, so a value in the wrong instance is an error."""
     matcher = _Matcher(question)
     gold = [matcher.gold(instance) for instance in question.instances]
     found = [matcher.found(instance) for instance in answer]
     while gold and found:
         best_gold, best_found = max(product(gold, found), key=lambda pair: len(pair[0] & pair[1]))
-        _count_fields(counts, question, best_gold, best_found)
+        yield _labelled(question, best_gold, best_found)
         gold.remove(best_gold)
         found.remove(best_found)
     for missed in gold:
-        _count_fields(counts, question, missed, set())
+        yield _labelled(question, missed, set())
     for spurious in found:
-        _count_fields(counts, question, set(), spurious)
+        yield _labelled(question, set(), spurious)
 
 
-def _count_fields(counts: Counts, question: Question, gold: set[Any], found: set[Any]) -> None:
+def _labelled(question: Question, gold: set[Any], found: set[Any]) -> Comparison:
     prefix = "" if question.kind == "entity" else f"{question.name}."
     labelled = [{(prefix + field, *value) for field, *value in values} for values in (gold, found)]
-    count_outcomes(counts, question.kind, *labelled)
+    return Comparison(question.kind, *labelled)
 
 
 def metric_names(kinds: Collection[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """The extraction task, as the loop sees it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -11,18 +11,22 @@ from torch import Tensor, nn
 from raytrain._errors import UserError
 from raytrain._files import write_json
 from raytrain.data._findings import NOT_IN_TEXT, TRUNCATED
+from raytrain.tasks._outcome import Counts, Outcome
 from raytrain.tasks._pretrained import vocabulary_digest
-from raytrain.tasks._task import Batch, Counts, Task
+from raytrain.tasks._task import Batch, Card, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length
 from raytrain.tasks.extraction import _scoring
 from raytrain.tasks.extraction._boundary import BoundaryCollator, BoundaryModel
 from raytrain.tasks.extraction._collate import ExtractionCollator
-from raytrain.tasks.extraction._example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE
-from raytrain.tasks.extraction._gliner2 import Source, format_prediction, portable_schema
+from raytrain.tasks.extraction._example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE, Example
+from raytrain.tasks.extraction._gliner2 import Source, format_prediction
+from raytrain.tasks.extraction._inputs import in_given_text, read_input
 from raytrain.tasks.extraction._layouts import UNSPACED
+from raytrain.tasks.extraction._mistakes import mistake_in
 from raytrain.tasks.extraction._model import ExtractionModel
 from raytrain.tasks.extraction._parse import parse_row
+from raytrain.tasks.extraction._portable import portable_schema
 from raytrain.tasks.extraction._predict import decode
 from raytrain.tasks.extraction._rows import Question, Row
 from raytrain.tasks.extraction._schema import Schema, summarise
@@ -107,19 +111,45 @@ class ExtractionTask(Task[Row]):
             model.grown = [name for name, module in model.named_modules() if module is embeddings]
         return model
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
-        examples = [window.example for document in batch.references for window in document.windows]
-        if self._source.is_boundary:
-            loss, decoded = model(batch.inputs, examples=examples)
-        else:
-            scores = model(batch.inputs, predict=True)
-            loss, decoded = scores.loss, decode(examples, scores, self._source.max_width)
-        predictions, counts, pending = [], Counts(), iter(decoded)
-        for document in batch.references:
-            whole, answers = document.whole, document.merge([next(pending) for _ in document.windows])
-            predictions.append({"input": whole.text, "prediction": format_prediction(whole.questions, answers)})
-            counts.update(_scoring.count_row(whole.questions, answers))
-        return loss, predictions, counts
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        [(loss, answered)] = self._answer(model, batch, [self.job.model.threshold])
+        outcomes = []
+        for whole, answers in answered:
+            compared = list(_scoring.compare_row(whole.questions, answers))
+            prediction, mistake = format_prediction(whole.questions, answers), mistake_in(whole.text, compared)
+            outcomes.append(Outcome(whole.text, prediction, _scoring.count(compared), mistake=mistake))
+        return loss, outcomes
+
+    def has_threshold(self, labels: Any) -> bool:
+        return any(known["kind"] != "classification" or known["multi_label"] for known in labels["questions"])
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        return [
+            _scoring.count(chain(*(_scoring.compare_row(whole.questions, answers) for whole, answers in answered)))
+            for _, answered in self._answer(model, batch, thresholds)
+        ]
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        [(_, answered)] = self._answer(model, batch, [self.job.model.threshold])
+        return [
+            {"prediction": in_given_text(format_prediction(whole.questions, answers), row)}
+            for row, (whole, answers) in zip(rows, answered, strict=True)
+        ]
+
+    def _answer(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> Iterator[tuple[Tensor, list[tuple[Example, list[list[Any]]]]]]:
+        """For each threshold: the loss, and each row with its answers."""
+        documents = batch.references
+        examples = [window.example for document in documents for window in document.windows]
+        scores: Any = None if self._source.is_boundary else model(batch.inputs, predict=True)
+        for threshold in thresholds:
+            if scores is None:
+                loss, decoded = model(batch.inputs, examples=examples, threshold=threshold)
+            else:
+                loss, decoded = scores.loss, decode(examples, scores, self._source.max_width, threshold)
+            pending = iter(decoded)
+            yield loss, [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
 
     def metric_names(self, labels: Any) -> list[str]:
         return _scoring.metric_names(_kinds(labels))
@@ -130,6 +160,30 @@ class ExtractionTask(Task[Row]):
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
         self._source.export(weights, labels["word_splitter"], folder)
         write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels["questions"]]))
+
+    def card(self, labels: Any) -> Card:
+        kind = "BoundaryExtractor" if self._source.is_boundary else "GLiNER2"
+        splitter, threshold = labels["word_splitter"], self.job.model.threshold
+        code = f"""
+from gliner2 import {kind}, Schema
+
+model = {kind}.from_pretrained(folder, word_splitter="{splitter}")
+with open(f"{{folder}}/schema.json", encoding="utf-8") as file:
+    schema = Schema.from_json(file.read())
+prediction = model.extract(text, schema, threshold={threshold}, include_confidence=True, include_spans=True)
+"""
+        remark = "gliner2 does not store the word splitter, so it must be passed. For long texts, use `extract_long`."
+        return Card("gliner2", "token-classification", code, remark)
+
+    def labels_of_model(self) -> Any:
+        chosen = self.job.extraction.word_splitter
+        return {
+            "questions": [],
+            "word_splitter": (self._source.word_splitter or "whitespace") if chosen == "auto" else chosen,
+        }
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> Row:
+        return read_input(record, self.job.data.fields.text, [Question(**known) for known in labels["questions"]])
 
 
 def _kinds(labels: Any) -> set[Any]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from raytrain.tasks.extraction._example import CUT, Example
 from raytrain.tasks.extraction._parse import distinct_instances
-from raytrain.tasks.extraction._rows import Instance, Mention, Question, Row
+from raytrain.tasks.extraction._rows import Instance, Mention, Question, Row, with_spans_changed
 
 SPREAD = "spread over more than one window"
 STORED = "raytrain_window"
@@ -118,7 +119,9 @@ def _merge(question: Question, windows: Sequence[Window], parts: Sequence[list[A
         surest = dict(sorted((each for part in parts for each in part), key=lambda each: each[1]))
         return sorted(surest.items(), key=lambda each: -each[1])[: None if question.multi_label else 1]
     found = [
-        (window, _shifted(each, window.shift)) for window, part in zip(windows, parts, strict=True) for each in part
+        (window, with_spans_changed(each, partial(_shifted, window.shift)))
+        for window, part in zip(windows, parts, strict=True)
+        for each in part
     ]
     if question.kind != "entity":
         return list({_identity(instance): instance for _, instance in found}.values())
@@ -139,14 +142,8 @@ def _identity(instance: dict[str, Any]) -> frozenset[Any]:
     )
 
 
-def _shifted(value: Any, shift: int) -> Any:
-    if isinstance(value, list):
-        return [_shifted(member, shift) for member in value]
-    if not isinstance(value, dict):
-        return value
-    if type(value.get("start")) is int:
-        return value | {"start": value["start"] + shift, "end": value["end"] + shift}
-    return {key: _shifted(member, shift) for key, member in value.items()}
+def _shifted(shift: int, span: dict[str, Any]) -> dict[str, Any]:
+    return span | {"start": span["start"] + shift, "end": span["end"] + shift}
 
 
 def to_record(window: Window, row: Row) -> dict[str, Any]:

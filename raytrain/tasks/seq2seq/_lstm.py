@@ -56,7 +56,8 @@ class Decoder(nn.Module):
             hidden = summary.to(embedded.dtype).expand(self.stack.num_layers, -1, -1).contiguous()
             state = hidden, torch.zeros_like(hidden)
         states, after = self.stack(embedded, state)
-        attention = (self.query(states) @ memory.mT).masked_fill(~real[:, None], -torch.inf).softmax(-1)
+        scores = self.query(states) @ memory.mT * memory.shape[-1] ** -0.5  # Unscaled, the softmax soon saturates.
+        attention = scores.masked_fill(~real[:, None], -torch.inf).softmax(-1)
         return self.dropout(self.combination(torch.cat([states, attention @ memory], dim=-1)).tanh()), after
 
 

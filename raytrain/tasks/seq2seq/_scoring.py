@@ -10,7 +10,7 @@ from typing import Any
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
-from raytrain.tasks._task import Counts
+from raytrain.tasks._outcome import Counts, Mistake, Outcome
 
 NAMES = ("bleu", "chrf", "exact_match", "subtoken_f1")
 _SAMPLES = 3
@@ -30,20 +30,28 @@ class Scorer:
         # sacrebleu's public calls take a whole corpus at once, so these two private ones are used; a test holds them.
         self._metrics: dict[str, Any] = {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
 
-    def count(self, scored: Sequence[tuple[str, str, str]], surprise: float = 0, tokens: int = 0) -> Counts:
-        """`scored` holds each row's source, target and prediction."""
-        counts = Counts({("tokens",): tokens})
-        counts["surprise",] = round(surprise * _UNITS_PER_NAT) if math.isfinite(surprise) else 0
-        for _, target, prediction in scored:
-            for name, metric in self._metrics.items():
-                [figures] = metric._extract_corpus_statistics([prediction], [[target]])
-                counts.update({(name, str(index)): figure for index, figure in enumerate(figures)})
-            gold, found = Counter(subtokens(target)), Counter(subtokens(prediction))
-            counts.update({("rows",): 1, ("exact",): int(target.split() == prediction.split())})
-            counts.update({("shared",): (gold & found).total(), ("subtokens",): gold.total() + found.total()})
-        shortened = [[text[:_SAMPLE_LENGTH] for text in texts] for texts in scored]
-        counts.update(("sample", *texts) for texts in _samples(shortened))
-        return counts
+    def judge(self, rows: Sequence[tuple[str, str | None, str]], surprise: float = 0, tokens: int = 0) -> list[Outcome]:
+        """`rows` holds each row's source, target and prediction. What is known only of them all goes to the first."""
+        outcomes = [self._judge(*row) for row in rows]
+        shared = outcomes[0].counts
+        shared.update({("tokens",): tokens})
+        shared["surprise",] = round(surprise * _UNITS_PER_NAT) if math.isfinite(surprise) else 0
+        shortened = [[(text or "")[:_SAMPLE_LENGTH] for text in texts] for texts in rows if texts[1] is not None]
+        shared.update(("sample", *texts) for texts in _samples(shortened))
+        return outcomes
+
+    def _judge(self, source: str, target: str | None, prediction: str) -> Outcome:
+        counts = Counts()
+        if target is None:
+            return Outcome(source, prediction, counts)
+        for name, metric in self._metrics.items():
+            [figures] = metric._extract_corpus_statistics([prediction], [[target]])
+            counts.update({(name, str(index)): figure for index, figure in enumerate(figures)})
+        gold, found = Counter(subtokens(target)), Counter(subtokens(prediction))
+        exact, shared, both = target.split() == prediction.split(), (gold & found).total(), gold.total() + found.total()
+        counts.update({("rows",): 1, ("exact",): int(exact), ("shared",): shared, ("subtokens",): both})
+        mistake = None if exact else Mistake(1 - 2 * shared / max(both, 1), [target], [prediction])
+        return Outcome(source, prediction, counts, mistake=mistake)
 
     def metrics(self, counts: Counts) -> dict[str, Any]:
         if not counts["rows",]:

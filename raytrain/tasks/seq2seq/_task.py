@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from raytrain._errors import RowError, UserError
 from raytrain.job import FROM_SCRATCH, Job
 from raytrain.tasks._fields import read_optional_text, read_text, within_reach
-from raytrain.tasks._pretrained import vocabulary_digest
-from raytrain.tasks._task import Batch, Counts, Task
+from raytrain.tasks._outcome import Counts, Outcome
+from raytrain.tasks._pretrained import read_config, vocabulary_digest
+from raytrain.tasks._task import Batch, Card, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.seq2seq import _fitting, _networks
+from raytrain.tasks.seq2seq._card import card_of
 from raytrain.tasks.seq2seq._code import read_function
 from raytrain.tasks.seq2seq._collate import Pair, PairCollator
 from raytrain.tasks.seq2seq._model import Seq2SeqModel
@@ -138,13 +140,14 @@ class Seq2SeqTask(Task[Pair]):
         _networks.set_search(network, self.job, self._most_tokens(labels))
         return Seq2SeqModel(network, self.job.seq2seq.label_smoothing)
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         loss, surprise, generated = model(batch.inputs, predict=True)
         rows, vocabulary = batch.references
-        answered = list(zip(rows, (vocabulary.decode(ids[1:]) for ids in generated.tolist()), strict=True))
-        scored = [(row.source, row.target, text) for row, text in answered if row.target is not None]
-        counts = Scorer(self.job.seq2seq.bleu_tokenizer).count(scored, float(surprise), len(batch.inputs.scored))
-        return loss, [{"input": row.source, "prediction": text} for row, text in answered], counts
+        answered = [
+            (row.source, row.target, vocabulary.decode(ids[1:]))
+            for row, ids in zip(rows, generated.tolist(), strict=True)
+        ]
+        return loss, Scorer(self.job.seq2seq.bleu_tokenizer).judge(answered, float(surprise), len(batch.inputs.scored))
 
     def metric_names(self, labels: Any) -> list[str]:
         return list(reversed(NAMES) if self.job.data.preset == "code_to_name" else NAMES)
@@ -157,6 +160,21 @@ class Seq2SeqTask(Task[Pair]):
         model.load_weights(weights)
         model.network.save_pretrained(folder)
         self._vocabulary(labels).save(folder)
+
+    def card(self, labels: Any) -> Card:
+        stored = {} if self._from_scratch else read_config(self.model_name)
+        is_lstm = stored.get("model_type", self.job.model.name) == "lstm"
+        return card_of(self.job.seq2seq.prefix, is_lstm=is_lstm, has_two_sides=self._vocabulary(labels).has_two_sides)
+
+    def labels_of_model(self) -> Any:
+        return {"longest": self.job.model.max_length}
+
+    def record_of(self, text: str) -> dict[str, Any]:
+        return {"code" if self.job.data.preset else self.job.data.fields.source: text}
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> Pair:
+        answer = None if self.job.data.preset else self.job.data.fields.target
+        return self.parse({name: value for name, value in record.items() if name != answer})._replace(target=None)
 
 
 def _longest(texts: Iterable[str]) -> list[str]:

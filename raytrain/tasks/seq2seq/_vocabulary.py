@@ -30,6 +30,7 @@ class Vocabulary(ABC):
     end_id: int
     unknown_id: int | None
     """Both of the target side."""
+    has_two_sides = False
 
     @abstractmethod
     def encode(self, text: str, side: Side, limit: int | None = None, random: Random | None = None) -> list[int]:
@@ -48,6 +49,7 @@ class Tokenizers(Vocabulary):
 
     def __init__(self, source: Any, target: Any) -> None:
         self._sides = {"source": source, "target": target}
+        self.has_two_sides = source is not target
         self.sizes = {"source": len(source), "target": len(target)}
         self.pad_ids = {"source": source.pad_token_id, "target": target.pad_token_id}
         self.end_id, self.unknown_id = target.eos_token_id, target.unk_token_id
@@ -69,7 +71,7 @@ class Tokenizers(Vocabulary):
 
     def save(self, folder: Path) -> None:
         self._sides["source"].save_pretrained(folder)
-        if self._sides["target"] is not self._sides["source"]:
+        if self.has_two_sides:
             self._sides["target"].save_pretrained(folder / TARGET_FOLDER)
 
 

@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain._errors import RowError, UserError, did_you_mean
 from raytrain.tasks._fields import brief, check_label_count, composed
 from raytrain.tasks._metrics import Table, count_outcomes, per_label, precision_recall_f1
-from raytrain.tasks._task import Counts
+from raytrain.tasks._outcome import Counts, Mistake, Outcome
+from raytrain.tasks._task import Batch
 from raytrain.tasks.sequence._clue import PRESETS
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row
@@ -71,10 +73,12 @@ class ClassificationTask(SequenceTask):
 
     def _ordered(self, names: Iterable[str]) -> list[str]:
         """As the starting model has them, if it has these very labels, so that its head keeps its meaning."""
-        known = [name for _, name in sorted(self.config.id2label.items())]
-        if set(known) == set(names):
+        if set(known := self._classes_of_model()) == set(names):
             return known
         return sorted(names, key=lambda name: (len(name) if name.isdigit() else math.inf, name))
+
+    def _classes_of_model(self) -> list[str]:
+        return [name for _, name in sorted(self.config.id2label.items())]
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)
@@ -116,18 +120,29 @@ class ClassificationTask(SequenceTask):
             raise UserError(f"classification.class_weights: no label is '{name}'; {did_you_mean(name, classes)}")
         return torch.tensor([given.get(name, 1.0) for name in classes])
 
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
         multi_label = head["problem_type"].startswith("multi")
         chances = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
-        scores = dict(zip(head["label2id"], chances.tolist(), strict=True))
-        found = (
-            [name for name in scores if scores[name] > 0.5] if multi_label else [max(scores, key=scores.__getitem__)]
-        )
-        if row.label is not None:
-            gold = set(_names(row.label))
-            counts["accuracy", "right" if gold == set(found) else "wrong"] += 1
-            count_outcomes(counts, "label", {(name,) for name in gold}, {(name,) for name in found})
-        return {"prediction": found if multi_label else found[0], "scores": scores}
+        scores = dict(zip(head["id2label"].values(), chances.tolist(), strict=True))
+        found = _above(scores, self.job.model.threshold) if multi_label else [max(scores, key=scores.__getitem__)]
+        mistake = None if row.label is None else _mistake(_names(row.label), found, scores)
+        return Outcome(row.shown, found if multi_label else found[0], _count(row, found), scores, mistake)
+
+    def has_threshold(self, labels: Any) -> bool:
+        return bool(labels["multi_label"])
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        judged = list(zip(batch.references[0], self.evaluate(model, batch)[1], strict=True))
+        return [
+            sum((_count(row, _above(each.scores, least)) for row, each in judged), Counts()) for least in thresholds
+        ]
+
+    def labels_of_model(self) -> Any:
+        multi_label = self.config.problem_type == "multi_label_classification"
+        return {"classes": self._classes_of_model(), "counts": {}, "rows": 0, "multi_label": multi_label}
+
+    def record_of(self, text: str) -> dict[str, Any]:
+        return {"sentence": text} if self.job.data.preset else super().record_of(text)
 
     def metric_names(self, labels: Any) -> list[str]:
         return ["macro_f1", "micro_f1", "accuracy"] if labels["multi_label"] else ["accuracy", "macro_f1", "mcc"]
@@ -145,6 +160,29 @@ class ClassificationTask(SequenceTask):
 
 def _names(label: str | list[str] | None) -> list[str]:
     return [label] if isinstance(label, str) else label or []
+
+
+def _above(scores: dict[str, float], threshold: float) -> list[str]:
+    return [name for name, score in scores.items() if score > threshold]
+
+
+def _count(row: Row, found: list[str]) -> Counts:
+    counts = Counts()
+    if row.label is not None:
+        gold = set(_names(row.label))
+        counts["accuracy", "right" if gold == set(found) else "wrong"] += 1
+        count_outcomes(counts, "label", {(name,) for name in gold}, {(name,) for name in found})
+    return counts
+
+
+def _mistake(gold: list[str], found: list[str], scores: dict[str, float]) -> Mistake | None:
+    """The surer the model was, the worse."""
+    missed, spurious = [name for name in gold if name not in found], [name for name in found if name not in gold]
+    if not (missed or spurious):
+        return None
+    severity = sum(1 - scores.get(name, 0) for name in missed) + sum(scores[name] for name in spurious)
+    shown = [[f"{name} ({scores.get(name, 0):.2f})" for name in names] for names in (gold, found)]
+    return Mistake(severity, shown[0], shown[1], list(product(missed or [None], spurious or [None])))  # type: ignore[list-item]
 
 
 def _single_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:

@@ -10,7 +10,8 @@ from transformers import AutoModelForMultipleChoice
 
 from raytrain._errors import RowError
 from raytrain.tasks._fields import brief, composed, read_optional_text, read_text, unwrapped
-from raytrain.tasks._task import Counts
+from raytrain.tasks._outcome import Counts, Mistake, Outcome
+from raytrain.tasks._task import Card
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row, Texts
 from raytrain.tasks.sequence._task import SequenceTask
@@ -50,11 +51,26 @@ class MultipleChoiceTask(SequenceTask):
     def loss(self, labels: Any) -> Loss:
         return partial(_choice_loss, self.job.classification.label_smoothing)
 
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
-        chosen = int(logits[:, 0].argmax())
-        if row.label is not None:
-            counts["accuracy", "right" if chosen == row.label else "wrong"] += 1
-        return {"prediction": chosen, "scores": logits[:, 0].softmax(0).tolist()}
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+        chosen, scores, choices = int(logits[:, 0].argmax()), logits[:, 0].softmax(0).tolist(), row.shown["choices"]
+        if row.label is None:
+            return Outcome(row.shown, chosen, Counts(), scores)
+        mistake = Mistake(1 - scores[row.label], [choices[row.label]], [choices[chosen]])
+        counts = Counts([("accuracy", "right" if chosen == row.label else "wrong")])
+        return Outcome(row.shown, chosen, counts, scores, None if chosen == row.label else mistake)
+
+    def card(self, labels: Any) -> Card:
+        code = """
+from transformers import AutoModelForMultipleChoice, AutoTokenizer
+
+choices = ["one answer", "another"]  # Each after the question and a space, if the rows had a context and a question.
+pairs = AutoTokenizer.from_pretrained(folder)(
+    [text] * len(choices), choices, padding=True, truncation=True, return_tensors="pt"
+)
+model = AutoModelForMultipleChoice.from_pretrained(folder)
+prediction = model(**{name: values[None] for name, values in pairs.items()}).logits.argmax().item()
+"""
+        return Card("transformers", "multiple-choice", code)
 
     def metric_names(self, labels: Any) -> list[str]:
         return ["accuracy"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raytrain._errors import RowError
 from raytrain.tasks._fields import brief, unwrapped
-from raytrain.tasks._task import Counts
+from raytrain.tasks._outcome import Counts, Mistake, Outcome
 from raytrain.tasks.sequence._model import Inputs, Loss
 from raytrain.tasks.sequence._rows import Row
 from raytrain.tasks.sequence._task import SequenceTask
@@ -40,10 +40,13 @@ class RegressionTask(SequenceTask):
     def loss(self, labels: Any) -> Loss:
         return _squared_error
 
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
-        if row.label is not None:
-            counts[repr(row.label), repr(logits.item())] += 1  # Ranks need every pair.
-        return {"prediction": logits.item()}
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+        found = logits.item()
+        if row.label is None:
+            return Outcome(row.shown, found, Counts())
+        counts = Counts([(repr(row.label), repr(found))])  # Ranks need every pair.
+        mistake = Mistake(abs(found - row.label), [f"{row.label:.4g}"], [f"{found:.4g}"])
+        return Outcome(row.shown, found, counts, mistake=mistake)
 
     def metric_names(self, labels: Any) -> list[str]:
         return ["pearson", "spearman"]

@@ -16,8 +16,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from raytrain._errors import RowError, UserError
 from raytrain.data._passes import Measure
 from raytrain.tasks._fields import read_optional_text, read_text, within_reach
+from raytrain.tasks._outcome import Outcome
 from raytrain.tasks._pretrained import encoder_config, read_config, vocabulary_digest
-from raytrain.tasks._task import Batch, Collator, Counts, Task
+from raytrain.tasks._task import Batch, Card, Collator, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length, needs_padding
 from raytrain.tasks.encoders._packing import Grid, pack
@@ -40,8 +41,8 @@ class SequenceTask(Task[Row]):
     def loss(self, labels: Any) -> Loss: ...
 
     @abstractmethod
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any], counts: Counts) -> dict[str, Any]:
-        """The row's prediction, from the logits of its sequences. Adds to `counts` if the row has a label."""
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+        """From the logits of the row's sequences."""
 
     def label_names(self, row: Row) -> Sequence[str]:
         return ["label"] * (row.label is not None)
@@ -110,13 +111,23 @@ class SequenceTask(Task[Row]):
         takes_choices = self.auto_class is not AutoModelForSequenceClassification
         return SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[dict[str, Any]], Counts]:
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         loss, logits = model(batch.inputs, predict=True)
         rows, head = batch.references
-        counts = Counts()
         parts = logits.cpu().split([len(row.sequences) for row in rows])
-        judged = [self.judge(row, own, head, counts) for row, own in zip(rows, parts, strict=True)]
-        return loss, [{"input": row.shown, **each} for row, each in zip(rows, judged, strict=True)], counts
+        return loss, [self.judge(row, own, head) for row, own in zip(rows, parts, strict=True)]
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> Row:
+        return self.parse({name: value for name, value in record.items() if name != self.job.data.fields.label})
+
+    def card(self, labels: Any) -> Card:
+        options = ", top_k=None" if self.has_threshold(labels) else ""
+        code = f"""
+from transformers import pipeline
+
+prediction = pipeline("text-classification", folder)(text, truncation=True{options})
+"""
+        return Card("transformers", "text-classification", code)
 
     def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
         model = self.auto_class.from_config(self._head_config(labels), dtype=torch.float32, **self._trust)

@@ -75,7 +75,3 @@ class Ledger(BaseModel):
     def add(self, values: dict[str, Any], confirms: int | None = None) -> Trial:
         self.trials.append(Trial(number=len(self.trials) + 1, values=values, confirms=confirms))
         return self.trials[-1]
-
-
-def trial_folder(sweep: RunFolder, number: int) -> RunFolder:
-    return RunFolder(sweep.trials / f"{number:03d}")

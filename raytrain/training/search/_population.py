@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain._files import copy
 from raytrain.training._run import Run
-from raytrain.training.search._ledger import Ledger, trial_folder
+from raytrain.training.search._ledger import Ledger
 from raytrain.training.search._space import Space, bounds
 
 _SHARE_REPLACED = 0.25
@@ -25,7 +25,7 @@ def next_generation(ledger: Ledger, space: Space, sweep: Run) -> list[tuple[int,
     taken = []
     for trial in (trial for trial in weak if strong and trial.status != "finished"):
         donor = random.choice(strong)
-        source, target = (trial_folder(sweep.folder, each.number) for each in (donor, trial))
+        source, target = (sweep.folder.trial(each.number) for each in (donor, trial))
         copy(source.checkpoints, target.checkpoints)
         copy(source.metrics, target.metrics)
         train = sweep.job.replace(donor.values).train

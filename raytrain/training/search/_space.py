@@ -37,6 +37,7 @@ _SCRATCH_SIZES = tuple(
 _LEAVE_THE_CORPUS = (
     "train",
     "model.dropout",
+    "model.threshold",
     "extraction.augment",
     "extraction.drop_negative_spans",
     "classification.class_weights",

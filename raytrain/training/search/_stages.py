@@ -22,7 +22,7 @@ _GENERATIONS = 5
 _TIE_BREAK = 1e-7
 _METRIC_TELLS_FROM = 1 / 3
 """Earlier, fresh heads score 0 or by chance, and the validation loss says more about how a trial will end."""
-_LEAVE_THE_LOSS = ("train", "model.dropout", "extraction.augment")
+_LEAVE_THE_LOSS = ("train", "model.dropout", "model.threshold", "extraction.augment")
 
 
 def _first_share(run: Run) -> float:

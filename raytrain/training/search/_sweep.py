@@ -8,7 +8,7 @@ from raytrain._errors import TrainingError, UserError
 from raytrain._files import remove, write_text
 from raytrain.training._checkpoint import Checkpoints, Progress
 from raytrain.training._run import Run
-from raytrain.training.search._ledger import Ledger, Point, Trial, trial_folder
+from raytrain.training.search._ledger import Ledger, Point, Trial
 from raytrain.training.search._noise import confirmation, contenders
 from raytrain.training.search._population import next_generation
 from raytrain.training.search._proposals import propose
@@ -127,7 +127,7 @@ class Sweep:
     def _prune(self) -> None:
         kept = {trial.number for trial in self.ledger.ranking()[: self._tune.keep]}
         for trial in self.ledger.trials:
-            folder = trial_folder(self._run.folder, trial.number)
+            folder = self._run.folder.trial(trial.number)
             if trial.progress and trial.number in kept:
                 Checkpoints(folder).keep_only(trial.progress.chosen_step)
             elif trial.status != "running":

@@ -1,0 +1,69 @@
+"""Data that a Python caller hands over as rows or as a Ray Dataset, in place of files."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain._errors import UserError
+from raytrain._files import copy
+from raytrain._storage import AnyPath
+from raytrain.data.formats._parquet import without_nulls
+
+
+def names_files(data: Any) -> bool:
+    """A list of strings is one of paths."""
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def as_sources(data: Any, name: str, folder: AnyPath) -> list[str]:
+    """Rows are stored in `folder` under a digest, so that every node reads them and a run can resume on them."""
+    if names_files(data):
+        return list(map(os.fspath, data if isinstance(data, list | tuple) else [data]))
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        draft, digest = Path(scratch, "rows"), hashlib.sha256()
+        with draft.open("wb") as file:
+            for line in as_lines(data, name):
+                file.write(line + b"\n")
+                digest.update(line)
+        if not draft.stat().st_size:
+            raise UserError(f"{name}: there are no rows")
+        if not (stored := folder / f"{name}-{digest.hexdigest()[:16]}.jsonl").exists():
+            copy(draft, stored)
+    return [str(stored)]
+
+
+def as_lines(data: Any, name: str) -> Iterator[bytes]:
+    for number, row in enumerate(_rows(data, name), 1):
+        try:
+            yield json.dumps(row, ensure_ascii=False, default=_plain).encode(errors="surrogatepass")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name}:{number}: the row cannot be written as JSON: {error}") from None
+
+
+def _rows(data: Any, name: str) -> Iterable[Any]:
+    if hasattr(data, "iter_batches"):
+        return _rows_of_dataset(data)
+    if isinstance(data, dict) or hasattr(data, "columns") or not isinstance(data, Iterable):
+        raise UserError(f"{name}: give paths, a list of rows or a Ray Dataset, not a {type(data).__name__}")
+    return data
+
+
+def _rows_of_dataset(dataset: Any) -> Iterator[Any]:
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+            yield from map(without_nulls, block.to_pylist(maps_as_pydicts="strict"))
+    finally:
+        options.preserve_order = before
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
