@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from raytrain import Job, UserError
+from raytrain._keys import dotted_fields
 from raytrain._yaml import read_mapping
 from raytrain.data._sources import split_files
 from raytrain.tasks._registry import create_task
@@ -97,3 +98,20 @@ def test_the_json_schema_takes_the_shipped_jobs_and_no_wrong_key():
         jsonschema.validate(read_mapping(ROOT / "jobs" / f"{name}.yaml")[0], schema)
     with pytest.raises(jsonschema.ValidationError, match="epoch"):
         jsonschema.validate({"data": {"train": "a"}, "train": {"epoch": 1}}, schema)
+
+
+def test_the_table_of_other_trainers_arguments_names_real_ones():
+    from gliner2.training.trainer import TrainingConfig
+    from transformers import Seq2SeqTrainingArguments
+
+    known = [
+        TrainingConfig.__dataclass_fields__,
+        Seq2SeqTrainingArguments.__dataclass_fields__,
+        dict(dotted_fields(Job)),
+    ]
+    rows = [line.split("|")[1:4] for line in (ROOT / "docs/switching.md").read_text().splitlines() if line[:2] == "| "]
+    named = [
+        (name, own) for row in rows[1:] for cell, own in zip(row, known, strict=True) for name in cell.split("`")[1::2]
+    ]
+    assert len(named) > 100
+    assert [name for name, own in named if name not in own and name != "gliner2"] == []

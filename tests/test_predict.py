@@ -37,7 +37,7 @@ def classifier(tmp_path_factory, encoder):
     return run.folder
 
 
-@pytest.mark.parametrize("threshold", [0.5, 0.6])
+@pytest.mark.parametrize("threshold", [0.5, 0.45])
 def test_a_schema_for_all_rows_or_for_each_gives_what_gliner2_gives(checkpoint, threshold):
     schemas = [{"entities": ["thing"]} if index % 3 else SCHEMA for index in range(len(TEXTS))]
     rows = [

@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-
 from pathlib import Path
+
 from raytrain._storage import AnyPath
 from raytrain.reporting._mirror import mirrored
 from raytrain.reporting._terminal import Terminal, plain_console

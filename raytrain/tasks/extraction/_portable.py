@@ -102,7 +102,7 @@ def _structure(name: str, given: dict[str, Any]) -> Question:
         "structure",
         name,
         list(fields),
-        _given({name: field.get("description") for name, field in fields.items()}),
+        _given({name: field.get("description") or None for name, field in fields.items()}),
         choices=_given({name: field.get("choices") for name, field in fields.items()}),
         list_fields=[name for name, field in fields.items() if "dtype" not in field],
     )
@@ -121,17 +121,19 @@ def _classification(given: dict[str, Any]) -> Question:
     )
 
 
-def _described(given: Any) -> dict[str, str]:
+def _described(given: Any) -> dict[str, str | None]:
     if not isinstance(given, dict):
-        return dict.fromkeys(given, "")
+        return dict.fromkeys(given)
     return {
-        name: value if isinstance(value, str) else _only(value, "description").get("description", "")
+        name: value if isinstance(value, str) else _only(value, "description").get("description")
         for name, value in given.items()
     }
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value}
+    return {
+        name: value for name, value in values.items() if value is not None
+    }  # gliner2 prompts with an empty description too.
 
 
 def _only(options: dict[str, Any], *known: str) -> dict[str, Any]:
