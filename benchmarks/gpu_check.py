@@ -56,7 +56,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LARGEST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "bf16": 1e-1, "fp16": 2e-2}
 WARM_ROUNDS = 2
 RATES = {"encoder": 1e-5, "head": 5e-4}
-AS_GLINER2 = {"gliner2_targets": True, "unlisted": "unknown", "augment": {"enabled": False}}
+AS_GLINER2 = {"like_gliner2": True, "unlisted": "unknown", "augment": {"enabled": False}}
 
 Step = Callable[[], object]
 

@@ -168,8 +168,8 @@ class Data(_Section):
 
 
 class Augment(_Section):
-    enabled: bool = True
-    """`false` trains on each row's plain prompt, whatever the keys below say."""
+    enabled: bool | Literal["auto"] = "auto"
+    """Vary the prompt, by default at gliner2's rates. `auto`: for a GLiNER2 checkpoint, and not for fresh heads."""
     shuffle_tasks: _Probability = 1.0
     """Chance that the tasks in a prompt change places."""
     hide_descriptions: _Probability = 0.5
@@ -194,14 +194,10 @@ class Augment(_Section):
     """Chance that a field's choices change places."""
     rename_fields: _Probability = 0.2
     """Chance that the fields become `field 1`, `field 2`, ..., explained by their descriptions or names."""
-    add_absent_structure: _Probability = 1.0
-    """Chance that a row is also asked for one structure type that it lacks."""
     drop_relation: _Probability = 0.2
     """Chance, for each relation type, that it is left out."""
     swap_head_tail: _Probability = 0.2
     """Chance that a relation's two roles change places in the prompt."""
-    add_absent_relation: _Probability = 1.0
-    """Chance that a row is also asked for one relation type that it lacks."""
     drop_classification: _Probability = 0.0
     """Chance, for each classification, that it is left out."""
     drop_labels: _Probability = 0.5
@@ -231,8 +227,12 @@ class Extraction(_Section):
     """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
     drop_negative_spans: _Share = 0.5
     """The share of wrong spans that the training loss ignores."""
-    gliner2_targets: bool = False
-    """Use gliner2's exact targets: no count loss for entities or absent types; choices once per instance."""
+    absent_types: Annotated[int, Field(ge=0)] = 8
+    """A training row is also asked for the relation types that it lacks, up to this many. Likewise structures."""
+    relation_weight: PositiveFloat = 4.0
+    """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
+    like_gliner2: bool = False
+    """Train as gliner2 does: its sampling, targets and fresh weights, whatever the two keys above say."""
     augment: Augment = Augment()
 
 

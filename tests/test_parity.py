@@ -13,7 +13,7 @@ from tests.samples import KINDS, MIXED, approximately, make_job
 
 AS_GLINER2 = {
     "model.dropout": 0.0,
-    "extraction.gliner2_targets": True,
+    "extraction.like_gliner2": True,
     "extraction.unlisted": "unknown",
     "extraction.drop_negative_spans": 0.0,
     "extraction.augment.enabled": False,

@@ -8,14 +8,13 @@ import torch
 from raytrain.job import Augment
 from raytrain.tasks._registry import create_task
 from raytrain.tasks.extraction._augment import Augmenter
-from raytrain.tasks.extraction._collate import IGNORED
+from raytrain.tasks.extraction._collate import IGNORED, RIGHT_FOR_A_ROLE
 from raytrain.tasks.extraction._parse import parse_row
 from raytrain.tasks.extraction._schema import Schema, summarise
 from tests.samples import KINDS, MIXED, make_job, mood, row
 
 ROWS = list(map(parse_row, MIXED))
 LABELS = summarise(question for each in ROWS for question in each.questions)
-SCHEMA = Schema(LABELS, unlisted_is_absent=True)
 RATES = [name for name in Augment.model_fields if name != "enabled"]
 DESCRIBED = row("Mira", entities={"person": ["Mira"], "city": []}, entity_descriptions={"person": "a", "city": "b"})
 
@@ -29,9 +28,7 @@ def collate(folder, model, records, values=None, *, training, seed=0):
 
 
 def varied(record, seed, **rates):
-    parsed = parse_row(record)
-    augmenter = Augmenter(Augment(**dict.fromkeys(RATES, 0.0) | rates), SCHEMA, Random(seed))
-    return augmenter.vary(parsed.questions, parsed.labelled)
+    return Augmenter(Augment(**dict.fromkeys(RATES, 0.0) | rates), Random(seed)).vary(parse_row(record).questions)
 
 
 def test_the_evaluation_prompt_does_not_depend_on_the_answer(tmp_path, encoder):
@@ -52,8 +49,10 @@ def test_the_evaluation_prompt_does_not_depend_on_the_answer(tmp_path, encoder):
     assert all(batch.references[0].whole.questions[-1].multi_label for batch in batches)
 
 
-def test_training_varies_with_the_seed_alone(tmp_path, encoder):
-    first, again, other = (collate(tmp_path, encoder(), MIXED, training=True, seed=seed).inputs for seed in (0, 0, 1))
+def test_training_varies_with_the_seed_alone(tmp_path, checkpoint):
+    first, again, other = (
+        collate(tmp_path, checkpoint(), MIXED, training=True, seed=seed).inputs for seed in (0, 0, 1)
+    )
     assert torch.equal(first.packed.token_ids, again.packed.token_ids)
     assert torch.equal(first.span_targets, again.span_targets)
     assert not torch.equal(first.packed.token_ids, other.packed.token_ids)
@@ -90,18 +89,50 @@ def test_augmentation_cuts_no_more_text_than_was_reported(tmp_path, encoder):
     record = KINDS["together"][0]
     plain = collate(tmp_path, encoder(), [record], {"extraction.augment.enabled": False}, training=True)
     for seed in range(20):
-        batch = collate(tmp_path, encoder(), [record], {"model.max_length": plain.tokens}, training=True, seed=seed)
+        values = {"model.max_length": plain.tokens, "extraction.augment.enabled": True}
+        batch = collate(tmp_path, encoder(), [record], values, training=True, seed=seed)
         assert batch.tokens <= plain.tokens
         assert batch.inputs.word_counts[0] >= len(record["input"].split()) + 1
 
 
-def test_counts_are_trained_for_entities_and_absent_types(tmp_path, encoder):
+def test_fresh_heads_train_on_the_prompt_of_evaluation(tmp_path, encoder):
+    record = KINDS["together"][0]
+    record = row(record["input"], **{key: each for key, each in record["output"].items() if key != "json_structures"})
+    record["output"]["json_structures"] = []
+    trained, scored = (collate(tmp_path, encoder(), [record], training=each).inputs for each in (True, False))
+    assert torch.equal(trained.packed.token_ids, scored.packed.token_ids)
+
+
+def test_an_absent_type_is_one_instance_without_a_right_span(tmp_path, encoder):
     record = row("Mira.", entities={"person": ["Mira"]}, relations=[])
-    values = {"extraction.augment.drop_relation": 0.0, "extraction.augment.shuffle_tasks": 0.0}
-    assert collate(tmp_path, encoder(), [record], values, training=True).inputs.count_targets.tolist() == [
-        1,
-        0,
-    ]
+    inputs = collate(tmp_path, encoder(), [record], training=True).inputs
+    assert inputs.count_targets.tolist() == [each.instances for each in inputs.asked] == [1] * 4
+    assert (inputs.span_targets > 0).sum() == 1
+    like_gliner2 = collate(tmp_path, encoder(), [record], {"extraction.like_gliner2": True}, training=True).inputs
+    assert like_gliner2.count_targets.tolist() == [IGNORED]
+
+
+def test_absent_types_past_the_limit_take_turns():
+    schema, parsed = Schema(LABELS, unlisted_is_absent=True, absent_types=1), parse_row(KINDS["relations"][1])
+    asked = {tuple(each.name for each in schema.for_training(parsed, Random(seed))) for seed in range(20)}
+    assert asked == {("works_for", "left"), ("based_in", "left")}
+
+
+def test_the_order_of_instances_in_the_file_does_not_matter(tmp_path, encoder):
+    record, values = KINDS["relations"][0], {"extraction.drop_negative_spans": 0.0}
+    turned = row(record["input"], relations=record["output"]["relations"][::-1])
+    first, second = (collate(tmp_path, encoder(), [each], values, training=True).inputs for each in (record, turned))
+    assert torch.equal(first.span_targets, second.span_targets)
+    assert (first.span_targets == RIGHT_FOR_A_ROLE).sum() == 6
+
+
+@pytest.mark.parametrize("counting_layer", ["count_lstm", "count_lstm_moe", "count_lstm_v2"])
+def test_fresh_heads_start_out_finding_nothing(tmp_path, encoder, counting_layer):
+    task = create_task(make_job(tmp_path, encoder(), {"extraction.counting_layer": counting_layer}))
+    model = task.build_model({"questions": LABELS, "word_splitter": "whitespace"})
+    with torch.no_grad():
+        scores = model(collate(tmp_path, encoder(), MIXED, training=False).inputs, predict=True)
+    assert scores.span_logits.median().item() == pytest.approx(-6, abs=2)
 
 
 def test_only_negative_spans_are_dropped(tmp_path, encoder):

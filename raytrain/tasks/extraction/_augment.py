@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from raytrain.job import Augment
 from raytrain.tasks.extraction._parse import distinct_instances
-from raytrain.tasks.extraction._rows import Kind, Question
-from raytrain.tasks.extraction._schema import Schema
+from raytrain.tasks.extraction._rows import Question
 
 _T = TypeVar("_T")
 
@@ -16,12 +15,11 @@ _T = TypeVar("_T")
 class Augmenter:
     """Varies one row."""
 
-    def __init__(self, rates: Augment, schema: Schema, random: Random) -> None:
+    def __init__(self, rates: Augment, random: Random) -> None:
         self._rates = rates
-        self._schema = schema
         self._random = random
 
-    def vary(self, questions: list[Question], labelled: frozenset[Kind]) -> list[Question]:
+    def vary(self, questions: list[Question]) -> list[Question]:
         rates = self._rates
         by_kind = {
             "entity": (rates.drop_entities, self._entities),
@@ -30,28 +28,13 @@ class Augmenter:
             "classification": (rates.drop_classification, self._classification),
         }
         varied = []
-        for question in [*questions, *self._absent(questions, labelled)]:
+        for question in questions:
             drop_rate, vary = by_kind[question.kind]
             if not self._chance(drop_rate):
                 varied.append(vary(question))
         asked = [question for question in varied if question.fields]
         # A row that lost every question would teach nothing in this epoch.
         return self._shuffled(asked, rates.shuffle_tasks) or questions
-
-    def _absent(self, questions: list[Question], labelled: frozenset[Kind]) -> list[Question]:
-        present = {question.key for question in questions}
-        rates: dict[Kind, float] = {
-            "structure": self._rates.add_absent_structure,
-            "relation": self._rates.add_absent_relation,
-        }
-        added = []
-        for kind, rate in rates.items():
-            if kind in labelled and self._chance(rate):
-                known = self._schema.of_kind(kind)
-                # A sample one larger than the row's questions holds an absent type, if any exists.
-                drawn = self._random.sample(known, min(len(known), len(present) + 1))
-                added += [question for question in drawn if question.key not in present][:1]
-        return added
 
     def _entities(self, question: Question) -> Question:
         rates = self._rates

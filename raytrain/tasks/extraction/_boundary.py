@@ -29,7 +29,7 @@ def _raise_dropped_loss(record: logging.LogRecord) -> bool:
 
 
 class BoundaryCollator(ExtractionCollator):
-    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Any:
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> Any:
         return self._prompter.boundary_batch([(_visible_text(example), _output(example)) for example in examples])
 
 

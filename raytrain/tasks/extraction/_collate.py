@@ -1,7 +1,9 @@
 """From rows to the tensors of a micro-batch, with every target built here and not in the step."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, pairwise, zip_longest
 from random import Random
 from typing import Any, NamedTuple
 
@@ -19,11 +21,12 @@ from raytrain.tasks.extraction._augment import Augmenter
 from raytrain.tasks.extraction._example import Example
 from raytrain.tasks.extraction._gliner2 import Prompter, Source
 from raytrain.tasks.extraction._layout import Asked, SpanLayout, lay_out, valid_spans
-from raytrain.tasks.extraction._rows import MAX_INSTANCES, Question, Row
+from raytrain.tasks.extraction._rows import MAX_INSTANCES, Instance, Question, Row
 from raytrain.tasks.extraction._schema import Schema
 from raytrain.tasks.extraction._windows import Document, cut, to_record, uncut
 
-IGNORED = -1
+IGNORED, WRONG, RIGHT, RIGHT_FOR_A_ROLE = -1, 0, 1, 2
+_NOWHERE = (sys.maxsize, 0)
 
 
 class Inputs(NamedTuple):
@@ -36,7 +39,7 @@ class Inputs(NamedTuple):
     asked: list[Asked]
     layout: SpanLayout
     span_targets: Tensor
-    """[tiles, tile size, queries], of 1, 0 and `IGNORED`."""
+    """[tiles, tile size, queries], of `IGNORED`, `WRONG` and so on."""
     count_targets: Tensor
     label_targets: Tensor
 
@@ -51,7 +54,10 @@ class ExtractionCollator(Collator[Row]):
         self._pads = source.pads
         self._schema = schema
         self._training = training
-        self._repeats_choices = source.is_boundary or (training and job.extraction.gliner2_targets)
+        # Fresh heads learn several times sooner from a prompt that stands still, and have no skill to keep.
+        enabled = job.extraction.augment.enabled
+        self._augments = (source.has_heads or job.extraction.like_gliner2) if enabled == "auto" else enabled
+        self._repeats_choices = source.is_boundary or (training and job.extraction.like_gliner2)
 
     def measure(self, row: Row) -> Measure:
         document = self._document(row)
@@ -68,13 +74,11 @@ class ExtractionCollator(Collator[Row]):
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
         """Preparation has cut the training rows into windows. Any other row is cut here, and answered whole."""
         documents = [] if self._training else list(map(self._document, rows))
-        if not self._training:
-            examples = [window.example for document in documents for window in document.windows]
-        elif self._settings.augment.enabled:
-            examples = [self._augment(row, random) for row, random in zip(rows, randoms, strict=True)]
+        if self._training:
+            examples = [self._for_training(row, random) for row, random in zip_longest(rows, randoms)]
         else:
-            examples = [self._encode(row.text, self._questions(row)) for row in rows]
-        inputs = self._inputs(examples, randoms)
+            examples = [window.example for document in documents for window in document.windows]
+        inputs = self._inputs(examples, randoms, has_answers=any(row.labelled for row in rows))
         lengths = [len(example.prompt.token_ids) for example in examples]
         padding = len(lengths) * max(lengths) - sum(lengths) if self._pads else 0
         return Batch(inputs, len(rows), len(rows), sum(lengths), padding, documents)
@@ -100,16 +104,19 @@ class ExtractionCollator(Collator[Row]):
         choice_words = self._prompter.choice_words(with_choices)
         return Example.encode(self._prompter, text, questions, choice_words, self._max_length)
 
-    def _augment(self, row: Row, random: Random) -> Example:
-        questions = self._questions(row)
-        varied = Augmenter(self._settings.augment, self._schema, random).vary(questions, row.labelled)
-        example = self._encode(row.text, varied)
+    def _for_training(self, row: Row, random: Random | None) -> Example:
+        questions = self._schema.for_training(row, random)
+        if random and self._augments:
+            questions = Augmenter(self._settings.augment, random).vary(questions)
+        example = self._encode(row.text, questions)
         if not example.truncated:
             return example
-        # Augmentation must not cut more of the text than preparation has reported.
-        return max(example, self._encode(row.text, questions), key=lambda encoded: len(encoded.words.tokens))
+        # Chance must not cut more of the text than preparation has reported.
+        return max(example, self._encode(row.text, self._questions(row)), key=lambda encoded: len(encoded.words.tokens))
 
-    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random]) -> Any:
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> Any:
+        # An absent type is one instance with no right span. The count head is too slow to learn when to say 0.
+        least = int(has_answers and not self._settings.like_gliner2)
         token_rows = [example.prompt.token_ids for example in examples]
         words: list[range] = []
         field_markers: list[int] = []
@@ -127,7 +134,7 @@ class ExtractionCollator(Collator[Row]):
                 else:
                     field_markers += [start + marker for marker in fields]
                     count_markers.append(start + own)
-                    asked.append(Asked(row, len(fields), min(len(question.instances), MAX_INSTANCES)))
+                    asked.append(Asked(row, len(fields), min(len(question.instances) or least, MAX_INSTANCES)))
                     span_questions.append(question)
             has_spans = bool(asked) and asked[-1].row == row
             word_counts.append(example.word_count if has_spans else 0)
@@ -160,26 +167,38 @@ class ExtractionCollator(Collator[Row]):
 
     def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
         """[spans, instances * fields]"""
-        instances = question.instances[:MAX_INSTANCES]
+        instances = question.instances[:MAX_INSTANCES] or [{}]
+        if len(instances) > 1 and not self._settings.like_gliner2:  # The model cannot know the file's order.
+            instances = sorted(instances, key=partial(_first_places, example, question))
+        right = RIGHT_FOR_A_ROLE if question.kind == "relation" else RIGHT
         gold = np.zeros((example.word_count, self._max_width, len(instances), len(question.fields)), np.int8)
         for number, instance in enumerate(instances):
             for column, field in enumerate(question.fields):
                 for mention in instance.get(field, ()):
                     for first, last in example.spans(question, field, mention):
                         if last < example.word_count and last - first < self._max_width:
-                            gold[first, last - first, number, column] = 1
+                            gold[first, last - first, number, column] = right
         targets = gold[valid_spans(example.word_count, self._max_width)].reshape(-1, gold[0, 0].size)
         if random and self._settings.drop_negative_spans:
             draws = np.random.default_rng(random.getrandbits(64)).random(targets.shape, np.float32)
-            targets[(draws < self._settings.drop_negative_spans) & (targets == 0)] = IGNORED
+            targets[(draws < self._settings.drop_negative_spans) & (targets == WRONG)] = IGNORED
         return targets
 
     def _count_target(self, question: Question) -> int:
-        # gliner2 trains neither count, yet its decoder gives no entity when that count comes out as 0,
-        # and a type that was never absent in training is always found.
-        if self._settings.gliner2_targets and (question.kind == "entity" or not question.instances):
+        # gliner2 trains neither count, yet its decoder finds nothing where the count comes out as 0.
+        if self._settings.like_gliner2 and (question.kind == "entity" or not question.instances):
             return IGNORED
-        return min(len(question.instances), MAX_INSTANCES)
+        return min(len(question.instances) or 1, MAX_INSTANCES)
+
+
+def _first_places(example: Example, question: Question, instance: Instance) -> list[tuple[int, int]]:
+    return [
+        min(
+            (span for each in instance.get(field, ()) for span in example.spans(question, field, each)),
+            default=_NOWHERE,
+        )
+        for field in question.fields
+    ]
 
 
 def _label_names(questions: Sequence[Question]) -> Iterator[str]:

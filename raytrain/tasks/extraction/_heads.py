@@ -12,6 +12,10 @@ from raytrain.tasks.extraction._layout import Queries, SpanLayout
 
 
 class SpanScorer(Adopting):
+    @property
+    def output_bias(self) -> Any:
+        return self.span_rep_layer.out_project[-1].bias
+
     def forward(self, words: Tensor, *requests: tuple[Tensor, SpanLayout]) -> list[Tensor]:
         """For each set of queries with its layout, the logits as [tiles, tile size, queries].
 
@@ -36,6 +40,10 @@ class SpanScorer(Adopting):
 class Counter(Adopting):
     """Turns each field's state into one query for each instance."""
 
+    @property
+    def output_bias(self) -> Any:
+        return self.projector[-1].bias
+
     def forward(self, fields: Tensor, queries: Queries) -> Any:
         fields = state = fields.index_select(0, queries.fields)
         gru = self.gru
@@ -56,12 +64,20 @@ class Counter(Adopting):
 
 
 class ExpertCounter(Counter):
+    @property
+    def output_bias(self) -> Any:
+        return self.b2
+
     def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
         inner = self.dropout(functional.gelu(states @ self.w1 + self.b1[:, None]))
         return (torch.baddbmm(self.b2[:, None], inner, self.w2) * self.router(states).T[..., None]).sum(0)
 
 
 class AttendingCounter(Counter):
+    @property
+    def output_bias(self) -> Any:
+        return self.transformer.out_projector[-1].bias
+
     def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
         block, grid, summed = self.transformer, queries.instances, states + fields
         attended = grid.pad(block.in_projector(summed))

@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from raytrain.tasks._task import move
 from raytrain.tasks.encoders._model import EncoderModel
-from raytrain.tasks.extraction._collate import IGNORED, Inputs
+from raytrain.tasks.extraction._collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, Inputs
 from raytrain.tasks.extraction._heads import COUNTERS, SpanScorer
 from raytrain.tasks.extraction._layout import Asked, Block, lay_out
 from raytrain.tasks.extraction._rows import Kind
+
+_FIRST_LOGIT = -6.0
 
 
 class Scores(NamedTuple):
@@ -25,14 +27,26 @@ class Scores(NamedTuple):
 
 
 class ExtractionModel(EncoderModel):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, relation_weight: float) -> None:
         super().__init__(original.encoder)
         self.span_rep = SpanScorer(original.span_rep)
         self.classifier = original.classifier
         self.count_pred = original.count_pred
         self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
+        self._relation_weight = relation_weight
         self._max_width: int = original.max_width
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
+
+    @torch.no_grad()
+    def expect_few_spans(self) -> None:
+        """Fresh heads give every span even odds, and would spend their first hundred steps unlearning that.
+
+        A score is the product of a span's vector and a query, so opposite biases in the two shift them all.
+        """
+        of_spans, of_queries = self.span_rep.output_bias, self.count_embed.output_bias
+        size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
+        of_spans.fill_(size)
+        of_queries.fill_(-size)
 
     def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
         """A head that the corpus never trains would only be worn down by weight decay."""
@@ -57,8 +71,9 @@ class ExtractionModel(EncoderModel):
         span_logits = self.span_rep(words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts))
 
         targets = inputs.span_targets
+        weights = (targets != IGNORED).float().masked_fill_(targets == RIGHT_FOR_A_ROLE, self._relation_weight)
         loss = (
-            _binary_loss(span_logits[0].float(), (targets == 1).float(), (targets != IGNORED).float())
+            _binary_loss(span_logits[0].float(), (targets >= RIGHT).float(), weights)
             + _binary_loss(label_logits, inputs.label_targets)
             + functional.cross_entropy(count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum")
         )

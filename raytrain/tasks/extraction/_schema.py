@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from random import Random
 from typing import Any
 
 from raytrain.tasks.extraction._rows import KINDS, Kind, Question, Row
+
+_MAY_BE_ABSENT: tuple[Kind, ...] = ("structure", "relation")
 
 
 def summarise(questions: Iterable[Question]) -> list[dict[str, Any]]:
@@ -32,9 +35,11 @@ def summarise(questions: Iterable[Question]) -> list[dict[str, Any]]:
 
 
 class Schema:
-    def __init__(self, labels: list[dict[str, Any]], *, unlisted_is_absent: bool) -> None:
+    def __init__(self, labels: list[dict[str, Any]], *, unlisted_is_absent: bool, absent_types: int) -> None:
+        self._absent_types = absent_types
         self._unlisted_is_absent = unlisted_is_absent
         self._questions = {question.key: question for question in (Question(**known) for known in labels)}
+        self._places = {key: place for place, key in enumerate(self._questions)}
         self._by_kind = {
             kind: [question for question in self._questions.values() if question.kind == kind] for kind in KINDS
         }
@@ -42,15 +47,30 @@ class Schema:
     def of_kind(self, kind: Kind) -> list[Question]:
         return self._by_kind[kind]
 
-    def for_training(self, row: Row) -> list[Question]:
-        """The row's own questions, with the entity types and fields that it leaves unlisted."""
-        if not self._unlisted_is_absent:
-            return row.questions
-        own = {question.key: question for question in row.questions}
-        if "entity" in row.labelled:
-            own = {known.key: replace(known, instances=[{}]) for known in self.of_kind("entity")} | own
-        completed = [self._complete(question) for question in own.values()]
-        return sorted(completed, key=lambda question: KINDS.index(question.kind))
+    def for_training(self, row: Row, random: Random | None = None) -> list[Question]:
+        """The row's own questions and some that it lacks, in the order that evaluation has them."""
+        asked = row.questions
+        if self._unlisted_is_absent:
+            own = {question.key: question for question in asked}
+            if "entity" in row.labelled:
+                own = {known.key: replace(known, instances=[{}]) for known in self.of_kind("entity")} | own
+            asked = [self._complete(question) for question in own.values()]
+        elif not self._absent_types:
+            return asked
+        absent = [each for kind in _MAY_BE_ABSENT if kind in row.labelled for each in self._absent(kind, row, random)]
+        return sorted([*asked, *absent], key=self._place)
+
+    def _absent(self, kind: Kind, row: Row, random: Random | None) -> list[Question]:
+        """Without `random`, the first ones."""
+        own = {question.key: question for question in row.questions if question.kind == kind}
+        wanted = max(self._absent_types - sum(not question.instances for question in own.values()), 0)
+        known, enough = self.of_kind(kind), wanted + len(own)
+        drawn = random.sample(known, enough) if random and enough < len(known) else known[:enough]
+        return [question for question in drawn if question.key not in own][:wanted]
+
+    def _place(self, question: Question) -> int:
+        """Classifications come last, and keep the row's order."""
+        return len(self._places) if question.kind == "classification" else self._places[question.key]
 
     def for_evaluation(self, row: Row) -> list[Question]:
         """Questions that give nothing of the answer away: all of the corpus's, present or not."""

@@ -62,7 +62,9 @@ class ExtractionTask(Task[Row]):
             )
         return [
             super().signature(),
-            self.job.extraction.model_dump(exclude={"counting_layer", "drop_negative_spans", "augment"}),
+            self.job.extraction.model_dump(
+                exclude={"counting_layer", "drop_negative_spans", "relation_weight", "augment"}
+            ),
             self._source.max_width,
             self._source.word_splitter,
             vocabulary_digest(self._source.prompter("whitespace").vocabulary()),
@@ -91,7 +93,11 @@ class ExtractionTask(Task[Row]):
         return {"questions": questions, "word_splitter": splitter}
 
     def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
-        schema = Schema(labels["questions"], unlisted_is_absent=self.job.extraction.unlisted == "absent")
+        settings = self.job.extraction
+        absent_types = 0 if settings.like_gliner2 else settings.absent_types
+        schema = Schema(
+            labels["questions"], unlisted_is_absent=settings.unlisted == "absent", absent_types=absent_types
+        )
         kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
         return kind(self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training=training)
 
@@ -103,7 +109,11 @@ class ExtractionTask(Task[Row]):
         return self._wrap(self._source, self._source.outline(), labels)
 
     def _wrap(self, source: Source, original: Any, labels: Any) -> Any:
-        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original)
+        settings = self.job.extraction
+        relation_weight = 1.0 if settings.like_gliner2 else settings.relation_weight
+        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, relation_weight)
+        if not (source.has_heads or settings.like_gliner2):
+            model.expect_few_spans()
         configure_dropout(model, self.job.model.dropout)
         model.freeze_unused_heads(_kinds(labels))
         if not source.has_heads:  # gliner2 has added its markers to the vocabulary.

@@ -40,6 +40,7 @@ _LEAVE_THE_CORPUS = (
     "model.threshold",
     "extraction.augment",
     "extraction.drop_negative_spans",
+    "extraction.relation_weight",
     "classification.class_weights",
     "classification.label_smoothing",
     *("seq2seq.label_smoothing", "seq2seq.beams", "seq2seq.length_penalty", "seq2seq.tokenizer.alpha", *_SCRATCH_SIZES),
@@ -169,5 +170,7 @@ def _idle_because(job: Job, key: str) -> str | None:
         },
         _SCRATCH_SIZES: job.model.name not in FROM_SCRATCH and "the model does not start from scratch",
         ("extraction.augment",): not job.extraction.augment.enabled and "augmentation is off",
+        ("extraction.absent_types", "extraction.relation_weight"): job.extraction.like_gliner2
+        and "like_gliner2 is set",
     }
     return next((why for keys, why in reasons.items() if isinstance(why, str) and is_within(key, keys)), None)
