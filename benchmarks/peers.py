@@ -1,69 +1,108 @@
-"""The peers' own trainers, set up for a job. Each returns the seconds it took, and leaves its model in a folder."""
+"""The peers' own trainers, set up from a job. As a command, this is a peer's whole run.
 
-import time
+python -m benchmarks.peers JOB.yaml FOLDER
+"""
+
+import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from raytrain._files import read_json_lines
-from raytrain.training._run import Run
+from raytrain import Job
 
 
-def train_gliner2(run: Run, folder: Path) -> float:
+def train_gliner2(job: Job, folder: Path, *, renames: bool = True) -> None:
+    """It renames the entity types in a fifth of the rows, which lengthens its prompts, unless `renames` is off."""
+    import torch
     from gliner2 import ExtractorConfig, GLiNER2
     from gliner2.training.trainer import ExtractorTrainer, TrainingConfig
 
-    job, began = run.job, time.perf_counter()
+    torch.manual_seed(job.train.seed)
     model = GLiNER2(ExtractorConfig(model_name=job.model.name))
+    if not renames:
+        model.processor.sampling_config.synthetic_entity_label_prob = 0.0
     config = TrainingConfig(
         output_dir=str(folder / "trainer"),
         num_epochs=job.train.epochs,
         batch_size=job.train.batch_size,
         encoder_lr=job.train.encoder_lr,
         task_lr=job.train.head_lr,
+        seed=job.train.seed,
         fp16=False,
         bf16=False,
         eval_strategy="no",
+        save_total_limit=1,
+        logging_steps=job.train.log_every,
         num_workers=0,
         pin_memory=False,
     )
-    ExtractorTrainer(model, config).train(read_json_lines(Path(job.data.train[0])))
-    seconds = time.perf_counter() - began
+    ExtractorTrainer(model, config).train(_rows(job))
     model.save_pretrained(str(folder))
-    return seconds
 
 
-def train_transformers(run: Run, folder: Path) -> float:
+def train_sequence(job: Job, folder: Path, **arguments: Any) -> None:
+    import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
-    job, began = run.job, time.perf_counter()
-    head = run.task.head_settings(run.labels)
-    tokenizer = AutoTokenizer.from_pretrained(job.model.name)
+    rows, tokenizer = _rows(job), AutoTokenizer.from_pretrained(job.model.name)
+    ids = {label: number for number, label in enumerate(sorted({row["label"] for row in rows}))}
+    head = {"num_labels": 1} if job.task == "regression" else {"label2id": ids, "id2label": dict(enumerate(ids))}
     model = AutoModelForSequenceClassification.from_pretrained(job.model.name, **head)
-    rows = [
-        {**tokenizer(row["text"], truncation=True, max_length=512), "label": head["label2id"][row["label"]]}
-        for row in read_json_lines(Path(job.data.train[0]))
+    encoded = [
+        {
+            **tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=job.model.max_length),
+            "label": float(row["label"]) if job.task == "regression" else ids[row["label"]],
+        }
+        for row in rows
     ]
     groups = [
         {"params": model.base_model.parameters(), "lr": job.train.encoder_lr},
         {"params": model.classifier.parameters(), "lr": job.train.head_lr},
     ]
-    arguments = TrainingArguments(
-        str(folder / "trainer"),
-        num_train_epochs=job.train.epochs,
-        per_device_train_batch_size=job.train.batch_size,
-        warmup_steps=job.train.warmup,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-    )
     optimizers = torch.optim.AdamW(groups, weight_decay=job.train.weight_decay, fused=True), None
-    Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer, optimizers=optimizers).train()
-    seconds = time.perf_counter() - began
+    settings = TrainingArguments(**_arguments(job, folder), **arguments)
+    Trainer(model, settings, train_dataset=encoded, processing_class=tokenizer, optimizers=optimizers).train()
     model.save_pretrained(folder)
-    return seconds
 
 
-PEERS: dict[str, Callable[[Run, Path], float]] = {"extraction": train_gliner2, "classification": train_transformers}
+def train_seq2seq(job: Job, folder: Path) -> None:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model.name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job.model.name)
+    encoded = [tokenizer(job.seq2seq.prefix + row["source"], text_target=row["target"]) for row in _rows(job)]
+    settings = transformers.Seq2SeqTrainingArguments(**_arguments(job, folder), learning_rate=job.train.encoder_lr)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    transformers.Seq2SeqTrainer(model, settings, collator, encoded).train()
+    model.save_pretrained(folder)
+
+
+def _arguments(job: Job, folder: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(folder / "trainer"),
+        "num_train_epochs": job.train.epochs,
+        "per_device_train_batch_size": job.train.batch_size,
+        "warmup_steps": job.train.warmup,
+        "seed": job.train.seed,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+
+
+def _rows(job: Job) -> list[Any]:
+    return [json.loads(line) for line in Path(job.data.train[0]).read_bytes().splitlines()]
+
+
+PEERS: dict[str, Callable[..., None]] = {
+    "extraction": train_gliner2,
+    "classification": train_sequence,
+    "regression": train_sequence,
+    "seq2seq": train_seq2seq,
+}
+
+if __name__ == "__main__":
+    given = Job.load(sys.argv[1])
+    PEERS[given.task](given, Path(sys.argv[2]))

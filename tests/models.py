@@ -61,13 +61,15 @@ def save_checkpoint(folder, encoder, **settings):
     model.save_pretrained(str(folder))
 
 
-def save_t5(folder):
+def save_t5(folder, family="t5", **settings):
     torch.manual_seed(0)
     tokenizer = build_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "</s>"})
     end = tokenizer.eos_token_id
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", end)])
     size = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": len(tokenizer)}
-    config = AutoConfig.for_model("t5", pad_token_id=1, decoder_start_token_id=1, eos_token_id=end, **size)
+    config = AutoConfig.for_model(
+        family, pad_token_id=1, decoder_start_token_id=1, eos_token_id=end, **size, **settings
+    )
     AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -11,9 +11,11 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from raytrain import UserError
 from raytrain.job import WarmStart
 from raytrain.tasks._outcome import total
+from raytrain.tasks.seq2seq import _t5
 from raytrain.tasks.seq2seq._scoring import Scorer
 from raytrain.training._model import build_model
 from raytrain.training._warm_start import warm_start
+from tests.models import save_t5
 from tests.ranks import fit, fit_and_finish, make_run
 from tests.samples import SHORT, example_rows, make_job
 
@@ -63,6 +65,28 @@ def test_transformers_generates_the_same_from_the_export(tmp_path, t5, pretraine
     for sample in samples:
         [generated] = model.generate(tokenizer(sample["source"], return_tensors="pt").input_ids)
         assert sample["prediction"] == tokenizer.decode(generated, skip_special_tokens=True).strip() != ""
+
+
+@pytest.mark.parametrize("on_grid", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, {"family": "mt5"}], ids=str
+)
+def test_t5_without_padding_has_the_loss_and_gradients_of_transformers(tmp_path, monkeypatch, settings, on_grid):
+    save_t5(tmp_path / "t5", **settings)
+    if on_grid:  # As on a GPU.
+        monkeypatch.setattr(_t5, "runs_eagerly_on_cpu", lambda _: False)
+    run = run_for(tmp_path, str(tmp_path / "t5"))
+    rows = [run.task.parse(row) for row in ROWS[:7]]
+    rows[2] = rows[2]._replace(target=None)
+    batch = run.task.collator(run.labels, training=True).collate(rows)
+    ours, theirs = build_model(run.task, run.labels).eval(), AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "t5")
+    loss = ours(batch.inputs) / batch.loss_units
+    expected = theirs(batch.inputs.source_ids, batch.inputs.source_mask, labels=batch.inputs.target_ids).loss
+    (loss + expected).backward()
+    assert batch.padding == 0
+    torch.testing.assert_close(loss, expected)
+    for name, parameter in theirs.named_parameters():
+        torch.testing.assert_close(ours.get_parameter(name).grad, parameter.grad, rtol=1e-3, atol=1e-4, msg=name)
 
 
 @pytest.mark.parametrize("kind", ["whitespace", "wordpiece", "sentencepiece"])

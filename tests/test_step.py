@@ -9,6 +9,7 @@ from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain.tasks._registry import create_task
+from raytrain.tasks.encoders import _linear
 from raytrain.tasks.encoders._dropout import dropout
 from raytrain.tasks.encoders._graphs import fill_up
 from tests.models import FAMILIES
@@ -93,3 +94,18 @@ def test_a_micro_batch_fills_the_shape_of_its_cuda_graph_exactly(lengths):
     assert (sum(filled), len(filled)) == (shape.tokens, shape.rows)
     assert 1 <= min(filled) <= max(filled) <= shape.longest
     assert shape.tokens <= 1.25 * (sum(lengths) + shape.rows) + 128
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("shape", [(64,), (1031,), (3, 37)])
+@pytest.mark.parametrize("part", [lambda weight: weight[:, :256], lambda weight: weight[:256].T], ids=["cut", "turned"])
+def test_onednn_gives_torchs_products_and_gradients(monkeypatch, shape, part):
+    monkeypatch.setattr(_linear, "onednn_is_faster", lambda: True)
+    inputs = [torch.randn(size, requires_grad=True) for size in ((*shape, 256), (300, 300), (300,))]
+    gradient, results = torch.randn(*shape, 300), []
+    for linear in (torch.nn.functional.linear, _linear.linear):
+        with CountedCalls() as counted:
+            output = linear(inputs[0], part(inputs[1]), inputs[2]).mul_(2)
+            results.append([output, *torch.autograd.grad(output, inputs, gradient)])
+    assert counted.calls["mkldnn._linear_pointwise.default"] == 3
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

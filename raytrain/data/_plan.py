@@ -99,7 +99,7 @@ class Dealer:
     padding_worth_a_pass: int | None = None
     """For an encoder that pads: a micro-batch is split where that saves this many tokens of padding."""
     max_cells: int | None = None
-    """For a packed encoder whose attention pads: the most rows times the longest of them."""
+    """For a packed model whose attention or generation pads: the most rows times the longest of them."""
 
     def deal(self, ids: Ids, lengths: Ids) -> list[list[Ids]]:
         """The micro-batches of each rank. All get as many, so some may be empty."""

@@ -27,7 +27,7 @@ def dealer_for(task: Task[Any], workers: int, on_gpu: bool) -> Dealer:
         workers,
         max_tokens,
         _PADDING_WORTH_A_PASS[on_gpu] if task.pads else None,
-        _CELLS_PER_TOKEN * max_tokens if on_gpu else None,
+        _CELLS_PER_TOKEN * max_tokens,
     )
 
 

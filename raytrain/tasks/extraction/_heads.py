@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from raytrain.tasks.encoders._layers import Adopting
+from raytrain.tasks.encoders._linear import linear
 from raytrain.tasks.encoders._packing import select
 from raytrain.tasks.extraction._layout import Queries, SpanLayout
 
@@ -25,13 +26,13 @@ class SpanScorer(Adopting):
         layer = self.span_rep_layer
         widen, _, dropout, narrow = layer.out_project
         start_weight, end_weight = widen.weight.chunk(2, dim=1)
-        as_start = functional.linear(layer.project_start(words).relu(), start_weight, widen.bias)
-        as_end = functional.linear(layer.project_end(words).relu(), end_weight)
+        as_start = linear(layer.project_start(words).relu(), start_weight, widen.bias)
+        as_end = linear(layer.project_end(words).relu(), end_weight)
         logits = []
         for queries, layout in requests:
             spans = as_start.index_select(0, layout.first_words.flatten())
             spans = dropout(spans.add_(as_end.index_select(0, layout.last_words.flatten())).relu_())
-            folded = select(queries @ narrow.weight, layout.tile_queries).transpose(1, 2)
+            folded = select(linear(queries, narrow.weight.T), layout.tile_queries).transpose(1, 2)
             bias = select(queries @ narrow.bias, layout.tile_queries)[:, None]
             logits.append(torch.baddbmm(bias, spans.unflatten(0, layout.first_words.shape), folded))
         return logits
@@ -49,11 +50,11 @@ class Counter(Adopting):
         gru = self.gru
         steps = self.pos_embedding.weight[: len(queries.per_instance)]
         states = []
-        step_gates = functional.linear(steps, gru.weight_ih_l0, gru.bias_ih_l0)
+        step_gates = linear(steps, gru.weight_ih_l0, gru.bias_ih_l0)
         for gates, size in zip(step_gates, queries.per_instance, strict=True):
             state = state[:size]
             step_reset, step_update, step_new = gates.chunk(3)
-            reset, update, new = functional.linear(state, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, dim=1)
+            reset, update, new = linear(state, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, dim=1)
             candidate = torch.tanh(step_new + torch.sigmoid(step_reset + reset) * new)
             state = candidate + torch.sigmoid(step_update + update) * (state - candidate)
             states.append(state)

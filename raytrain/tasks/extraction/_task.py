@@ -16,6 +16,7 @@ from raytrain.tasks._pretrained import vocabulary_digest
 from raytrain.tasks._task import Batch, Card, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length
+from raytrain.tasks.encoders._linear import use_fast_linear
 from raytrain.tasks.extraction import _scoring
 from raytrain.tasks.extraction._boundary import BoundaryCollator, BoundaryModel
 from raytrain.tasks.extraction._collate import ExtractionCollator
@@ -115,6 +116,7 @@ class ExtractionTask(Task[Row]):
         if not (source.has_heads or settings.like_gliner2):
             model.expect_few_spans()
         configure_dropout(model, self.job.model.dropout)
+        use_fast_linear(model)
         model.freeze_unused_heads(_kinds(labels))
         if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
             embeddings = model.encoder.get_input_embeddings()

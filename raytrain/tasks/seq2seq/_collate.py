@@ -1,4 +1,4 @@
-"""From pairs of texts to padded token ids."""
+"""From pairs of texts to token ids."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -14,6 +14,7 @@ from raytrain.data._passes import Measure
 from raytrain.job import Job
 from raytrain.tasks._fields import within_reach
 from raytrain.tasks._task import Batch, Collator
+from raytrain.tasks.encoders._packing import Packed, pack
 from raytrain.tasks.seq2seq._augment import cannot_parse, vary
 from raytrain.tasks.seq2seq._model import NO_TOKEN, Inputs
 from raytrain.tasks.seq2seq._vocabulary import Side, Vocabulary
@@ -27,11 +28,12 @@ class Pair(NamedTuple):
 
 
 class PairCollator(Collator[Pair]):
-    def __init__(self, job: Job, vocabulary: Vocabulary, most_tokens: int, *, training: bool) -> None:
+    def __init__(self, job: Job, vocabulary: Vocabulary, most_tokens: int, *, packs: bool, training: bool) -> None:
         self._settings = job.seq2seq
         self._max_length = job.model.max_length
         self._vocabulary = vocabulary
         self._most_tokens = most_tokens
+        self._packs = packs
         self._training = training
 
     def measure(self, row: Pair) -> Measure:
@@ -63,12 +65,11 @@ class PairCollator(Collator[Pair]):
             targets.append([] if row.target is None else self._sample(row.target, row.target, "target", random))
         source_ids, target_ids = _padded(sources, NO_TOKEN), _padded(targets, NO_TOKEN)
         real, scored = source_ids != NO_TOKEN, (target_ids.flatten() != NO_TOKEN).nonzero()[:, 0]
-        inputs = Inputs(
-            source_ids.masked_fill(~real, self._vocabulary.pad_ids["source"]), real.long(), target_ids, scored
-        )
+        source_ids = source_ids.masked_fill(~real, self._vocabulary.pad_ids["source"])
+        inputs = Inputs(source_ids, real.long(), target_ids, scored, _packed(sources, targets) if self._packs else None)
         tokens = int(real.sum()) + len(scored)
         units = len(scored) if self._settings.loss == "token" else sum(map(bool, targets))
-        padding = source_ids.numel() + target_ids.numel() - tokens
+        padding = 0 if self._packs else source_ids.numel() + target_ids.numel() - tokens
         return Batch(inputs, len(rows), units, tokens, padding, () if self._training else (rows, self._vocabulary))
 
     def _sample(self, varied: str, plain: str, side: Side, random: Random | None) -> list[int]:
@@ -78,6 +79,11 @@ class PairCollator(Collator[Pair]):
 
     def _encode(self, text: str, side: Side, limit: int, random: Random | None = None) -> list[int]:
         return self._vocabulary.encode(within_reach(text, limit), side, limit, random)
+
+
+def _packed(sources: list[list[int]], targets: list[list[int]]) -> tuple[Packed, Packed]:
+    filled = [target or [NO_TOKEN] for target in targets]
+    return pack(sources, []), pack(filled, np.flatnonzero(np.concatenate(filled) != NO_TOKEN))
 
 
 def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.tasks._task import TaskModel, largest_stack
+from raytrain.tasks.encoders._packing import Packed
+from raytrain.tasks.seq2seq._t5 import packed_logits
 
 NO_TOKEN = -100
 _START_WITH_LANGUAGE = ("mbart", "plbart")
@@ -19,6 +21,8 @@ class Inputs(NamedTuple):
     """[rows, longest], filled up with `NO_TOKEN`."""
     scored: Tensor
     """The real tokens' places in the flattened targets."""
+    packed: tuple[Packed, Packed] | None
+    """The sources and the targets, for a network that can do without padding."""
 
 
 class Outputs(NamedTuple):
@@ -51,18 +55,25 @@ class Seq2SeqModel(TaskModel):
     def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Outputs:
         network: Any = self.network
         source = {"input_ids": inputs.source_ids, "attention_mask": inputs.source_mask}
+        chances = self._logits(inputs, source).float().log_softmax(-1)
+        loss = surprise = functional.nll_loss(chances, inputs.target_ids.take(inputs.scored), reduction="sum")
+        if self._label_smoothing:
+            loss = (1 - self._label_smoothing) * surprise - self._label_smoothing / chances.shape[1] * chances.sum()
+        return Outputs(loss, surprise, network.generate(**source, synced_gpus=self.sharded)) if predict else loss
+
+    def _logits(self, inputs: Inputs, source: dict[str, Tensor]) -> Any:
+        """[len(inputs.scored), vocabulary]"""
+        network: Any = self.network
+        decoder_ids = self._shifted(inputs.target_ids)
+        if inputs.packed:
+            return packed_logits(network, *inputs.packed, inputs.packed[1].grid.unpad(decoder_ids))
 
         def only_scored(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             return arguments[0].flatten(0, 1).index_select(0, inputs.scored)[None]
 
         # The vocabulary's logits are the dearest part of a small model, and padding needs none.
         with self.classifier.register_forward_pre_hook(only_scored):
-            logits = network(**source, decoder_input_ids=self._shifted(inputs.target_ids), use_cache=False).logits
-        chances = logits[0].float().log_softmax(-1)
-        loss = surprise = functional.nll_loss(chances, inputs.target_ids.take(inputs.scored), reduction="sum")
-        if self._label_smoothing:
-            loss = (1 - self._label_smoothing) * surprise - self._label_smoothing / chances.shape[1] * chances.sum()
-        return Outputs(loss, surprise, network.generate(**source, synced_gpus=self.sharded)) if predict else loss
+            return network(**source, decoder_input_ids=decoder_ids, use_cache=False).logits[0]
 
     def _shifted(self, target_ids: Tensor) -> Any:
         network: Any = self.network

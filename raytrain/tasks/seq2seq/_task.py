@@ -19,7 +19,8 @@ from raytrain.tasks._outcome import Counts, Outcome
 from raytrain.tasks._pretrained import read_config, vocabulary_digest
 from raytrain.tasks._task import Batch, Card, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
-from raytrain.tasks.seq2seq import _fitting, _networks
+from raytrain.tasks.encoders._linear import use_fast_linear
+from raytrain.tasks.seq2seq import _fitting, _networks, _t5
 from raytrain.tasks.seq2seq._card import card_of
 from raytrain.tasks.seq2seq._code import read_function
 from raytrain.tasks.seq2seq._collate import Pair, PairCollator
@@ -54,6 +55,14 @@ class Seq2SeqTask(Task[Pair]):
             return Tokenizers.load(self.model_name, trust_remote_code=self.job.model.trust_remote_code)
         except (OSError, ValueError) as error:
             raise UserError(f"model.name: cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+
+    @cached_property
+    def _packs(self) -> bool:
+        return not self._from_scratch and _t5.can_pack(read_config(self.model_name))
+
+    @property
+    def pads(self) -> bool:
+        return not self._packs
 
     def _vocabulary(self, labels: Any) -> Vocabulary:
         if not self._from_scratch:
@@ -129,7 +138,9 @@ class Seq2SeqTask(Task[Pair]):
         return {"vocabulary": labels["digest"]} if self._from_scratch else {}
 
     def collator(self, labels: Any, *, training: bool) -> PairCollator:
-        return PairCollator(self.job, self._vocabulary(labels), self._most_tokens(labels), training=training)
+        return PairCollator(
+            self.job, self._vocabulary(labels), self._most_tokens(labels), packs=self._packs, training=training
+        )
 
     def build_model(self, labels: Any, export: Path | None = None) -> Seq2SeqModel:
         if self._from_scratch and not export:
@@ -137,7 +148,10 @@ class Seq2SeqTask(Task[Pair]):
         else:
             network = _networks.load(self.job, export or self.model_name)
             configure_dropout(network, self.job.model.dropout)
+        use_fast_linear(network)
         _networks.set_search(network, self.job, self._most_tokens(labels))
+        if self._packs:
+            _t5.adapt(network)
         return Seq2SeqModel(network, self.job.seq2seq.label_smoothing)
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:

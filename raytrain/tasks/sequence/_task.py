@@ -21,6 +21,7 @@ from raytrain.tasks._pretrained import encoder_config, read_config, vocabulary_d
 from raytrain.tasks._task import Batch, Card, Collator, Task
 from raytrain.tasks.encoders._dropout import configure_dropout
 from raytrain.tasks.encoders._encoder import check_max_length, needs_padding
+from raytrain.tasks.encoders._linear import use_fast_linear
 from raytrain.tasks.encoders._packing import Grid, pack
 from raytrain.tasks.sequence._model import Inputs, Loss, SequenceModel, pools_by_mean
 from raytrain.tasks.sequence._rows import Row, Texts
@@ -108,6 +109,7 @@ class SequenceTask(Task[Row]):
             cause = str(error).splitlines()[0]
             raise UserError(f"model.name: cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
         configure_dropout(original, self.job.model.dropout)
+        use_fast_linear(original)
         takes_choices = self.auto_class is not AutoModelForSequenceClassification
         return SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
 

@@ -19,6 +19,7 @@ from raytrain.training._world import World
 from raytrain.training.strategies._base import Strategy
 
 _CLIP_EPSILON = 1e-6
+_LARGE_TABLE = 512
 
 
 class _TorchStrategy(Strategy):
@@ -82,6 +83,8 @@ class DataParallel(_TorchStrategy):
         pays = world.size == 1 and self.precision.dtype == torch.bfloat16 and not train.gradient_checkpointing
         if world.device.type == "cuda" and (pays if train.cuda_graphs == "auto" else train.cuda_graphs):
             model.use_cuda_graphs()
+        alone_on_cpu = world.size == 1 and world.device.type == "cpu" and not self.precision.half_weights
+        self._table_gradients = _keep_table_gradients(model) if alone_on_cpu else {}
 
     def _wrap(self) -> dict[str, Any]:
         self.runner = self.model.to(self._world.device)
@@ -107,7 +110,10 @@ class DataParallel(_TorchStrategy):
     @torch.no_grad()
     def step(self, rates: Mapping[str, float]) -> Tensor:
         if not self.precision.half_weights:
-            return super().step(rates)
+            norm = super().step(rates)
+            for table, gradient in self._table_gradients.items():
+                table.grad = gradient.zero_()
+            return norm
         halves: list[Any] = list(self._parameters.values())
         masters = list(self._masters.values())
         for master in masters:
@@ -124,6 +130,22 @@ class DataParallel(_TorchStrategy):
 
     def _scatter(self, name: str, moment: str, value: Tensor) -> None:
         self._held(name, moment).copy_(value)
+
+
+def _keep_table_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Each pass then adds its few rows to one lasting gradient, and does not build another of the table's size."""
+    gradients: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        is_plain = type(module) is nn.Embedding and not module.scale_grad_by_freq
+        if (
+            is_plain
+            and isinstance(table := module.weight, Tensor)
+            and table.requires_grad
+            and len(table) >= _LARGE_TABLE
+        ):
+            vars(module)["sparse"] = True
+            table.grad = gradients.setdefault(table, torch.zeros_like(table))
+    return gradients
 
 
 class FullySharded(_TorchStrategy):

@@ -1,0 +1,54 @@
+"""What the comparisons share: their arguments, running a whole command, and printing a spread."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from random import Random
+
+from raytrain import Job
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=lambda given: Path(given).absolute(), help="the folder of data sets")
+    return parser
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    values = sorted(values)
+    return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
+
+
+def write_sample(source: Path, rows: int, target: Path) -> Path:
+    """The same random rows every time."""
+    target.write_bytes(b"".join(Random(0).sample(source.read_bytes().splitlines(keepends=True), rows)))
+    return target
+
+
+def write_job(job: Job) -> Path:
+    path = Path(job.storage, f"{job.name}.yaml")
+    path.write_text(job.to_yaml())
+    return path
+
+
+def run_python(*arguments: object) -> float:
+    """The seconds that it took. Its output is shown only if it fails."""
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return time.perf_counter() - began
+
+
+def run_raytrain(job: Job, command: str = "train") -> float:
+    return run_python("-m", "raytrain", command, write_job(job))
+
+
+def run_peer(job: Job) -> float:
+    return run_python("-m", "benchmarks.peers", write_job(job), Path(job.storage, job.name))
