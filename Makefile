@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test lint docs bench
 
 install: $(INSTALLED)
 
@@ -25,3 +25,10 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/job_reference.py
+
+bench: $(INSTALLED)
+	$(if $(DATA),,$(error name the folder of data sets, as in: make bench DATA=../data))
+	$(BIN)/python -m benchmarks.training_speed $(DATA)
+	$(BIN)/python -m benchmarks.overhead $(DATA)
+	$(BIN)/python -m benchmarks.predict_speed $(DATA)
+	$(BIN)/python -m benchmarks.quality $(DATA)

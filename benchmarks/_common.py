@@ -7,9 +7,14 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from random import Random
+from typing import TYPE_CHECKING, Any
 
 from raytrain import Job
+from raytrain._files import read_json_lines
+from raytrain._run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from raytrain.training._run import Run
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -25,16 +30,20 @@ def spread(values: Iterable[float], form: str = ".2f") -> str:
     return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
 
 
-def write_sample(source: Path, rows: int, target: Path) -> Path:
-    """The same random rows every time."""
-    target.write_bytes(b"".join(Random(0).sample(source.read_bytes().splitlines(keepends=True), rows)))
-    return target
-
-
 def write_job(job: Job) -> Path:
     path = Path(job.storage, f"{job.name}.yaml")
     path.write_text(job.to_yaml())
     return path
+
+
+def prepared(job: Job, workers: int = 1) -> "Run":
+    """Without Ray. It imports late, since some commands that are timed import this module."""
+    from raytrain.data._prepare import prepare
+    from raytrain.tasks._registry import create_task
+    from raytrain.training._run import Run
+
+    task, folder = create_task(job), RunFolder.of(job)
+    return Run(task, prepare(job, task, folder.cache), folder, workers, on_gpu=False)
 
 
 def run_python(*arguments: object) -> float:
@@ -52,3 +61,7 @@ def run_raytrain(job: Job, command: str = "train") -> float:
 
 def run_peer(job: Job) -> float:
     return run_python("-m", "benchmarks.peers", write_job(job), Path(job.storage, job.name))
+
+
+def training_lines(job: Job) -> list[dict[str, Any]]:
+    return [line for line in read_json_lines(RunFolder.of(job).metrics) if "step_seconds" in line]

@@ -8,27 +8,23 @@ models are scored afterwards, by raytrain's scorer on the same validation rows.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks._common import prepared, run_raytrain
 from benchmarks.peers import PEERS
 from raytrain import Job
+from raytrain._files import read_json
 from raytrain._run_folder import RunFolder
-from raytrain.data._prepare import prepare
-from raytrain.tasks._registry import create_task
 from raytrain.training._evaluation import Validator
-from raytrain.training._run import Run
 from raytrain.training._world import World
 
 SPACE = {"train.encoder_lr": [1e-5, 1e-3], "train.head_lr": [2e-5, 5e-3]}
@@ -36,32 +32,24 @@ SPACE = {"train.encoder_lr": [1e-5, 1e-3], "train.head_lr": [2e-5, 5e-3]}
 
 def run_grid(job: Job) -> tuple[float, float]:
     """The seconds of all 16 runs, and the best validation score."""
-    task, folder = create_task(job), RunFolder.of(job)
-    run = Run(task, prepare(job, task, folder.cache), folder, workers=1, on_gpu=False)
+    run = prepared(job)
     validator, seconds, scores = Validator(run, World(torch.device("cpu"))), 0.0, []
     for rates in product(*(np.geomspace(*ends, 4).tolist() for ends in SPACE.values())):
         with tempfile.TemporaryDirectory() as model, redirect_stdout(sys.stderr):
-            seconds += PEERS[job.task](run.with_values(dict(zip(SPACE, rates, strict=True))), Path(model))
-            validation = validator.score(task.build_model(run.labels, Path(model)))["validation"]
+            began = time.perf_counter()
+            PEERS[job.task](job.replace(dict(zip(SPACE, rates, strict=True))), Path(model))
+            seconds += time.perf_counter() - began
+            validation = validator.score(run.task.build_model(run.labels, Path(model)))["validation"]
         scores.append(validation[run.selection_metric()])
         print(f"grid {rates[0]:.1e} {rates[1]:.1e}: {scores[-1]:.4f}, {seconds:.0f} s so far", flush=True)
     return seconds, max(scores)
-
-
-def run_sweep(job: Job) -> tuple[float, dict[str, Any]]:
-    job_file = Path(job.storage, f"{job.name}.yaml")
-    job_file.write_text(job.to_yaml())
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "raytrain", "tune", str(job_file), "--json"]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return time.perf_counter() - began, result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with train.jsonl and validation.jsonl")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--task", choices=PEERS, default="extraction")
+    parser.add_argument("--task", choices=["extraction", "classification"], default="extraction")
     parser.add_argument("--rows", type=int, help="train on the first this many")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=16)
@@ -80,7 +68,8 @@ def main() -> None:
         )
         times, scores = [], []
         for seed in range(options.seeds):
-            seconds, result = run_sweep(job.replace({"name": f"seed-{seed}", "train.seed": seed}))
+            sweep = job.replace({"name": f"seed-{seed}", "train.seed": seed})
+            seconds, result = run_raytrain(sweep, "tune"), read_json(RunFolder.of(sweep).result)
             times.append(seconds)
             scores.append(result["best"]["score"])
             starts = sorted(trial["start_seconds"] for trial in result["trials"])

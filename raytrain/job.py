@@ -350,7 +350,7 @@ class Train(_Section):
     batch_size: PositiveInt = 32
     """Rows per optimizer step, over all workers."""
     max_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 4,096 on CPU, 8,192 on GPU."""
+    """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 2,048 on CPU, 8,192 on GPU."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
 

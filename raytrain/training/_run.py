@@ -15,7 +15,7 @@ from raytrain.tasks._task import Task
 from raytrain.training._schedule import learning_rates
 
 # By whether the device is a GPU.
-_AUTO_MAX_TOKENS = {False: 4096, True: 8192}
+_AUTO_MAX_TOKENS = {False: 2048, True: 8192}
 _PADDING_WORTH_A_PASS = {False: 128, True: 2048}
 _CELLS_PER_TOKEN = 3
 
