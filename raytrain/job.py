@@ -231,8 +231,10 @@ class Extraction(_Section):
     """A training row is also asked for the relation types that it lacks, up to this many. Likewise structures."""
     relation_weight: PositiveFloat = 4.0
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
+    label_weight: PositiveFloat = 4.0
+    """How much classification counts in the loss, beside spans."""
     like_gliner2: bool = False
-    """Train as gliner2 does: its sampling, targets and fresh weights, whatever the two keys above say."""
+    """Train as gliner2 does: its sampling, targets and fresh weights, whatever the three keys above say."""
     augment: Augment = Augment()
 
 

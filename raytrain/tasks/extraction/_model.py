@@ -1,5 +1,6 @@
 """The extraction model: gliner2's weights under gliner2's names, with a batched forward pass."""
 
+import math
 from collections.abc import Set
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raytrain.job import Extraction
 from raytrain.tasks._task import move
 from raytrain.tasks.encoders._model import EncoderModel
 from raytrain.tasks.extraction._collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, Inputs
@@ -27,26 +29,28 @@ class Scores(NamedTuple):
 
 
 class ExtractionModel(EncoderModel):
-    def __init__(self, original: Any, relation_weight: float) -> None:
+    def __init__(self, original: Any, settings: Extraction) -> None:
         super().__init__(original.encoder)
         self.span_rep = SpanScorer(original.span_rep)
         self.classifier = original.classifier
         self.count_pred = original.count_pred
         self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
-        self._relation_weight = relation_weight
+        weights = (1.0, 1.0) if settings.like_gliner2 else (settings.relation_weight, settings.label_weight)
+        self._relation_weight, self._label_weight = weights
         self._max_width: int = original.max_width
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
 
     @torch.no_grad()
-    def expect_few_spans(self) -> None:
-        """Fresh heads give every span even odds, and would spend their first hundred steps unlearning that.
+    def expect_few_answers(self, labels_per_task: float) -> None:
+        """Fresh heads give every span and label even odds, and would spend their first hundred steps unlearning that.
 
-        A score is the product of a span's vector and a query, so opposite biases in the two shift them all.
+        A span's score is the product of its vector and a query, so opposite biases in the two shift them all.
         """
         of_spans, of_queries = self.span_rep.output_bias, self.count_embed.output_bias
         size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
         of_spans.fill_(size)
         of_queries.fill_(-size)
+        self.classifier[-1].bias.fill_(-math.log(max(labels_per_task - 1, 1)))
 
     def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
         """A head that the corpus never trains would only be worn down by weight decay."""
@@ -74,7 +78,7 @@ class ExtractionModel(EncoderModel):
         weights = (targets != IGNORED).float().masked_fill_(targets == RIGHT_FOR_A_ROLE, self._relation_weight)
         loss = (
             _binary_loss(span_logits[0].float(), (targets >= RIGHT).float(), weights)
-            + _binary_loss(label_logits, inputs.label_targets)
+            + _binary_loss(label_logits, inputs.label_targets) * self._label_weight
             + functional.cross_entropy(count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum")
         )
         return Scores(loss, label_logits, span_logits[1].flatten(0, 1), asked, blocks) if predict else loss

@@ -64,7 +64,7 @@ class ExtractionTask(Task[Row]):
         return [
             super().signature(),
             self.job.extraction.model_dump(
-                exclude={"counting_layer", "drop_negative_spans", "relation_weight", "augment"}
+                exclude={"counting_layer", "drop_negative_spans", "relation_weight", "label_weight", "augment"}
             ),
             self._source.max_width,
             self._source.word_splitter,
@@ -111,10 +111,10 @@ class ExtractionTask(Task[Row]):
 
     def _wrap(self, source: Source, original: Any, labels: Any) -> Any:
         settings = self.job.extraction
-        relation_weight = 1.0 if settings.like_gliner2 else settings.relation_weight
-        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, relation_weight)
+        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
         if not (source.has_heads or settings.like_gliner2):
-            model.expect_few_spans()
+            sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
+            model.expect_few_answers(sum(sizes) / max(len(sizes), 1))
         configure_dropout(model, self.job.model.dropout)
         use_fast_linear(model)
         model.freeze_unused_heads(_kinds(labels))
