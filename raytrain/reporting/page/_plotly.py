@@ -33,7 +33,7 @@ def plain(text: Any) -> str:
 
 
 def axis(title: str = "", *, log: bool = False, **more: Any) -> dict[str, Any]:
-    scale = {"type": "log", "exponentformat": "e", "dtick": "D2"} if log else {}
+    scale = {"type": "log", "dtick": "D2", "tickformat": "~g"} if log else {}
     return {
         "title": {"text": plain(title)},
         "gridcolor": "#eceff4",

@@ -47,9 +47,9 @@ def run_charts(records: Records) -> Iterator[Chart]:
     ]
     values = [value for trace in losses for value in trace["y"]]
     note = "Red lines are restarts." * bool(restarts)
-    yield chart("Loss", losses, note, **({"type": "log", "dtick": "D2"} if 0 < 20 * min(values) < max(values) else {}))
+    yield chart("Loss", losses, note, log=0 < 20 * min(values) < max(values))
     rates = [of_training("encoder_lr", "encoder", BLUE), of_training("head_lr", "head", ORANGE)]
-    yield chart("Learning rates", rates, rangemode="tozero", tickformat=".1e")
+    yield chart("Learning rates", rates, rangemode="tozero", tickformat=".2~e")
     yield chart("Gradient norm", [of_training("grad_norm", "before clipping", BLUE)], rangemode="tozero")
     yield chart("Rows per second", [of_training("rows_per_second", "rows/s", BLUE)], rangemode="tozero")
     waits = [(each["step"], each["reader_wait_seconds"] / each["step_seconds"]) for each in training]

@@ -10,6 +10,7 @@ from raytrain.reporting.page._records import Line, Records
 
 _RATES = ("train.encoder_lr", "train.head_lr")
 _SYMBOLS = {"finished": "circle", "stopped": "diamond", "running": "square"}
+_IN_BACKGROUND: dict[str, Any] = {"size": 12, "opacity": 0.5}
 
 
 def sweep_charts(records: Records) -> Iterator[Chart]:
@@ -55,22 +56,23 @@ def _rate_map(records: Records, trials: list[Line], leader: Line) -> Chart:
     for status, symbol in _SYMBOLS.items():
         if own := [trial for trial in trials if trial["status"] == status and trial["score"] is not None]:
             colours = {"color": [trial["score"] for trial in own], "coloraxis": "coloraxis"}
-            size = 22 if status == "finished" else 14
-            traces.append(dots(status, own, symbol=symbol, size=size, line={"color": "#1c2433", "width": 1}, **colours))
+            look = {"size": 22, "line": {"color": "#1c2433", "width": 1}} if status == "finished" else _IN_BACKGROUND
+            traces.append(dots(status, own, symbol=symbol, **look, **colours))
     if failed := [trial for trial in trials if trial["status"] == "failed"]:
         traces.append(dots("failed", failed, symbol="x", size=11, color=RED))
     ring = dots("winner" if records.result else "leader", [leader], symbol="circle-open", size=34, color=ORANGE)
     ring["marker"]["line"] = {"width": 3}
-    numbers: Trace = dots("", trials, size=26, opacity=0) | {"mode": "markers+text", "showlegend": False}
-    numbers |= {"text": [trial["number"] for trial in trials], "textposition": "middle right"}
+    sizes = [34 if trial is leader else 22 if trial["status"] == "finished" else 10 for trial in trials]
+    numbers: Trace = dots("", trials, size=sizes, opacity=0) | {"mode": "markers+text", "showlegend": False}
+    numbers |= {"text": [trial["number"] for trial in trials], "textposition": "top center"}
     bar = {"title": {"text": plain(records.metric), "side": "right"}, "thickness": 12, "outlinewidth": 0}
     layout = {
-        "xaxis": axis("encoder learning rate", log=min(numbers["x"]) > 0),
-        "yaxis": axis("head learning rate", log=min(numbers["y"]) > 0),
+        "xaxis": axis("encoder learning rate", log=min(numbers["x"]) > 0, tickformat=".1~e"),
+        "yaxis": axis("head learning rate", log=min(numbers["y"]) > 0, tickformat=".1~e"),
         "coloraxis": {"colorscale": "Viridis", "reversescale": records.metric == "loss", "colorbar": bar},
         "height": 440,
     }
-    note = "A stopped trial has the score at which it was stopped."
+    note = "A stopped trial has its early score, which may be 0 though it was learning."
     note += " These are the rates that trials began with." * (records.job.tune.scheduler == "pbt")
     return Chart(f"{records.metric} by learning rates", [*traces, ring, numbers], layout, note)
 
@@ -99,7 +101,7 @@ def _race(records: Records, trials: list[Line], leader: Line) -> Chart:
 
 def _losses(trials: list[Line], leader: Line) -> Chart:
     traces = _bundle(trials, leader, lambda trial: [(each["step"], each["loss"]) for each in trial["curves"].training])
-    layout = {"xaxis": axis("step", rangemode="tozero"), "yaxis": axis("loss", type="log", dtick="D2")}
+    layout = {"xaxis": axis("step", rangemode="tozero"), "yaxis": axis("loss", log=True)}
     return Chart("Training loss of each trial", traces, layout)
 
 

@@ -32,7 +32,7 @@ class ExtractionModel(EncoderModel):
     def __init__(self, original: Any, settings: Extraction) -> None:
         super().__init__(original.encoder)
         self.span_rep = SpanScorer(original.span_rep)
-        self.classifier = original.classifier
+        self.classifier: Any = original.classifier
         self.count_pred = original.count_pred
         self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
         weights = (1.0, 1.0) if settings.like_gliner2 else (settings.relation_weight, settings.label_weight)
