@@ -66,8 +66,7 @@ def _size(run: Run) -> dict[str, int]:
 def _mixture(run: Run) -> list[dict[str, Any]] | None:
     if not isinstance(run.plan, Mixture):
         return None
-    shards = run.corpus.splits["train"].shards
     return [
-        {"source": source, "rows": sum(shard.rows for shard in shards if shard.entry == entry), "drawn": drawn}
+        {"source": source, "rows": sum(run.corpus.splits["train"].shard_rows(entry)), "drawn": drawn}
         for entry, (source, drawn) in enumerate(zip(run.job.data.train, run.plan.drawn_by(run.steps), strict=True))
     ]

@@ -44,6 +44,9 @@ class Split(BaseModel):
         """As the plan sees them: a training row that is cut into windows is several."""
         return sum(shard.rows for shard in self.shards)
 
+    def shard_rows(self, entry: int) -> list[int]:
+        return [shard.rows for shard in self.shards if shard.entry == entry]
+
 
 @dataclass(frozen=True)
 class Corpus:

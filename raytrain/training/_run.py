@@ -59,10 +59,10 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        shards, weights, train = self.corpus.splits["train"].shards, self.job.data.weights, self.job.train
+        split, weights, train = self.corpus.splits["train"], self.job.data.weights, self.job.train
         if not weights:
-            return Plan([shard.rows for shard in shards], train.batch_size, train.seed)
-        corpora = [[shard.rows for shard in shards if shard.entry == entry] for entry in range(len(weights))]
+            return Plan([shard.rows for shard in split.shards], train.batch_size, train.seed)
+        corpora = list(map(split.shard_rows, range(len(weights))))
         return Mixture(corpora, weights, train.batch_size, train.seed)
 
     @cached_property
