@@ -1,12 +1,13 @@
 """Connecting to Ray: the caller's connection, the cluster in `RAY_ADDRESS`, or an embedded one."""
 
+import gc
 import logging
 import math
 import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -84,9 +85,15 @@ def _embedded() -> Iterator[None]:
                 include_dashboard=False,
                 labels={EMBEDDED_LABEL: "true"},
                 logging_level=logging.INFO,
-                runtime_env={"env_vars": {"HOME": real_home}},
+                runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": _setup_hook()},
             )
         yield
+
+
+def _setup_hook() -> Callable[[], None]:
+    """Workers collect garbage as seldom as this process. A closure, so that Ray's own need not import raytrain."""
+    thresholds = gc.get_threshold()
+    return lambda: gc.set_threshold(*thresholds)
 
 
 def usable_cores() -> int:

@@ -5,7 +5,7 @@ from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.job import Extraction
@@ -17,6 +17,7 @@ from raytrain.tasks.extraction._layout import Asked, Block, lay_out
 from raytrain.tasks.extraction._rows import Kind
 
 _FIRST_LOGIT = -6.0
+_FIRST_GAIN = 2.0
 
 
 class Scores(NamedTuple):
@@ -41,11 +42,14 @@ class ExtractionModel(EncoderModel):
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
 
     @torch.no_grad()
-    def expect_few_answers(self, labels_per_task: float) -> None:
-        """Fresh heads give every span and label even odds, and would spend their first hundred steps unlearning that.
+    def ready_fresh_heads(self, labels_per_task: float) -> None:
+        """As gliner2 makes them, they damp their input to almost nothing, and give every span and label even odds.
 
         A span's score is the product of its vector and a query, so opposite biases in the two shift them all.
         """
+        for module in (*self.span_rep.modules(), *getattr(self.count_embed, "projector", nn.Module()).modules()):
+            if isinstance(module, nn.Linear):
+                module.weight.mul_(_FIRST_GAIN)
         of_spans, of_queries = self.span_rep.output_bias, self.count_embed.output_bias
         size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
         of_spans.fill_(size)

@@ -114,7 +114,7 @@ class ExtractionTask(Task[Row]):
         model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
         if not (source.has_heads or settings.like_gliner2):
             sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
-            model.expect_few_answers(sum(sizes) / max(len(sizes), 1))
+            model.ready_fresh_heads(sum(sizes) / max(len(sizes), 1))
         configure_dropout(model, self.job.model.dropout)
         use_fast_linear(model)
         model.freeze_unused_heads(_kinds(labels))
