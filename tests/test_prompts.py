@@ -129,10 +129,14 @@ def test_the_order_of_instances_in_the_file_does_not_matter(tmp_path, encoder):
 @pytest.mark.parametrize("counting_layer", ["count_lstm", "count_lstm_moe", "count_lstm_v2"])
 def test_fresh_heads_start_out_finding_nothing(tmp_path, encoder, counting_layer):
     task = create_task(make_job(tmp_path, encoder(), {"extraction.counting_layer": counting_layer}))
-    model = task.build_model({"questions": LABELS, "word_splitter": "whitespace"})
-    with torch.no_grad():
-        scores = model(collate(tmp_path, encoder(), MIXED, training=False).inputs, predict=True)
-    assert scores.span_logits.median().item() == pytest.approx(-6, abs=2)
+    inputs = collate(tmp_path, encoder(), MIXED, training=False).inputs
+    medians = []
+    for seed in range(16):  # On so small and random an encoder, one seed's logits stray by about 3.
+        torch.manual_seed(seed)
+        model = task.build_model({"questions": LABELS, "word_splitter": "whitespace"})
+        with torch.no_grad():
+            medians.append(model(inputs, predict=True).span_logits.median().item())
+    assert sum(medians) / len(medians) == pytest.approx(-6, abs=2)
 
 
 def test_only_negative_spans_are_dropped(tmp_path, encoder):
