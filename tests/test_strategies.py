@@ -137,8 +137,13 @@ def test_offload(tmp_path, encoder, pair, strategy, parameters):
 @pytest.mark.parametrize("half_weights", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_bf16_follows_fp32_and_keeps_full_weights(tmp_path, encoder, pair, strategy, half_weights):
-    # So small a rate that bf16 weights would never move, and one layer frozen.
-    values = EXACT | {"train.max_steps": 4, "train.encoder_lr": 1e-6, "train.freeze": "*.layer.0"}
+    # Such small rates that bf16 weights would never move, and one layer frozen.
+    values = EXACT | {
+        "train.max_steps": 4,
+        "train.freeze": "*.layer.0",
+        "train.encoder_lr": 1e-6,
+        "train.head_lr": 1e-6,
+    }
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:2])
     alone, run = make_run(job), under(strategy, job, {"train.precision": "bf16", "train.half_weights": half_weights})
     fit_and_finish(alone)

@@ -105,11 +105,11 @@ def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
 
 
 def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_one(tmp_path, encoder):
-    tune = {"concurrency": 1, "space": {"train.head_lr": {"grid": [1e-2, 1e-6]}}}
+    tune = {"concurrency": 1, "space": {"train.head_lr": {"grid": [1e-4, 1e-6]}}}
     job = make_job(
         tmp_path,
         encoder(),
-        BASE | {"task": "benchmarks.faults:PacedTask", "tune": tune, "train.head_lr": 1e-4},
+        BASE | {"task": "benchmarks.faults:PacedTask", "tune": tune, "train.head_lr": 1e-5},
         **SPLITS,
     )
     (tmp_path / "job.yaml").write_text(job.to_yaml())
