@@ -72,7 +72,8 @@ def _read(_: Any, files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[
 
 class _ModelActor:
     def __init__(self, trained: Trained, placement: Placement) -> None:
-        self._world = lone_world(placement.on_gpu, placement.threads)
+        # One thread here: with a second team of threads, OpenMP would put the working team to sleep between operations.
+        self._world = lone_world(placement.on_gpu, threads=1)
         self._threads = placement.threads
         self._predict: Predictor | UserError
         try:
