@@ -109,7 +109,7 @@ def take_turns(side: Side, job: Job, steps: int, pipe: Connection) -> None:
 
 def race(sides: dict[str, Side], job: Job, steps: int, rounds: int) -> dict[str, list[tuple[float, int]]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.training_speed", "gliner2.training.trainer"])
+    context.set_forkserver_preload(["benchmarks.peers", "raytrain.training._loop", "gliner2.training.trainer"])
     pipes, processes = {}, []
     for name, side in sides.items():
         pipes[name], theirs = context.Pipe()
