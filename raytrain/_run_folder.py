@@ -98,7 +98,7 @@ class RunFolder:
                 changes = "".join(f"\n  {key}: {before.get(key)} -> {now.get(key)}" for key in refused)
                 raise UserError(
                     f"{self.path} holds a different run:{changes}\n"
-                    "To start afresh, choose another name, or delete that folder."
+                    "To start afresh, give it another name with name=NEW, or delete that folder."
                 )
             if changed:
                 remove(self.result)

@@ -137,8 +137,6 @@ def _predict(
         if output:
             summary = raytrain.predict(model, sources, output, schema=asked, overrides=overrides)
             _print(json.dumps(summary, indent=2) if as_json else "\n".join(describe_predictions(summary)))
-            if 0 < summary["errors"] == summary["rows"]:
-                raise UserError("no row could be predicted")
             return
         from raytrain.cluster._predict import predict_texts
 

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import raytrain
 from raytrain import Job
 from raytrain.cli import _app
+from raytrain.reporting._data import describe_check
 from tests.ranks import make_run
 from tests.samples import EXAMPLE, make_job, row, write_jsonl
 
@@ -95,5 +96,15 @@ def test_init_guesses_the_task_and_the_fields(tmp_path, name, content, task, fie
 def test_init_finds_the_splits_in_a_folder(tmp_path, encoder):
     CliRunner().invoke(_app, ["init", str(EXAMPLE / "topics"), "--output", str(tmp_path / "job.yaml")])
     job = Job.load(tmp_path / "job.yaml").replace({"model.name": encoder(), "storage": str(tmp_path)})
-    assert job.data.test == [str(EXAMPLE / "topics" / "test.jsonl")]
+    assert (job.name, job.data.test) == ("topics", [str(EXAMPLE / "topics" / "test.jsonl")])
     assert len(raytrain.check(job)["data"]["validation"]["label_counts"]) == 3
+    with pytest.raises(raytrain.UserError, match="No row fits: check the task"):
+        raytrain.check(job.replace({"task": "extraction"}))
+    few = job.replace({"data.validation": 0.02})
+    assert "too few rows" in "".join(describe_check(raytrain.check(few)))
+
+
+@pytest.mark.parametrize(("folder", "mixed"), [(EXAMPLE, True), (EXAMPLE / "topics", False)])
+def test_init_tells_of_files_for_another_task(tmp_path, folder, mixed):
+    done = CliRunner().invoke(_app, ["init", str(folder), "--output", str(tmp_path / "job.yaml")])
+    assert (done.exit_code, "another task" in done.stdout) == (0, mixed)

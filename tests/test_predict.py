@@ -157,6 +157,7 @@ def test_text_and_the_faults_of_a_command(tmp_path, classifier, encoder):
     assert command("predict", classifier.path, rows, "-o", out, "data.fields.text=body").exit_code == 0
     for message, *arguments in [
         ("no row could be", classifier.path, rows, "-o", out),
+        ("also an input", classifier.path, rows, "-o", rows),
         ("or --text alone", classifier.path, rows),
         ("ends in .jsonl", classifier.path, rows, "-o", tmp_path / "out.csv"),
         ("no such folder", tmp_path / "nothing", "--text", "a"),
@@ -166,6 +167,19 @@ def test_text_and_the_faults_of_a_command(tmp_path, classifier, encoder):
     ]:
         done = command("predict", *arguments)
         assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+    assert [sorted(row) for row in read_jsonl(out)] == [["body", "prediction", "scores"]]
+    assert read_jsonl(rows) == [{"body": "a"}]
+
+
+@pytest.mark.parametrize("varied", [False, True])
+def test_another_schema_is_warned_of_if_training_never_varied_it(tmp_path, encoder, varied):
+    values = SHORT | {"train.max_steps": 1, "extraction.augment.enabled": varied}
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED))
+    fit_and_finish(run)
+    other = write_jsonl(tmp_path / "schema.json", [{"entities": ["thing"]}])
+    for schema, warns in ((run.folder.model / "schema.json", False), (other, not varied)):
+        done = command("predict", run.folder.model, "--text", "Hello", "--schema", schema)
+        assert (done.exit_code, "unvaried schema" in done.stderr) == (0, warns)
 
 
 def test_an_export_cannot_allow_its_own_code(tmp_path, classifier):

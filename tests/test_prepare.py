@@ -121,7 +121,7 @@ def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
         ([GOOD], {"data.test": "no/such/*.jsonl"}, "data.test: no data file matches"),
         ([GOOD], {"model.max_length": 5}, "train.jsonl:1: the schema prompt leaves no room"),
         ([GOOD], {"model.max_length": 600}, "more than the encoder's 512 positions"),
-        ([GOOD], {"model.name": "/no/such/model"}, "model.name: cannot load"),
+        ([GOOD], {"model.name": "/no/such/model"}, "model.name: there is no folder"),
     ],
 )
 def test_unusable_input_is_refused(tmp_path, encoder, lines, values, message):

@@ -1,7 +1,5 @@
 """`raytrain check`: all that `train` does before its first step, and the plan that follows."""
 
-import io
-import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +14,7 @@ from raytrain.cluster._session import cluster_is_given, usable_cores
 from raytrain.data._plan import Mixture
 from raytrain.data._store import LOSSES, REJECTED
 from raytrain.job import Job
-from raytrain.reporting._terminal import Terminal, plain_console
+from raytrain.reporting._log import quiet
 from raytrain.training._model import adapt
 from raytrain.training._run import Run
 from raytrain.training.strategies._deepspeed_config import check_deepspeed_is_installed, with_deepspeed_checked
@@ -29,10 +27,10 @@ _MOMENTS_PER_WEIGHT = 2
 def run_check(job: Job) -> dict[str, Any]:
     check_deepspeed_is_installed(job)
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
-    with ExitStack() as stack:
-        run = Launch(job, folder, Terminal(plain_console(sys.stderr), io.StringIO()), stack).bind(job)
+    with quiet() as terminal, ExitStack() as stack:
+        run = Launch(job, folder, terminal, stack).bind(job)
         run.selection_metric()
-        placement = _placement(job)
+        placement, size = _placement(job), _size(run)
     lists = [run.corpus.folder / name for name in (REJECTED, LOSSES)]
     steps = {"steps": run.steps, "steps_per_epoch": run.plan.steps_per_epoch, "batch_size": job.train.batch_size}
     return {
@@ -40,7 +38,7 @@ def run_check(job: Job) -> dict[str, Any]:
         "data": run.corpus.counts(),
         "remedies": run.task.remedies,
         "lists": [str(path) for path in lists if stamp(path).size],
-        "plan": steps | placement | _size(run) | {"mixture": _mixture(run)},
+        "plan": steps | placement | size | {"mixture": _mixture(run)},
     }
 
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from raytrain._storage import locate, stamp
+from raytrain._errors import UserError
+from raytrain._storage import AnyPath, locate, stamp
 from raytrain.data._given import as_lines, as_sources, names_files
 from raytrain.data._inputs import Line, in_chunks, read_inputs
 from raytrain.data._sources import find_files
@@ -23,12 +24,12 @@ _Chunk = list[dict[str, Any]]
 
 def predict_texts(model: str, texts: Sequence[str], schema: Any, values: Mapping[str, Any]) -> _Chunk:
     lines = [Line(f"text {number}", text) for number, text in enumerate(texts, 1)]
-    with quiet():
-        return [row for chunk in _in_process(_open(model, schema, values), in_chunks(lines)) for row in chunk]
+    with quiet() as terminal:
+        return [row for chunk in _in_process(_open(model, schema, values, terminal), in_chunks(lines)) for row in chunk]
 
 
 def predict_rows(model: str, data: Any, schema: Any, values: Mapping[str, Any]) -> _Chunk:
-    with quiet() as terminal, _predicting(_open(model, schema, values), data, terminal) as chunks:
+    with quiet() as terminal, _predicting(_open(model, schema, values, terminal), data, terminal) as chunks:
         return [row for chunk in chunks for row in chunk]
 
 
@@ -43,21 +44,31 @@ def predict_to_file(model: str, data: Any, output: str, schema: Any, values: Map
             summary["truncated"] += sum("truncated" in row for row in chunk)
             summary["first_error"] = summary["first_error"] or next(iter(errors), None)
             yield chunk
+        if 0 < summary["errors"] == summary["rows"]:  # Here, before the file takes an earlier one's place.
+            raise UserError(f"no row could be predicted, so nothing was written; the first is {summary['first_error']}")
 
     with quiet() as terminal:
-        trained = _open(model, schema, values)
+        trained = _open(model, schema, values, terminal)
         check_output(path := locate(output, trained.task.job.storage_options))
-        with _predicting(trained, data, terminal) as chunks:
+        with _predicting(trained, data, terminal, path) as chunks:
             write_output(path, counted(chunks))
     return summary
 
 
-def _open(model: str, schema: Any, values: Mapping[str, Any]) -> Trained:
-    return open_trained(model, {"extraction.windows": True, **values}, schema)
+def _open(model: str, schema: Any, values: Mapping[str, Any], terminal: Terminal) -> Trained:
+    trained = open_trained(model, {"extraction.windows": True, **values}, schema)
+    if trained.is_off_schema:
+        terminal.say(
+            "Warning: this model was trained on one unvaried schema, and may miss much under another. "
+            "Leave out --schema, or train with extraction.augment.enabled=true."
+        )
+    return trained
 
 
 @contextmanager
-def _predicting(trained: Trained, data: Any, terminal: Terminal) -> Iterator[Iterable[_Chunk]]:
+def _predicting(
+    trained: Trained, data: Any, terminal: Terminal, output: AnyPath | None = None
+) -> Iterator[Iterable[_Chunk]]:
     job = trained.task.job
     asks_for_pool = job.scaling.workers != "auto"
     if isinstance(data, list) and not (names_files(data) or asks_for_pool):
@@ -67,6 +78,8 @@ def _predicting(trained: Trained, data: Any, terminal: Terminal) -> Iterator[Ite
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
         files = [file for source in as_sources(data, "data", scratch) for file in find_files(source, "INPUT", job)]
+        if output and str(output.absolute()) in (str(file.absolute()) for file in files):
+            raise UserError(f"--output: {output} is also an input; name another file")
         if asks_for_pool or sum(stamp(file).size for file in files) > _BYTES_IN_PROCESS:
             from raytrain.cluster._model_pool import predict_on_pool  # Ray takes seconds to import.
 

@@ -15,7 +15,7 @@ from raytrain.data._sources import find_files
 from raytrain.data.formats._spool import read_rows
 from raytrain.job import Fields, Job
 
-_ROWS_READ = 500
+_ROWS_READ, _FILES_COMPARED = 500, 8
 _MOST_WHOLE_CLASSES = 200
 _SPLIT_NAMES = {"test": r"test", "validation": r"val|valid|validation|dev|eval"}
 _LABELS = (
@@ -58,7 +58,8 @@ def guess_job(source: str) -> str:
     files = {split: _yaml([str(file) for file in own] if own[1:] else str(own[0])) for split, own in splits.items()}
     lines = [
         f"# Guessed from the first {len(rows)} rows. raytrain check says whether it fits them all.",
-        f"name: {task} # the run is runs/<name>; the same name resumes it",
+        *_other_kinds(splits["train"], task, reader),
+        f"name: {_yaml(_name_for(splits['train'][0], task))} # the run is runs/<name>; the same name resumes it",
         f"task: {task} # extraction, classification, regression, multiple_choice or seq2seq",
         "model:",
         f"  name: {model} # a hub id or a folder",
@@ -77,6 +78,20 @@ def guess_job(source: str) -> str:
         f"  head_lr: {head_lr}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _name_for(file: AnyPath, task: str) -> str:
+    """After the data, so that two corpora do not share a run's folder."""
+    stem = file.name.partition(".")[0]
+    name = file.absolute().parent.name if "train" in stem.lower() else stem
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or task
+
+
+def _other_kinds(files: Sequence[AnyPath], task: str, reader: Job) -> Iterator[str]:
+    for file in files[1:_FILES_COMPARED]:
+        columns = _columns(list(islice(_records(file, reader), _ROWS_READ)))
+        if columns and _has_spans(columns) != (task == "extraction"):
+            yield f"# Warning: {_yaml(str(file))} seems to hold the rows of another task."
 
 
 def _yaml(value: Any) -> str:
@@ -106,13 +121,17 @@ def _records(file: AnyPath, reader: Job) -> Iterator[dict[str, Any]]:
                 yield decode_line(row.encode(errors="surrogatepass"))[0] if isinstance(row, str) else row
 
 
-def _guess_task(rows: _Rows) -> tuple[str, dict[str, str], str | None]:
-    """The task, its fields, and its preset."""
+def _columns(rows: _Rows) -> _Columns:
     columns: _Columns = {}
     for name, value in chain.from_iterable(row.items() for row in rows):
         if value is not None and not _NOT_INPUTS.fullmatch(name):
             columns.setdefault(name, []).append(value)
-    if _has_spans(columns):
+    return columns
+
+
+def _guess_task(rows: _Rows) -> tuple[str, dict[str, str], str | None]:
+    """The task, its fields, and its preset."""
+    if _has_spans(columns := _columns(rows)):
         return "extraction", {}, None
     if "func_name" in columns:
         return "seq2seq", {}, "code_to_name"

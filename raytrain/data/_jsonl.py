@@ -82,7 +82,8 @@ def decode_line(line: bytes) -> tuple[dict[str, Any], bytes]:
     except UnicodeDecodeError as error:
         raise RowError(f"invalid UTF-8 at byte {error.start + 1}") from None
     except json.JSONDecodeError as error:
-        raise RowError(f"broken JSON at column {error.colno}: {error.msg}") from None
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise RowError(f"broken JSON at column {error.colno}: {cause}") from None
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     except orjson.JSONEncodeError as error:

@@ -29,6 +29,8 @@ class Rejections:
         self._faults[split] += faults
 
     def check(self, good_rows: Mapping[str, int]) -> None:
+        if self._faults.total() and not any(good_rows.values()):
+            raise self._error(None, "No row fits: check the task and data.fields, which raytrain init can guess.")
         if self._faults.total() and self._data.on_error == "fail":
             raise self._error(None, "Mend them, or leave them out with data.on_error=skip.")
         for split, faults in (+self._faults).items():

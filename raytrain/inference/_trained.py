@@ -35,6 +35,8 @@ class Trained:
     export: AnyPath | None
     """None for a model on the hub."""
     run: RunFolder | None
+    is_off_schema: bool
+    """Whether it has seen only one prompt, and is now given another."""
 
     def load(self, device: torch.device) -> TaskModel:
         return self.task.build_model(self.labels, cached(self.export) if self.export else None).to(device).eval()
@@ -59,9 +61,10 @@ def open_trained(name: str, values: Mapping[str, Any], schema: Any = None) -> Tr
     task = create_task(job)
     task.signature()
     labels = record["labels"] if record else task.labels_of_model()
-    if schema is not None:
-        labels = _with_schema(task, labels, schema)
-    return Trained(task, labels, export, run)
+    if schema is None:
+        return Trained(task, labels, export, run, is_off_schema=False)
+    asked, is_its_own = _with_schema(task, labels, schema)
+    return Trained(task, asked, export, run, is_off_schema=bool(record) and record["fixed_schema"] and not is_its_own)
 
 
 def _find(name: str, options: Mapping[str, str]) -> tuple[AnyPath | None, RunFolder | None]:
@@ -94,7 +97,8 @@ def _read_record(export: AnyPath | None, name: str) -> Any:
     try:
         record = read_json(path)
         check_format(record, path)
-        return {"job": record["job"] | {"task": str(record["job"]["task"])}, "labels": record["labels"]}
+        job = record["job"] | {"task": str(record["job"]["task"])}
+        return {"job": job, "labels": record["labels"], "fixed_schema": bool(record.get("fixed_schema"))}
     except (orjson.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"{path}: the file is damaged; without it, the model's config decides") from None
 
@@ -103,7 +107,9 @@ def _guess_task(name: str, local_name: str) -> str:
     try:
         config = read_config(local_name)
     except UserError as error:
-        raise UserError(f"{name}: it is no run and no model. {str(error).removeprefix('model.name: ')}") from None
+        raise UserError(
+            f"{name}: it is no run's folder and no model. {str(error).removeprefix('model.name: ')}"
+        ) from None
     kind = "".join(config.get("architectures") or ())
     if config.get("model_type") == "extractor":
         return "extraction"
@@ -117,12 +123,17 @@ def _guess_task(name: str, local_name: str) -> str:
     raise UserError(f"{name}: {kind or 'the model'} has no head for a task that raytrain knows; train it first")
 
 
-def _with_schema(task: Task[Any], labels: Any, schema: Any) -> Any:
+def _with_schema(task: Task[Any], labels: Any, schema: Any) -> tuple[Any, bool]:
+    """The labels with that schema, and whether it is the one that they had."""
     if not (isinstance(labels, dict) and "questions" in labels):
         raise UserError(f"--schema: it is for extraction, and this model's task is {task.job.task}")
-    from raytrain.tasks.extraction._portable import questions_of
+    from raytrain.tasks.extraction._portable import portable_schema, questions_of
+    from raytrain.tasks.extraction._rows import Question
 
     try:
-        return labels | {"questions": list(map(asdict, questions_of(schema)))}
+        questions = questions_of(schema)
     except RowError as error:
         raise UserError(f"--schema: {error}") from None
+    own = portable_schema([Question(**known) for known in labels["questions"]])
+    # As text, since the order counts.
+    return labels | {"questions": list(map(asdict, questions))}, str(portable_schema(questions)) == str(own)

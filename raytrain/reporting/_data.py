@@ -9,6 +9,7 @@ from raytrain.data._findings import DUPLICATE, SHARED, TRUNCATED
 from raytrain.data._store import LOSSES, REJECTED
 
 _LABELS_SHOWN = 12
+_FEW_ROWS_TO_SELECT = 30
 _Splits = Mapping[str, Mapping[str, Any]]
 
 
@@ -28,15 +29,22 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
             yield f"Warning: {name}: {', '.join(losses)}{advice}"
         if shared := split["shared_with_train"]:
             yield f"Warning: {name}: {shared:,} inputs are also in train, such as {split['examples'][SHARED][0]}"
+    yield from _thin_validation(data)
+
+
+def _thin_validation(data: _Splits) -> Iterator[str]:
+    if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
+        yield f"Warning: validation has too few rows ({rows}) to tell a better checkpoint from a luckier one"
 
 
 def describe_check(result: Mapping[str, Any]) -> Iterator[str]:
     for name, split in result["data"].items():
         yield from describe_split(name, split, result["remedies"])
         yield ""
+    yield from _thin_validation(result["data"])
     plan = result["plan"]
     yield "plan"
-    yield f"  {plan['steps']:,} steps of {plan['batch_size']:,} rows; an epoch is {plan['steps_per_epoch']:,}"
+    yield f"  {plan['steps']:,} steps of {plan['batch_size']:,} rows; {plan['steps_per_epoch']:,} in an epoch"
     for corpus in plan["mixture"] or ():
         yield f"  {corpus['source']}: {corpus['drawn']:,} draws from {corpus['rows']:,} rows"
     if plan["waits_for"]:

@@ -12,6 +12,8 @@ from raytrain._errors import UserError
 
 
 def read_config(name: str, subfolder: str = "") -> dict[str, Any]:
+    if name.startswith((".", "/", "~")) and not Path(name).exists():
+        raise UserError(f"model.name: there is no folder {name}")
     try:
         stored, _ = PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
     except OSError as error:

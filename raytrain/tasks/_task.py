@@ -164,6 +164,11 @@ class Task(ABC, Generic[RowT]):
         """Whether the model pads the rows of a micro-batch to one length."""
         return True
 
+    @property
+    def has_fixed_schema(self) -> bool:
+        """Whether training shows the model one prompt only, on which it then relies."""
+        return False
+
     def signature(self) -> Any:
         """JSON that changes whenever parsing or measuring would. Raises `UserError` for a bad model."""
         keys: Any = {"task": True, "task_options": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}}

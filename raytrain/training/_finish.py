@@ -71,7 +71,8 @@ def _export(run: Run, weights: dict[str, Tensor]) -> None:
     with atomic(run.folder.model) as draft:
         run.task.export(weights, run.labels, draft)
         job = run.job.model_dump(include=_JOB_IN_EXPORT)
-        write_json(draft / EXPORT_RECORD, {"format": FORMAT, "job": job, "labels": run.labels})
+        record = {"format": FORMAT, "job": job, "labels": run.labels, "fixed_schema": run.task.has_fixed_schema}
+        write_json(draft / EXPORT_RECORD, record)
 
 
 def _review(run: Run, split: str, model: nn.Module, world: World) -> dict[str, Any]:

@@ -44,6 +44,12 @@ class Inputs(NamedTuple):
     label_targets: Tensor
 
 
+def augments(job: Job, source: Source) -> bool:
+    """By default not for fresh heads, which learn several times sooner from one prompt, and have no skill to keep."""
+    enabled = job.extraction.augment.enabled
+    return (source.has_heads or job.extraction.like_gliner2) if enabled == "auto" else enabled
+
+
 class ExtractionCollator(Collator[Row]):
     def __init__(self, job: Job, source: Source, prompter: Prompter, schema: Schema, *, training: bool) -> None:
         self._settings = job.extraction
@@ -54,9 +60,7 @@ class ExtractionCollator(Collator[Row]):
         self._pads = source.pads
         self._schema = schema
         self._training = training
-        # Fresh heads learn several times sooner from a prompt that stands still, and have no skill to keep.
-        enabled = job.extraction.augment.enabled
-        self._augments = (source.has_heads or job.extraction.like_gliner2) if enabled == "auto" else enabled
+        self._augments = augments(job, source)
         self._repeats_choices = source.is_boundary or (training and job.extraction.like_gliner2)
 
     def measure(self, row: Row) -> Measure:

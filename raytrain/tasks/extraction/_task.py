@@ -19,7 +19,7 @@ from raytrain.tasks.encoders._encoder import check_max_length
 from raytrain.tasks.encoders._linear import use_fast_linear
 from raytrain.tasks.extraction import _scoring
 from raytrain.tasks.extraction._boundary import BoundaryCollator, BoundaryModel
-from raytrain.tasks.extraction._collate import ExtractionCollator
+from raytrain.tasks.extraction._collate import ExtractionCollator, augments
 from raytrain.tasks.extraction._example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE, Example
 from raytrain.tasks.extraction._gliner2 import Source, format_prediction
 from raytrain.tasks.extraction._inputs import in_given_text, read_input
@@ -54,6 +54,10 @@ class ExtractionTask(Task[Row]):
     @property
     def pads(self) -> bool:
         return self._source.pads
+
+    @property
+    def has_fixed_schema(self) -> bool:
+        return self.job.extraction.unlisted == "absent" and not augments(self.job, self._source)
 
     def signature(self) -> Any:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
