@@ -88,6 +88,8 @@ def test_raytrain_submit_ships_a_sweep_with_its_own_task_and_returns_its_status(
     assert "token is missing or wrong" in refused
     assert "not-the-token" not in refused
     assert "cannot reach Ray's Jobs API" in finished(submit("--address", "http://127.0.0.1:1"), status=2)
+    detached = finished(submit("--detach"))
+    assert ("raytrain-run-" in detached, "broken JSON" in detached) == (True, False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -107,9 +107,8 @@ def _guess_task(name: str, local_name: str) -> str:
     try:
         config = read_config(local_name)
     except UserError as error:
-        raise UserError(
-            f"{name}: it is no run's folder and no model. {str(error).removeprefix('model.name: ')}"
-        ) from None
+        lack = "it is no run and no model" if Path(local_name).is_dir() else "there is no such folder, nor a hub model"
+        raise UserError(f"{name}: {lack}. {str(error).removeprefix('model.name: ')}") from None
     kind = "".join(config.get("architectures") or ())
     if config.get("model_type") == "extractor":
         return "extraction"
