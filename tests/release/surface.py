@@ -1,0 +1,223 @@
+"""The public surface as JSON, and the ways in which a later one may break it."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from enum import EnumType
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+
+import raytrain.cli
+
+MODULES = ("raytrain", "raytrain.job", "raytrain.tasks")
+_POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+_MAY_GROW = ("exports", "bases", "choices", "flags")
+_FAILING_TASKS = """
+from raytrain import TrainingError
+from tests.release.own_task import Topics
+
+class Failing(Topics):
+    def __init__(self, job):
+        raise TrainingError("it cannot go on")
+
+class Interrupted(Topics):
+    def __init__(self, job):
+        raise KeyboardInterrupt
+"""
+ENDINGS = (
+    "schema",
+    "init rows.jsonl",
+    "no-such-command",
+    "train --no-such-flag",
+    "train missing.yaml",
+    "tune missing.yaml",
+    "check missing.yaml",
+    "init missing.jsonl",
+    "evaluate ./missing",
+    "predict ./missing",
+    "report missing",
+    "submit train missing.yaml",
+    "train data.train=rows.jsonl task=failing:Failing",
+    "train data.train=rows.jsonl task=failing:Interrupted",
+)
+"""Command lines that end in each exit status, before Ray would start."""
+
+
+def public_names(module_name):
+    """What the module exports or defines, and not what it only imports for its own use."""
+    module = importlib.import_module(module_name)
+    own = [
+        name
+        for name, value in vars(module).items()
+        if not name.startswith("_") and (name.isupper() or getattr(value, "__module__", None) == module_name)
+    ]
+    return sorted({*module.__all__, *own})
+
+
+def describe_module(module_name, names):
+    module = importlib.import_module(module_name)
+    found = {name: _describe(getattr(module, name)) for name in names if hasattr(module, name)}
+    return {"exports": sorted(module.__all__), "names": found}
+
+
+def job_keys(section=raytrain.Job, prefix=""):
+    keys = {}
+    for name, field in section.model_fields.items():
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
+            keys |= job_keys(field.annotation, f"{prefix}{name}.")
+            continue
+        default = field.get_default(call_default_factory=True)
+        keys[prefix + name] = {"required": True} if field.is_required() else {"default": _plain(default)}
+        parts = list(_parts(field.annotation))
+        if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
+            keys[prefix + name]["choices"] = choices
+        for part in parts:
+            if inspect.isclass(part) and issubclass(part, BaseModel):
+                keys |= job_keys(part, f"{prefix}{name}.*.")
+    return keys
+
+
+def commands():
+    [app] = [value for value in vars(raytrain.cli).values() if isinstance(value, typer.Typer)]
+    group = typer.main.get_command(app)
+    return {name: _command(command) for name, command in {"": group, **group.commands}.items()}
+
+
+def exit_status(line):
+    paths = [str(Path(raytrain.__file__).parents[1]), str(Path(__file__).parents[2])]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "failing.py").write_text(_FAILING_TASKS)
+        Path(folder, "rows.jsonl").write_text('{"text": "a", "label": "b"}\n{"text": "c", "label": "d"}\n')
+        done = subprocess.run(
+            [sys.executable, "-m", "raytrain", *line.split()],
+            cwd=folder,
+            env=environment | {"PYTHONPATH": os.pathsep.join(paths)},
+            capture_output=True,
+            text=True,
+        )
+    assert "Traceback" not in done.stderr, done.stderr  # A crash has the status 1 too.
+    return done.returncode
+
+
+def result_keys(result):
+    """Dotted, down to the fields of a split's findings and of a trial. Those of scores vary with the task."""
+    nested = {"data.*": result["data"]["train"], "best": result.get("best", ()), "trials.*": ()}
+    if "trials" in result:
+        nested |= {"trials.*": result["trials"][0], "trials.*.curve.*": result["trials"][0]["curve"][0]}
+    return sorted([*result, *(f"{prefix}.{key}" for prefix, keys in nested.items() for key in keys)])
+
+
+def breaks(old, new, where=""):
+    """Each thing in `old` that `new` has lost or changed, and each addition that an old caller would trip over."""
+    for key, before in old.items():
+        here, now = f"{where}/{key}", new.get(key)
+        if key not in new:
+            yield f"{here} is gone"
+        elif key == "parameters":
+            yield from _broken_parameters(before, now, here)
+        elif key == "abstract":
+            yield from (f"{here}: {name} must now be defined" for name in now if name not in before)
+        elif key in _MAY_GROW and isinstance(before, list):
+            yield from (f"{here}: {each} is gone" for each in before if each not in now)
+        elif isinstance(before, dict) and isinstance(now, dict):
+            yield from breaks(before, now, here)
+        elif before != now:
+            yield f"{here} was {before}, and is {now}"
+    for key, added in new.items():
+        if key not in old and isinstance(added, dict) and added.get("required") is True:
+            yield f"{where}/{key} is new and required"
+
+
+def _broken_parameters(old, new, where):
+    before, now = ([each["name"] for each in side if each["kind"] in _POSITIONAL] for side in (old, new))
+    if now[: len(before)] != before:
+        yield f"{where} began with {before}, and are {now}"
+    yield from breaks(*({each["name"]: each for each in side} for side in (old, new)), where)
+
+
+def _describe(value):
+    if inspect.isclass(value):
+        return _class(value)
+    if origin := get_origin(value):
+        return {"alias_of": origin.__name__}
+    if isinstance(value, property | cached_property):
+        return {"kind": "attribute"}
+    if isinstance(value, classmethod | staticmethod):
+        return {"kind": type(value).__name__, "parameters": _parameters(value.__func__)}
+    if inspect.isfunction(value):
+        return {"kind": "function", "parameters": _parameters(value)}
+    return {"kind": "attribute", "value": _plain(value)}
+
+
+def _class(kind):
+    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "raytrain"]
+    is_section = issubclass(kind, BaseModel)
+    fields = getattr(kind, "_fields", [])
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind)]
+    members = {}
+    for base in reversed(own):
+        members |= {name: {"kind": "attribute"} for name in inspect.get_annotations(base) if not name.startswith("_")}
+        members |= {
+            name: _describe(value)
+            for name, value in vars(base).items()
+            if not (name.startswith("_") or name in fields or (is_section and hasattr(BaseModel, name)))
+        }
+    described = {
+        "bases": [base.__name__ for base in kind.__mro__ if base not in own and base.__name__ not in ("ABC", "object")],
+        "abstract": sorted(getattr(kind, "__abstractmethods__", ())),
+        "members": members,
+    }
+    # A section's constructor takes the job's keys, and an inherited one is not raytrain's to keep.
+    if not is_section and (fields or any("__init__" in vars(base) for base in own)):
+        described["parameters"] = _parameters(kind)
+    return described
+
+
+def _parameters(function):
+    described = []
+    for each in inspect.signature(function).parameters.values():
+        parameter = {"name": each.name, "kind": each.kind.name}
+        if each.default is not each.empty:
+            parameter["default"] = _plain(each.default)
+        elif not each.kind.name.startswith("VAR_"):
+            parameter["required"] = True
+        described.append(parameter)
+    return described
+
+
+def _command(command):
+    arguments, options = [], {}
+    for each in command.params:
+        shape = {"takes": each.nargs} | ({"required": True} if each.required else {"default": _plain(each.default)})
+        if isinstance(kind := each.type_descriptor.annotation, EnumType):
+            shape["choices"] = [choice.value for choice in kind]
+        elif get_origin(kind) is Literal:
+            shape["choices"] = list(get_args(kind))
+        if each.param_type_name == "argument":  # Known by its place, and not by its name.
+            arguments.append(shape)
+            continue
+        shape |= {"flags": [*each.opts, *each.secondary_opts], "is_flag": each.is_flag, "repeats": each.multiple}
+        options[each.opts[0]] = shape | ({"variable": each.envvar} if each.envvar else {})
+    return {"arguments": {str(place): shape for place, shape in enumerate(arguments)}, "options": options}
+
+
+def _parts(annotation):
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
+def _plain(value):
+    """As text, so that a default is compared whole, and `1` differs from `true`."""
+    return json.dumps(value, default=str)

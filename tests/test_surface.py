@@ -1,0 +1,59 @@
+"""All that the first release made public is still there, unchanged. Adding to it is allowed.
+
+The stored keys of `result.json` are checked in `test_release.py`, since only a run on Ray writes that file.
+"""
+
+import copy
+from functools import reduce
+from operator import getitem
+
+import pytest
+
+from tests.release import stored, surface
+
+RELEASED = stored.read("surface.json")
+
+
+@pytest.mark.parametrize("module", surface.MODULES)
+def test_names_and_signatures(module):
+    released = RELEASED["modules"][module]
+    assert list(surface.breaks(released, surface.describe_module(module, released["names"]))) == []
+
+
+def test_job_keys_and_their_defaults():
+    assert list(surface.breaks(RELEASED["job"], surface.job_keys())) == []
+
+
+def test_commands_and_flags():
+    assert list(surface.breaks(RELEASED["commands"], surface.commands())) == []
+
+
+@pytest.mark.parametrize(("line", "status"), RELEASED["exit_status"].items())
+def test_exit_status(line, status):
+    assert surface.exit_status(line) == status
+
+
+NEW = {"name": "new", "kind": "POSITIONAL_OR_KEYWORD", "default": "null"}
+PREDICT = ("modules", "raytrain", "names", "predict", "parameters")
+TASK = ("modules", "raytrain.tasks", "names", "Task")
+CHANGES = {
+    "a last parameter": (PREDICT, lambda parameters: parameters.insert(3, NEW), False),
+    "a member": ((*TASK, "members"), lambda members: members.update(new={"kind": "attribute"}), False),
+    "a key": (("job",), lambda keys: keys.update(new={"default": "1"}), False),
+    "a choice": (("job", "scaling.strategy", "choices"), lambda choices: choices.append("new"), False),
+    "an earlier parameter": (PREDICT, lambda parameters: parameters.insert(2, NEW), True),
+    "a needed parameter": (PREDICT, lambda parameters: parameters.append(NEW | {"required": True}), True),
+    "a lost parameter": (PREDICT, list.pop, True),
+    "a lost member": ((*TASK, "members"), lambda members: members.pop("card"), True),
+    "an abstract member": ((*TASK, "abstract"), lambda names: names.append("card"), True),
+    "another default": (("job", "train.epochs"), lambda key: key.update(default="4"), True),
+    "a lost choice": (("job", "scaling.strategy", "choices"), list.pop, True),
+    "a lost flag": (("commands", "predict", "options", "--output", "flags"), list.pop, True),
+}
+
+
+@pytest.mark.parametrize(("path", "change", "is_break"), CHANGES.values(), ids=CHANGES)
+def test_a_break_is_told_from_an_addition(path, change, is_break):
+    changed = copy.deepcopy(RELEASED)
+    change(reduce(getitem, path, changed))
+    assert any(surface.breaks(RELEASED, changed)) == is_break
