@@ -55,3 +55,12 @@ def test_a_sweep_goes_on_to_the_trials_and_the_winner_of_the_release():
     assert (len(result["trials"]), result["best"]["number"]) == (4, 3)
     again, released = (raytrain.Job.load(f"{storage}/sweep/best.yaml") for storage in ("unfinished", "finished"))
     assert again.train == released.train
+
+
+def test_named_validation_sets_are_scored_under_the_keys_of_the_release():
+    """No stored run has them. A sweep of one trial is the quickest way to a result."""
+    sets = {"few": "data/own-few.jsonl", "all": "data/own.jsonl"}
+    values = {"name": "named", "data.validation": sets, "train.max_steps": 1, "tune.trials": 1}
+    result = raytrain.tune(raytrain.Job.load("finished/own/job.yaml").replace(values))
+    assert {name: scores["rows"] for name, scores in result["validation_sets"].items()} == {"few": 8, "all": 15}
+    assert result["validation"] == result["validation_sets"]["few"]

@@ -1,6 +1,6 @@
 """All that the first release made public is still there, unchanged. Adding to it is allowed.
 
-The stored keys of `result.json` are checked in `test_release.py`, since only a run on Ray writes that file.
+`surface.json` has the keys of `result.json` too. `test_release.py` checks them, since only a run on Ray writes them.
 """
 
 import copy
@@ -36,13 +36,22 @@ def test_exit_status(line, status):
 NEW = {"name": "new", "kind": "POSITIONAL_OR_KEYWORD", "default": "null"}
 PREDICT = ("modules", "raytrain", "names", "predict", "parameters")
 TASK = ("modules", "raytrain.tasks", "names", "Task")
+CONSTANT = ("modules", "raytrain.job", "names", "FROM_SCRATCH")
+NEEDED = {"required": True}
 CHANGES = {
     "a last parameter": (PREDICT, lambda parameters: parameters.insert(3, NEW), False),
     "a member": ((*TASK, "members"), lambda members: members.update(new={"kind": "attribute"}), False),
     "a key": (("job",), lambda keys: keys.update(new={"default": "1"}), False),
     "a choice": (("job", "scaling.strategy", "choices"), lambda choices: choices.append("new"), False),
+    "a key with items": (("job",), lambda keys: keys.update({"new": {"default": "[]"}, "new.*.step": NEEDED}), False),
+    "a default": ((*PREDICT, 1), lambda parameter: parameter.update(default=parameter.pop("required")), False),
+    "an item": (CONSTANT, lambda constant: constant.update(value='["transformer", "lstm", "new"]'), False),
+    "a lost item": (CONSTANT, lambda constant: constant.update(value='["lstm"]'), True),
+    "a needed key": (("job",), lambda keys: keys.update(new=NEEDED), True),
+    "a needed field": (("job",), lambda keys: keys.update({"train.rate_changes.*.new": NEEDED}), True),
+    "a lost default": ((*PREDICT, 2), lambda parameter: parameter.pop("default"), True),
     "an earlier parameter": (PREDICT, lambda parameters: parameters.insert(2, NEW), True),
-    "a needed parameter": (PREDICT, lambda parameters: parameters.append(NEW | {"required": True}), True),
+    "a needed parameter": (PREDICT, lambda parameters: parameters.append(NEW | NEEDED), True),
     "a lost parameter": (PREDICT, list.pop, True),
     "a lost member": ((*TASK, "members"), lambda members: members.pop("card"), True),
     "an abstract member": ((*TASK, "abstract"), lambda names: names.append("card"), True),

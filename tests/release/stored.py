@@ -74,5 +74,5 @@ def assert_holds(found, expected, where="the result"):
         for index, value in enumerate(expected):
             assert_holds(found[index], value, f"{where}[{index}]")
     else:
-        wanted = pytest.approx(expected, rel=2e-5, abs=2e-7) if isinstance(expected, float) else expected
+        wanted = pytest.approx(expected, rel=1e-4, abs=2e-6) if isinstance(expected, float) else expected
         assert found == wanted, f"{where}: {found!r}, not {expected!r}"

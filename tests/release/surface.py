@@ -121,8 +121,12 @@ def breaks(old, new, where=""):
     """Each thing in `old` that `new` has lost or changed, and each addition that an old caller would trip over."""
     for key, before in old.items():
         here, now = f"{where}/{key}", new.get(key)
+        if key == "required" and before is True:  # It may gain a default.
+            continue
         if key not in new:
             yield f"{here} is gone"
+        elif key == "value" and before.startswith(("[", "{")):  # A constant's items, or its keys.
+            yield from (f"{here}: {each} is gone" for each in json.loads(before) if each not in json.loads(now))
         elif key == "parameters":
             yield from _broken_parameters(before, now, here)
         elif key == "abstract":
@@ -134,7 +138,8 @@ def breaks(old, new, where=""):
         elif before != now:
             yield f"{here} was {before}, and is {now}"
     for key, added in new.items():
-        if key not in old and isinstance(added, dict) and added.get("required") is True:
+        holder = key.rpartition(".*.")[0]  # Only a job that sets a new key needs the fields of its items.
+        if key not in old and isinstance(added, dict) and added.get("required") is True and holder in ("", *old):
             yield f"{where}/{key} is new and required"
 
 
