@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrain import Job
-from raytrain._files import read_json_lines
-from raytrain._run_folder import RunFolder
+from raytrain.storage.files import read_json_lines
+from raytrain.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from raytrain.training._run import Run
+    from raytrain.training.run import Run
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -38,9 +38,9 @@ def write_job(job: Job) -> Path:
 
 def prepared(job: Job, workers: int = 1) -> "Run":
     """Without Ray. It imports late, since some commands that are timed import this module."""
-    from raytrain.data._prepare import prepare
-    from raytrain.tasks._registry import create_task
-    from raytrain.training._run import Run
+    from raytrain.data.prepare import prepare
+    from raytrain.tasks.registry import create_task
+    from raytrain.training.run import Run
 
     task, folder = create_task(job), RunFolder.of(job)
     return Run(task, prepare(job, task, folder.cache), folder, workers, on_gpu=False)

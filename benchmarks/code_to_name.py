@@ -22,11 +22,11 @@ from tree_sitter import Language, Parser
 
 import raytrain
 from raytrain.job import CodeAugment
-from raytrain.tasks._outcome import total
-from raytrain.tasks.seq2seq._augment import vary
-from raytrain.tasks.seq2seq._code import read_function
-from raytrain.tasks.seq2seq._javascript import Function
-from raytrain.tasks.seq2seq._scoring import Scorer
+from raytrain.tasks.outcome import total
+from raytrain.tasks.seq2seq.code_augment import vary
+from raytrain.tasks.seq2seq.code_rows import read_function
+from raytrain.tasks.seq2seq.javascript import Function
+from raytrain.tasks.seq2seq.text_scores import Scorer
 
 SPLITS = ["test", "validation"] + ["train"] * 8
 MOST_PER_PACKAGE = 300

@@ -22,8 +22,8 @@ import psutil
 
 from benchmarks.local_cluster import ROOT, LocalCluster, local_cluster
 from raytrain import Job
-from raytrain._files import read_json_lines
-from raytrain.tasks.extraction._task import ExtractionTask
+from raytrain.storage.files import read_json_lines
+from raytrain.tasks.extraction.extraction_task import ExtractionTask
 
 KINDS = ("worker", "collator", "node", "driver", "save")
 NODE = {"num_cpus": 1, "resources": {"trainer": 1}}

@@ -26,17 +26,17 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast, logging
 
 from raytrain import Job
-from raytrain._run_folder import RunFolder
-from raytrain.data._prepare import prepare
-from raytrain.data._store import SplitReader
-from raytrain.tasks._registry import create_task
-from raytrain.tasks._task import Batch, map_tensors
-from raytrain.training._batches import feed_in_process
-from raytrain.training._model import build_model, tune_layers
-from raytrain.training._run import Run
-from raytrain.training._world import World
-from raytrain.training.strategies._base import Strategy
-from raytrain.training.strategies._choice import create_strategy
+from raytrain.data.prepare import prepare
+from raytrain.data.store import SplitReader
+from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.contract import Batch, map_tensors
+from raytrain.tasks.registry import create_task
+from raytrain.training.batches import feed_in_process
+from raytrain.training.model_setup import build_model, tune_layers
+from raytrain.training.run import Run
+from raytrain.training.strategies.choice import create_strategy
+from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.world import World
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

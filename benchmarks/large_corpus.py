@@ -26,14 +26,14 @@ import numpy as np
 import psutil
 
 from raytrain import Job
-from raytrain._run_folder import RunFolder
-from raytrain.cluster._data import starmap_on_ray
-from raytrain.cluster._session import connected
-from raytrain.data._plan import Dealer, Plan
-from raytrain.data._prepare import RANGE_BYTES, prepare
-from raytrain.tasks._registry import create_task
-from raytrain.training._batches import SplitCollator
-from raytrain.training._run import Run
+from raytrain.cluster.ray_data import starmap_on_ray
+from raytrain.cluster.session import connected
+from raytrain.data.plan import Dealer, Plan
+from raytrain.data.prepare import RANGE_BYTES, prepare
+from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.registry import create_task
+from raytrain.training.batches import SplitCollator
+from raytrain.training.run import Run
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = (200_000, 2_000_000)

@@ -23,7 +23,7 @@ from benchmarks._common import (
     write_job,
 )
 from raytrain import Job
-from raytrain._run_folder import RunFolder
+from raytrain.storage.run_folder import RunFolder
 
 _WARM_STEPS = 20
 
@@ -45,10 +45,10 @@ def two_workers(job: Job) -> dict[str, float]:
 def train_under_torchrun(job_file: str) -> None:
     import torch
 
-    from raytrain.cluster._session import usable_cores
-    from raytrain.training._batches import feed_in_process
-    from raytrain.training._loop import Trainer
-    from raytrain.training._world import World
+    from raytrain.cluster.session import usable_cores
+    from raytrain.training.batches import feed_in_process
+    from raytrain.training.loop import Trainer
+    from raytrain.training.world import World
 
     torch.distributed.init_process_group("gloo")
     world = World(torch.device("cpu"), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
@@ -74,7 +74,7 @@ def run_empty_trainer(mark: str) -> None:
     """On the same embedded Ray, which has no dashboard to start."""
     import ray.train.torch
 
-    from raytrain.cluster._session import connected
+    from raytrain.cluster.session import connected
 
     def import_libraries() -> None:
         import gliner2.model  # noqa: F401  With it come torch and transformers.

@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks._common import MINILM, command_line, run_python, run_raytrain, spread
 from raytrain import Job
-from raytrain._files import read_json_lines, write_json_lines
+from raytrain.storage.files import read_json_lines, write_json_lines
 
 # The model is trained briefly on the first set. The texts are taken from all of them, as far as is needed.
 SETS = {"extraction": ["mit_restaurant", "snips"], "classification": ["banking77"]}

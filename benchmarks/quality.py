@@ -14,8 +14,8 @@ from pathlib import Path
 import raytrain
 from benchmarks._common import MINILM, command_line, run_peer, run_raytrain, training_lines
 from raytrain import Job
-from raytrain._files import read_json, remove, write_json
-from raytrain._run_folder import RunFolder
+from raytrain.storage.files import read_json, remove, write_json
+from raytrain.storage.run_folder import RunFolder
 
 EPOCHS = {"conll04": 5, "mit_restaurant": 1, "wnut17": 2, "snips": 1}
 SIDES = ("gliner2", "raytrain")

@@ -17,13 +17,13 @@ from torch import distributed, multiprocessing
 from transformers import logging
 
 from raytrain import Job
-from raytrain._run_folder import RunFolder
-from raytrain.data._prepare import prepare
-from raytrain.tasks._registry import create_task
-from raytrain.training._batches import feed_in_process
-from raytrain.training._loop import Trainer
-from raytrain.training._run import Run
-from raytrain.training._world import World
+from raytrain.data.prepare import prepare
+from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.registry import create_task
+from raytrain.training.batches import feed_in_process
+from raytrain.training.loop import Trainer
+from raytrain.training.run import Run
+from raytrain.training.world import World
 
 ROWS = Path(__file__).parent.parent / "jobs/example/validation.jsonl"
 

@@ -22,10 +22,10 @@ import torch
 from benchmarks._common import prepared, run_raytrain
 from benchmarks.peers import PEERS
 from raytrain import Job
-from raytrain._files import read_json
-from raytrain._run_folder import RunFolder
-from raytrain.training._evaluation import Validator
-from raytrain.training._world import World
+from raytrain.storage.files import read_json
+from raytrain.storage.run_folder import RunFolder
+from raytrain.training.evaluation import Validator
+from raytrain.training.world import World
 
 SPACE = {"train.encoder_lr": [1e-5, 1e-3], "train.head_lr": [2e-5, 5e-3]}
 

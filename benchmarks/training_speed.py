@@ -31,12 +31,12 @@ from benchmarks._common import MINILM, command_line, prepared, spread
 from benchmarks.gpu_check import DEBERTA_V3
 from benchmarks.peers import train_gliner2, train_seq2seq, train_sequence
 from raytrain import Job
-from raytrain._files import read_json_lines, write_json_lines
-from raytrain.tasks.encoders._linear import linear
-from raytrain.training._batches import feed_in_process
-from raytrain.training._loop import Trainer
-from raytrain.training._model import build_model
-from raytrain.training._world import lone_world
+from raytrain.models.linear import linear
+from raytrain.storage.files import read_json_lines, write_json_lines
+from raytrain.training.batches import feed_in_process
+from raytrain.training.loop import Trainer
+from raytrain.training.model_setup import build_model
+from raytrain.training.world import lone_world
 
 Side = Callable[[Job, Path], None]
 _XSMALL = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "intermediate_size": 1536}
@@ -109,7 +109,7 @@ def take_turns(side: Side, job: Job, steps: int, pipe: Connection) -> None:
 
 def race(sides: dict[str, Side], job: Job, steps: int, rounds: int) -> dict[str, list[tuple[float, int]]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.peers", "raytrain.training._loop", "gliner2.training.trainer"])
+    context.set_forkserver_preload(["benchmarks.peers", "raytrain.training.loop", "gliner2.training.trainer"])
     pipes, processes = {}, []
     for name, side in sides.items():
         pipes[name], theirs = context.Pipe()

@@ -15,12 +15,12 @@ from typing import Annotated, Any
 import typer
 
 import raytrain
-from raytrain._errors import TrainingError, UserError
-from raytrain._keys import dotted_fields
-from raytrain._run_folder import RunFolder
-from raytrain._yaml import parse_override, read_schema
+from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.reporting._text import printable
+from raytrain.job_file import parse_override, read_schema
+from raytrain.keys import dotted_fields
+from raytrain.reporting.printing import printable
+from raytrain.storage.run_folder import RunFolder
 
 __all__ = ["main"]
 
@@ -67,7 +67,7 @@ def _tune(arguments: _Arguments = None, as_json: _Json = False) -> None:
 @_app.command("check")
 def _check(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Validate the job and its data, and print the plan. Trains nothing."""
-    from raytrain.reporting._data import describe_check
+    from raytrain.reporting.data_summary import describe_check
 
     with _exiting_on_error():
         result = raytrain.check(_load(arguments or []))
@@ -80,7 +80,7 @@ def _init(
     output: Annotated[Path, typer.Option("--output", "-o", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file that fits the data."""
-    from raytrain.data._guess import guess_job
+    from raytrain.data.guess import guess_job
 
     with _exiting_on_error():
         text = guess_job(data)
@@ -104,7 +104,7 @@ def _evaluate(
     as_json: _Json = False,
 ) -> None:
     """Score a model, with intervals, and find its best threshold."""
-    from raytrain.reporting._summary import describe_evaluation
+    from raytrain.reporting.summary import describe_evaluation
 
     with _exiting_on_error():
         sources, overrides = _sources_and_overrides(arguments)
@@ -127,7 +127,7 @@ def _predict(
     as_json: _Json = False,
 ) -> None:
     """Add a prediction to each row."""
-    from raytrain.reporting._summary import describe_predictions
+    from raytrain.reporting.summary import describe_predictions
 
     with _exiting_on_error():
         sources, overrides = _sources_and_overrides(arguments or [])
@@ -138,7 +138,7 @@ def _predict(
             summary = raytrain.predict(model, sources, output, schema=asked, overrides=overrides)
             _print(json.dumps(summary, indent=2) if as_json else "\n".join(describe_predictions(summary)))
             return
-        from raytrain.cluster._predict import predict_texts
+        from raytrain.commands.predict import predict_texts
 
         for row in predict_texts(model, text or [], asked, overrides):
             if "error" in row:
@@ -178,7 +178,7 @@ def _submit(
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow it.")] = False,
 ) -> None:
     """Run train or tune on a cluster, through Ray's Jobs API."""
-    from raytrain.cluster._submit import submit
+    from raytrain.cluster.jobs_api import submit
 
     with _exiting_on_error():
         status = submit(command, _load(arguments or []), address, runtime_env, detach=detach)
@@ -186,7 +186,7 @@ def _submit(
 
 
 def _run(command: Callable[[Job], dict[str, Any]], arguments: list[str], as_json: bool) -> None:
-    from raytrain.reporting._summary import summarise
+    from raytrain.reporting.summary import summarise
 
     with _exiting_on_error(" The same command goes on from the last checkpoint."):
         job = _load(arguments)

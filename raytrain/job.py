@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from raytrain import _keys, _yaml
-from raytrain._errors import UserError, did_you_mean
-from raytrain._storage import locate
+from raytrain import job_file, keys
+from raytrain.errors import UserError, did_you_mean
+from raytrain.storage.paths import locate
 
 __all__ = [
     "Augment",
@@ -558,7 +558,7 @@ class Job(_Section):
     @classmethod
     def _refuse_secrets(cls, value: Any) -> Any:
         """Before all else, so that no other error quotes one."""
-        for key, given in _keys.flatten(value).items() if isinstance(value, dict) else ():
+        for key, given in keys.flatten(value).items() if isinstance(value, dict) else ():
             if _SECRET_IN_URI.search(str(given)) or (key.startswith("storage_options.") and _SECRET.search(key)):
                 raise ValueError(
                     f"{key}: a job is stored and shown, so it may hold no credentials; "
@@ -582,7 +582,7 @@ class Job(_Section):
 
     @model_validator(mode="after")
     def _check_searched_keys(self) -> Self:
-        valid = [key for key, _ in _keys.dotted_fields(Job)]
+        valid = [key for key, _ in keys.dotted_fields(Job)]
         for key in self.tune.space:
             if key not in valid:
                 raise ValueError(f"tune.space: unknown key '{key}'; {did_you_mean(key, valid)}")
@@ -620,24 +620,24 @@ class Job(_Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Self:
         """The job in a YAML file, with `key=value` overrides applied. Either is enough by itself."""
-        mapping, places = _yaml.read_mapping(locate(os.fspath(path))) if path else ({}, {})
-        return cls._build(mapping, dict(map(_yaml.parse_override, overrides)), places)
+        mapping, places = job_file.read_mapping(locate(os.fspath(path))) if path else ({}, {})
+        return cls._build(mapping, dict(map(job_file.parse_override, overrides)), places)
 
     def replace(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys changed, as in `job.replace({"train.epochs": 1})`."""
         return self._build(self.model_dump(), values)
 
     def to_yaml(self) -> str:
-        return _yaml.dump(self.model_dump())
+        return job_file.dump(self.model_dump())
 
     @classmethod
     def _build(cls, mapping: dict[str, Any], values: Mapping[str, Any], places: dict[str, str] | None = None) -> Self:
         places = places or {}
         mapping.setdefault("data", {})  # So that the error names `data.train`.
         for key, value in values.items():
-            _keys.assign(mapping, key, value)
+            keys.assign(mapping, key, value)
             places.pop(key, None)
         try:
             return cls.model_validate(mapping)
         except ValidationError as error:
-            raise UserError(_keys.explain(error, cls, places)) from None
+            raise UserError(keys.explain(error, cls, places)) from None

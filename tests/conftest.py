@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import torch
 
-from raytrain.cluster._session import connected
+from raytrain.cluster.session import connected
 from tests import models
 
 torch.set_num_threads(1)  # The models are tiny, and the other core has tests of its own.

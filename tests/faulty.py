@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from raytrain.tasks.extraction._task import ExtractionTask
+from raytrain.tasks.extraction.extraction_task import ExtractionTask
 
 
 class _Faulty(ExtractionTask):

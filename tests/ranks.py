@@ -10,15 +10,15 @@ from datetime import timedelta
 
 import torch
 
-from raytrain._files import read_json_lines
-from raytrain._run_folder import RunFolder
-from raytrain.data._prepare import prepare
-from raytrain.tasks._registry import create_task
-from raytrain.training._batches import feed_in_process
-from raytrain.training._finish import finish
-from raytrain.training._loop import Trainer
-from raytrain.training._run import Run
-from raytrain.training._world import World
+from raytrain.data.prepare import prepare
+from raytrain.storage.files import read_json_lines
+from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.registry import create_task
+from raytrain.training.batches import feed_in_process
+from raytrain.training.export import finish
+from raytrain.training.loop import Trainer
+from raytrain.training.run import Run
+from raytrain.training.world import World
 
 CPU = torch.device("cpu")
 _PROCESSES = multiprocessing.get_context("forkserver")

@@ -4,7 +4,7 @@ import pytest
 from gliner2 import AutoExtractor, Schema
 
 from raytrain import UserError
-from raytrain._files import read_json
+from raytrain.storage.files import read_json
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, make_job, mood, row, size
 

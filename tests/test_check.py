@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import raytrain
 from raytrain import Job
 from raytrain.cli import _app
-from raytrain.reporting._data import describe_check
+from raytrain.reporting.data_summary import describe_check
 from tests.ranks import make_run
 from tests.samples import EXAMPLE, make_job, row, write_jsonl
 

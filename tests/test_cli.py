@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from raytrain._files import read_json
+from raytrain.storage.files import read_json
 from tests.samples import MIXED, make_job, row
 
 COMMAND = [sys.executable, "-m", "raytrain", "train"]

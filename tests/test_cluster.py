@@ -9,12 +9,12 @@ import ray
 from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
-from raytrain._run_folder import RunFolder
-from raytrain.cluster import _data
-from raytrain.cluster._data import starmap_on_ray
-from raytrain.cluster._resources import Placement
-from raytrain.data import _prepare
-from raytrain.tasks._registry import create_task
+from raytrain.cluster import ray_data
+from raytrain.cluster.placement import Placement
+from raytrain.cluster.ray_data import starmap_on_ray
+from raytrain.data import prepare
+from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.registry import create_task
 from tests.ranks import Killed, curve, fit, kill_at, make_run
 from tests.samples import MIXED, make_job, row
 
@@ -24,7 +24,7 @@ SHORT = {"train.batch_size": 4, "train.max_steps": 20, "train.log_every": 1, "mo
 
 
 def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr(_prepare, "RANGE_BYTES", 1500)
+    monkeypatch.setattr(prepare, "RANGE_BYTES", 1500)
     job = make_job(tmp_path, encoder(), train=MIXED, test=MIXED[:3])
     mapped = []
 
@@ -32,8 +32,8 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
         mapped.append(len(calls))
         return starmap_on_ray(function, calls)
 
-    on_ray = _prepare.prepare(job, create_task(job), tmp_path / "a", counted)
-    assert on_ray.splits == _prepare.prepare(job, create_task(job), tmp_path / "b", starmap).splits
+    on_ray = prepare.prepare(job, create_task(job), tmp_path / "a", counted)
+    assert on_ray.splits == prepare.prepare(job, create_task(job), tmp_path / "b", starmap).splits
     assert len(mapped) == 2
     assert min(mapped) > 2
 
@@ -65,10 +65,12 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
 
 def test_ray_datas_scheduler_rests_while_the_collators_are_ahead(tmp_path, encoder, monkeypatch):
     rounds = []
-    monkeypatch.setattr(_data, "_BYTES_AHEAD", 2**17)
+    monkeypatch.setattr(ray_data, "_BYTES_AHEAD", 2**17)
     monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: rounds.append(1))
     run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
-    with closing(_data.feed_from_pool(run, 0, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))) as feed:
+    with closing(
+        ray_data.feed_from_pool(run, 0, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))
+    ) as feed:
         next(feed)
         time.sleep(3)
         rounds.clear()

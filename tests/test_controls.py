@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 from raytrain import UserError
 from raytrain.job import Train
-from raytrain.training._batches import feed_in_process
-from raytrain.training._model import build_model
-from raytrain.training._optimizer import create_optimizer
-from raytrain.training._schedule import learning_rates
+from raytrain.training.batches import feed_in_process
+from raytrain.training.model_setup import build_model
+from raytrain.training.optimizer import create_optimizer
+from raytrain.training.schedule import learning_rates
 from tests.ranks import curve, fit, fit_and_finish, make_run
 from tests.samples import KINDS, MIXED, SHORT, example_rows, make_job
 

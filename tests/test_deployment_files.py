@@ -7,7 +7,7 @@ from ray.autoscaler._private.util import validate_config
 from ray.runtime_env import RuntimeEnv
 
 from raytrain import Job
-from raytrain.cluster._nodes import _node_types
+from raytrain.cluster.nodes import _node_types
 from tests.samples import ROOT
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import raytrain
 from raytrain import UserError
-from raytrain._scores import label_rows
-from raytrain.inference._bootstrap import Bootstrap
+from raytrain.inference.bootstrap import Bootstrap
+from raytrain.results import label_rows
 from raytrain.tasks import Counts, Outcome
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, approximately, command, make_job, write_jsonl

@@ -5,9 +5,9 @@ import io
 import pytest
 
 from raytrain import TrainingError, UserError
-from raytrain.reporting._terminal import Terminal, plain_console
-from raytrain.training._failures import MicroBatchTooLarge
-from raytrain.training._watchdog import watched
+from raytrain.reporting.terminal import Terminal, plain_console
+from raytrain.training.failures import MicroBatchTooLarge
+from raytrain.training.world import watched
 from tests.ranks import Ranks, fit, fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, make_job, row
 

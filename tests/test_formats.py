@@ -12,10 +12,10 @@ import pytest
 from pyarrow import parquet
 
 from raytrain import UserError
-from raytrain._files import read_json
-from raytrain.data import _prepare
-from raytrain.data._store import SplitReader
-from raytrain.tasks.extraction._parse import parse_row
+from raytrain.data import prepare as preparation
+from raytrain.data.store import SplitReader
+from raytrain.storage.files import read_json
+from raytrain.tasks.extraction.parse import parse_row
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import SHORT, make_job, row, span
 
@@ -72,7 +72,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_gives_the_clean_rows_and_their_lines(tmp_path, encoder, monkeypatch, name):
-    monkeypatch.setattr(_prepare, "RANGE_BYTES", 50)
+    monkeypatch.setattr(preparation, "RANGE_BYTES", 50)
     rows, lines, _ = read(tmp_path, encoder(), name, FILES[name][0])
     assert [{"text": each.shown, "label": each.label} for each in rows] == ROWS
     assert lines == FILES[name][1]

@@ -5,10 +5,10 @@ import jsonschema
 import pytest
 
 from raytrain import Job, UserError
-from raytrain._keys import dotted_fields
-from raytrain._yaml import read_mapping
-from raytrain.data._sources import split_files
-from raytrain.tasks._registry import create_task
+from raytrain.data.sources import split_files
+from raytrain.job_file import read_mapping
+from raytrain.keys import dotted_fields
+from raytrain.tasks.registry import create_task
 from tests.samples import ROOT, command, read_jsonl
 
 

@@ -8,8 +8,8 @@ import torch
 from gliner2 import GLiNER2, Schema
 from safetensors.torch import load_file
 
-from raytrain._files import read_json
-from raytrain.training._checkpoint import Checkpoints
+from raytrain.storage.files import read_json
+from raytrain.training.checkpoint import Checkpoints
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
 from tests.samples import KINDS, MIXED, SHORT, approximately, example_rows, make_job, mood, read_jsonl, write_jsonl
 

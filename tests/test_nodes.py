@@ -12,8 +12,8 @@ import yaml
 from benchmarks.faults import NODE, LiveRun, differences, disturb, placed
 from benchmarks.faults import make_job as fault_job
 from benchmarks.local_cluster import local_cluster
-from raytrain._files import read_json
-from raytrain._run_folder import RunFolder
+from raytrain.storage.files import read_json
+from raytrain.storage.run_folder import RunFolder
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
@@ -67,7 +67,7 @@ def test_raytrain_submit_ships_a_sweep_with_its_own_task_and_returns_its_status(
     values = {"task": "mine:Mine", "storage": str(tmp_path / "runs"), "tune": {"trials": 2, "search": "random"}}
     write_project(project, encoder(), values | {"scaling": ON_THE_NODES | {"workers": 1}})
     (project / "mine.py").write_text(
-        "from raytrain.tasks.extraction._task import ExtractionTask\nclass Mine(ExtractionTask): ..."
+        "from raytrain.tasks.extraction.extraction_task import ExtractionTask\nclass Mine(ExtractionTask): ..."
     )
 
     def submit(*arguments, **variables):

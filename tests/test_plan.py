@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain.data._plan import Dealer, Mixture, Plan
+from raytrain.data.plan import Dealer, Mixture, Plan
 
 
 @settings(derandomize=True, deadline=None)

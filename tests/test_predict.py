@@ -13,7 +13,7 @@ from transformers import pipeline
 
 import raytrain
 from raytrain import UserError
-from raytrain.data import _inputs
+from raytrain.data import inputs
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, approximately, command, make_job, read_jsonl, write_jsonl
 from tests.test_sequence import TEXTS, job_for
@@ -122,7 +122,7 @@ def test_bad_rows_keep_their_place_and_every_field_is_kept(tmp_path, classifier)
 
 
 def test_tables_and_plain_text_in_and_parquet_out(tmp_path, classifier, monkeypatch):
-    monkeypatch.setattr(_inputs, "_CHUNK_ROWS", 1)
+    monkeypatch.setattr(inputs, "_CHUNK_ROWS", 1)
     (tmp_path / "a.csv").write_text("id;text\n1;first\n")
     (tmp_path / "b.txt").write_text("second, in plain text\n\nthird\n")
     write_jsonl(tmp_path / "c.jsonl", [{"id": [4], "text": "fourth", "size": 1}, {"size": 0.5, "more": {}}])

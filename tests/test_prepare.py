@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrain import UserError
-from raytrain.data import _duplicates, _prepare
-from raytrain.data._jsonl import read_lines, split_file
-from raytrain.data._store import SplitReader
+from raytrain.data import duplicates
+from raytrain.data import prepare as preparation
+from raytrain.data.formats.jsonl import read_lines, split_file
+from raytrain.data.store import SplitReader
 from tests.ranks import make_run
 from tests.samples import MIXED, make_job, mood, read_jsonl, row, size, span, write_jsonl
 
@@ -52,7 +53,7 @@ def test_a_range_ends_with_a_file_that_has_shrunk(tmp_path):
 
 
 def test_rows_keep_their_file_and_line_across_shards(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr(_prepare, "RANGE_BYTES", 300)
+    monkeypatch.setattr(preparation, "RANGE_BYTES", 300)
     job = job_of_lines(tmp_path, encoder(), [line for record in MIXED for line in (record, b"")])
     other = write_jsonl(tmp_path / "more [1]" / "B.JSONL", [GOOD])
     run = make_run(job.replace({"data.train": [tmp_path / "tr*.jsonl", other, tmp_path / "more [1]"]}))
@@ -194,8 +195,8 @@ def test_a_share_for_validation_is_stable_and_keeps_duplicates_together(tmp_path
 
 
 def test_duplicates_are_counted_across_shards_and_buckets(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr(_prepare, "RANGE_BYTES", 600)
-    monkeypatch.setattr(_duplicates, "_ROWS_PER_BUCKET", 7)
+    monkeypatch.setattr(preparation, "RANGE_BYTES", 600)
+    monkeypatch.setattr(duplicates, "_ROWS_PER_BUCKET", 7)
     rows = [row(f"Text {number}", entities={"x": []}) for number in range(50)]
     counts = make_run(make_job(tmp_path, encoder(), train=rows[:40] + rows[:9], test=rows[36:])).corpus.counts()
     assert [(split["duplicates"], split["shared_with_train"]) for split in counts.values()] == [(9, 0), (0, 4)]

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from raytrain.job import Augment
-from raytrain.tasks._registry import create_task
-from raytrain.tasks.extraction._augment import Augmenter
-from raytrain.tasks.extraction._collate import IGNORED, RIGHT_FOR_A_ROLE
-from raytrain.tasks.extraction._parse import parse_row
-from raytrain.tasks.extraction._schema import Schema, summarise
+from raytrain.tasks.extraction.augment import Augmenter
+from raytrain.tasks.extraction.collate import IGNORED, RIGHT_FOR_A_ROLE
+from raytrain.tasks.extraction.parse import parse_row
+from raytrain.tasks.extraction.schema import Schema, summarise
+from raytrain.tasks.registry import create_task
 from tests.samples import KINDS, MIXED, make_job, mood, row
 
 ROWS = list(map(parse_row, MIXED))

@@ -12,7 +12,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from raytrain._files import read_json
+from raytrain.storage.files import read_json
 from tests.samples import ROOT, read_jsonl
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from raytrain import Job, UserError
-from raytrain.training._batches import feed_in_process
-from raytrain.training._checkpoint import Checkpoints
-from raytrain.training._loop import Stopped, Trainer
+from raytrain.training.batches import feed_in_process
+from raytrain.training.checkpoint import Checkpoints
+from raytrain.training.loop import Stopped, Trainer
 from tests.ranks import CPU, Killed, Ranks, World, curve, fit, fit_and_finish, fit_until, kill_at, make_run, on_ranks
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
@@ -73,7 +73,7 @@ def test_three_ranks_go_on_from_two_and_resume_bit_for_bit(tmp_path, encoder):
 _ON_A_SMALL_DISK = """
 import sys
 from raytrain import Job, TrainingError
-from raytrain.training._checkpoint import Checkpoints
+from raytrain.training.checkpoint import Checkpoints
 from tests.ranks import fit, make_run
 run = make_run(Job.load(sys.argv[1]))
 try:

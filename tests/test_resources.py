@@ -1,8 +1,8 @@
 import pytest
 
 from raytrain import Job, UserError
-from raytrain.cluster._nodes import Cluster, NodeType
-from raytrain.cluster._resources import NoRoom, place, place_trials
+from raytrain.cluster.nodes import Cluster, NodeType
+from raytrain.cluster.placement import NoRoom, place, place_trials
 
 LAPTOP = [{"CPU": 2}]
 GPUS = [{"CPU": 4}, {"CPU": 32, "GPU": 4, "accelerator_type:L4": 1}, {"CPU": 32, "GPU": 4}]

@@ -13,12 +13,13 @@ import psutil
 import pytest
 
 from benchmarks.local_cluster import kill_tree
-from raytrain import Job, UserError, _lock
-from raytrain._files import copy, read_json, read_json_lines, write_text
-from raytrain._run_folder import RunFolder
-from raytrain._storage import files_below, locate
-from raytrain.data._sources import find_files
-from raytrain.training._checkpoint import Checkpoints
+from raytrain import Job, UserError
+from raytrain.data.sources import find_files
+from raytrain.storage import lease
+from raytrain.storage.files import copy, read_json, read_json_lines, write_text
+from raytrain.storage.paths import files_below, locate
+from raytrain.storage.run_folder import RunFolder
+from raytrain.training.checkpoint import Checkpoints
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
@@ -108,7 +109,7 @@ def test_globs_and_folders(options):
 
 
 def test_a_live_runs_name_is_refused_and_a_dead_ones_comes_free(options, monkeypatch):
-    monkeypatch.setattr(_lock, "RENEW_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.3)
     folder = RunFolder(locate("s3://bucket/leased", options))
     with folder.locked(), pytest.raises(UserError, match="in use by a live run"), folder.locked():
         pass

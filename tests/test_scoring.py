@@ -1,7 +1,7 @@
 import pytest
 
-from raytrain.tasks.extraction._parse import parse_row
-from raytrain.tasks.extraction._scoring import compare_row, count, metric_names, metrics
+from raytrain.tasks.extraction.parse import parse_row
+from raytrain.tasks.extraction.scoring import compare_row, count, metric_names, metrics
 from tests.samples import KINDS, mood, row, span
 
 

@@ -5,13 +5,13 @@ import math
 import pytest
 
 from raytrain import Job, UserError
-from raytrain.training._checkpoint import Progress
-from raytrain.training.search._ledger import Ledger, Point
-from raytrain.training.search._noise import confirmation
-from raytrain.training.search._proposals import propose
-from raytrain.training.search._space import Space
-from raytrain.training.search._stages import judged_shares, judged_steps
-from raytrain.training.search._sweep import Sweep, check_sweep
+from raytrain.search.noise import confirmation
+from raytrain.search.proposals import propose
+from raytrain.search.rungs import judged_shares, judged_steps
+from raytrain.search.space import Space
+from raytrain.search.state import Ledger, Point
+from raytrain.search.sweep import Sweep, check_sweep
+from raytrain.training.checkpoint import Progress
 from tests.ranks import make_run
 from tests.samples import MIXED, make_job
 

@@ -10,11 +10,11 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from raytrain import UserError
 from raytrain.job import WarmStart
-from raytrain.tasks._outcome import total
-from raytrain.tasks.seq2seq import _t5
-from raytrain.tasks.seq2seq._scoring import Scorer
-from raytrain.training._model import build_model
-from raytrain.training._warm_start import warm_start
+from raytrain.models import t5 as packed_t5
+from raytrain.tasks.outcome import total
+from raytrain.tasks.seq2seq.text_scores import Scorer
+from raytrain.training.model_setup import build_model
+from raytrain.training.warm_start import warm_start
 from tests.models import save_t5
 from tests.ranks import fit, fit_and_finish, make_run
 from tests.samples import SHORT, example_rows, make_job
@@ -74,7 +74,7 @@ def test_transformers_generates_the_same_from_the_export(tmp_path, t5, pretraine
 def test_t5_without_padding_has_the_loss_and_gradients_of_transformers(tmp_path, monkeypatch, settings, on_grid):
     save_t5(tmp_path / "t5", **settings)
     if on_grid:  # As on a GPU.
-        monkeypatch.setattr(_t5, "runs_eagerly_on_cpu", lambda _: False)
+        monkeypatch.setattr(packed_t5, "runs_eagerly_on_cpu", lambda _: False)
     run = run_for(tmp_path, str(tmp_path / "t5"))
     rows = [run.task.parse(row) for row in ROWS[:7]]
     rows[2] = rows[2]._replace(target=None)

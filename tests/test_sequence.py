@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from raytrain import UserError
-from raytrain._files import read_json, write_json
+from raytrain.storage.files import read_json, write_json
 from raytrain.tasks import Counts
-from raytrain.training._batches import feed_in_process
+from raytrain.training.batches import feed_in_process
 from tests.models import FAMILIES
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, make_job, read_jsonl

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raytrain.tasks._registry import create_task
-from raytrain.tasks.encoders import _linear
-from raytrain.tasks.encoders._dropout import dropout
-from raytrain.tasks.encoders._graphs import fill_up
+from raytrain.models import linear
+from raytrain.models.cuda_graphs import fill_up
+from raytrain.models.dropout import dropout
+from raytrain.tasks.registry import create_task
 from tests.models import FAMILIES
 from tests.samples import MIXED, make_job
 
@@ -100,12 +100,12 @@ def test_a_micro_batch_fills_the_shape_of_its_cuda_graph_exactly(lengths):
 @pytest.mark.parametrize("shape", [(64,), (1031,), (3, 37)])
 @pytest.mark.parametrize("part", [lambda weight: weight[:, :256], lambda weight: weight[:256].T], ids=["cut", "turned"])
 def test_onednn_gives_torchs_products_and_gradients(monkeypatch, shape, part):
-    monkeypatch.setattr(_linear, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
     inputs = [torch.randn(size, requires_grad=True) for size in ((*shape, 256), (300, 300), (300,))]
     gradient, results = torch.randn(*shape, 300), []
-    for linear in (torch.nn.functional.linear, _linear.linear):
+    for product in (torch.nn.functional.linear, linear.linear):
         with CountedCalls() as counted:
-            output = linear(inputs[0], part(inputs[1]), inputs[2]).mul_(2)
+            output = product(inputs[0], part(inputs[1]), inputs[2]).mul_(2)
             results.append([output, *torch.autograd.grad(output, inputs, gradient)])
     assert counted.calls["mkldnn._linear_pointwise.default"] == 3
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from raytrain import UserError
-from raytrain.training._batches import feed_in_process
-from raytrain.training._model import build_model
-from raytrain.training.strategies._deepspeed_config import check_deepspeed_is_installed, with_deepspeed_checked
+from raytrain.training.batches import feed_in_process
+from raytrain.training.model_setup import build_model
+from raytrain.training.strategies.zero_config import check_deepspeed_is_installed, with_deepspeed_checked
 from tests.ranks import CPU, Ranks, World, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, approximately, make_job, mood, row
 

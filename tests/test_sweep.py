@@ -11,9 +11,9 @@ import ray
 
 import raytrain
 from benchmarks.local_cluster import kill_tree
-from raytrain._files import read_json
-from raytrain._run_folder import RunFolder
-from raytrain.training.search._ledger import Ledger
+from raytrain.search.state import Ledger
+from raytrain.storage.files import read_json
+from raytrain.storage.run_folder import RunFolder
 from tests.ranks import curve, fit, fit_and_finish, make_run
 from tests.samples import ROOT, example_rows, make_job
 

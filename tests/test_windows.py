@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from raytrain.tasks.extraction._scoring import compare_row
+from raytrain.tasks.extraction.scoring import compare_row
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import SHORT, make_job, mood, row, span
 

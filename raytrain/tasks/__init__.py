@@ -1,9 +1,9 @@
 """What is learnt: the task contract, which is public, and the tasks that fulfil it."""
 
-from raytrain._errors import RowError
-from raytrain.data._passes import Measure
-from raytrain.tasks._outcome import Counts, Mark, Mistake, Outcome
-from raytrain.tasks._task import Batch, Card, Collator, Task, TaskModel
+from raytrain.data.passes import Measure
+from raytrain.errors import RowError
+from raytrain.tasks.contract import Batch, Card, Collator, Task, TaskModel
+from raytrain.tasks.outcome import Counts, Mark, Mistake, Outcome
 
 __all__ = [
     "Batch",

@@ -1,0 +1,114 @@
+"""Packing what a submitted job needs from this machine into its working folder."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from raytrain.data.formats.parallel import with_targets
+from raytrain.data.sources import find_files
+from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.keys import flatten, is_within, value_at
+from raytrain.storage.paths import files_below, locate
+
+JOB_FILE = "submitted-job.yaml"
+MOST_BYTES = 100 * 2**20
+_SHIPPED = (".py", ".html", ".css")
+_SOURCES = ("data.train", "data.validation", "data.test")
+_FILES = (
+    "scaling.deepspeed",
+    "model.warm_start.path",
+    "seq2seq.tokenizer.source_file",
+    "seq2seq.tokenizer.target_file",
+)
+
+
+def pack_job(job: Job, folder: Path) -> None:
+    """The job file, raytrain itself, a task's module, and the local data and model if they are small."""
+    storage = locate(job.storage)
+    if isinstance(storage, Path) and not Path(job.storage).is_absolute():
+        raise fleeting_storage(job)
+    packer = _Packer(folder)
+    values: dict[str, Any] = {"data": job.data.model_dump()}
+    for key, sources in flatten(values).items():
+        if isinstance(sources, list) and is_within(key, _SOURCES):
+            section, _, name = key.removeprefix("data.").partition(".")
+            packed = [path for source in sources for path in packer.data(source, key, job)]
+            (values["data"][section] if name else values["data"])[name or section] = packed
+    if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
+        values["model.name"] = str(_inside(model))
+    for key in _FILES:
+        name = value_at(job, key)
+        if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):
+            values[key] = str(_inside(path))
+    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if ":" in job.task else "raytrain"}:
+        _copy_module(module, folder)
+    (folder / JOB_FILE).write_text(job.replace(values).to_yaml(), encoding="utf-8")
+
+
+def fleeting_storage(job: Job) -> UserError:
+    return UserError(
+        f"storage: '{job.storage}' lies in the Ray job's working folder, which is deleted when the job ends. "
+        "Give storage that lasts: a URI, as in storage=s3://bucket/runs, or a path on a mount that all nodes share."
+    )
+
+
+class _Packer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._room = MOST_BYTES
+
+    def data(self, source: str, key: str, job: Job) -> list[str]:
+        """What stands for `source` on the cluster."""
+        path = locate(source)
+        if not isinstance(path, Path):
+            return [source]
+        try:
+            files = [file for file in find_files(source, key, job) if isinstance(file, Path)]
+        except UserError:
+            if Path(source).is_absolute():  # It may be on a mount that only the cluster has.
+                return [source]
+            raise
+        read = [file for file in with_targets(files, job.data) if isinstance(file, Path)]
+        named = [path] if job.data.weights else files  # A weight belongs to a whole entry.
+        return [str(_inside(file)) for file in named] if self.take(read, path, key) else [source]
+
+    def take(self, files: list[Path], named: Path, key: str) -> bool:
+        """False for what is too large, but has an absolute path that the cluster may share."""
+        if not files or not all(file.is_file() for file in files):
+            raise UserError(f"{key}: there is no file at {named}")
+        size = sum(file.stat().st_size for file in files if not (self._folder / _inside(file)).exists())
+        if size > self._room:
+            if named.is_absolute():
+                return False
+            raise UserError(
+                f"{key}: with {named}, more than {MOST_BYTES // 2**20} MiB would travel with the job. "
+                "Put it where the cluster can read it, and give its URI or absolute path."
+            )
+        self._room -= size
+        for file in files:
+            (self._folder / _inside(file)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, self._folder / _inside(file))
+        return True
+
+
+def _inside(path: Path) -> Path:
+    """As near to the user's own path as can be, since errors name it."""
+    whole = Path(os.path.normpath(path.absolute()))
+    return whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else Path("sent", *whole.parts[1:])
+
+
+def _copy_module(name: str, folder: Path) -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    if not (spec := importlib.util.find_spec(name)):
+        return  # It may be installed on the cluster.
+    for source in map(Path, spec.submodule_search_locations or ()):
+        for file in (file for file in source.rglob("*") if file.suffix in _SHIPPED and file.is_file()):
+            (target := folder / name / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+    if not spec.submodule_search_locations and spec.origin:
+        shutil.copyfile(spec.origin, folder / Path(spec.origin).name)

@@ -1,0 +1,146 @@
+"""Fitting a job's `scaling` section to the cluster at hand."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raytrain.cluster.nodes import Cluster, Resources
+from raytrain.errors import UserError
+from raytrain.job import Job
+
+_CORES_PER_CPU_WORKER = 16
+_CORES_PER_GPU_WORKER = 2
+
+
+class NoRoom(Exception):
+    """The workers do not fit now. `may_come` if an autoscaler, or the end of other work, can change that."""
+
+    def __init__(self, message: str, bundles: list[dict[str, float]], *, may_come: bool) -> None:
+        super().__init__(message)
+        self.bundles = bundles
+        self.may_come = may_come
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    resources: dict[str, float]
+    """What Ray sets aside for each worker."""
+    collators: int
+    collator_nodes: Sequence[str]
+    """The nodes that have cores but can hold no worker."""
+    embedded: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return "GPU" in self.resources
+
+    @property
+    def threads(self) -> int:
+        return max(int(self.resources["CPU"]), 1)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """`resources`, as `ray.remote` takes them."""
+        others = dict(self.resources)
+        return {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0), "resources": others}
+
+    def __str__(self) -> str:
+        size = "GPU worker" if self.on_gpu else "CPU worker"
+        threads = "" if self.on_gpu else f" of {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.workers} {size}{'s' * (self.workers > 1)}{threads}"
+
+
+def place(job: Job, cluster: Cluster) -> Placement:
+    wanted, needs = job.scaling.workers, _needs(job, cluster)
+    least, most = (
+        (1, job.train.batch_size) if wanted == "auto" else wanted if isinstance(wanted, list) else [wanted] * 2
+    )
+    offers = [offer for offer in cluster.free.values() if offer.get("CPU")]
+    capacities = [_capacity(offer, needs) for offer in offers]
+    if sum(capacities) < least:
+        raise _no_room(least, needs, cluster)
+
+    natural = capacities
+    if "GPU" not in needs:
+        by_cores = (math.ceil(offer["CPU"] / needs.get("CPU", _CORES_PER_CPU_WORKER)) for offer in offers)
+        natural = list(map(min, capacities, by_cores))
+    workers = int(max(least, min(sum(natural), most, job.train.batch_size)))
+    collator_nodes = [node for node, offer in cluster.total.items() if offer.get("CPU") and not _capacity(offer, needs)]
+    if "CPU" not in needs:
+        needs["CPU"] = _cores_each(offers, capacities, workers, _CORES_PER_GPU_WORKER if "GPU" in needs else math.inf)
+    if isinstance(wanted, list):  # Room left over would be taken for a node that has joined.
+        workers = int(max(workers, min(_room(offers, needs), most, job.train.batch_size)))
+    collators = job.scaling.collators if job.scaling.collators != "auto" else 2 if "GPU" in needs else 1
+    return Placement(workers, needs, collators, collator_nodes, cluster.embedded)
+
+
+def place_trials(job: Job, cluster: Cluster, most_at_a_time: int) -> tuple[Placement, int]:
+    """The workers of one trial, and how many trials run at a time."""
+    wanted = job.scaling.workers
+    workers = 1 if wanted == "auto" else wanted[0] if isinstance(wanted, list) else wanted
+    one = place(job.replace({"scaling.workers": workers}), cluster)
+    needs = dict(one.resources)
+    if "CPU" not in job.scaling.resources:
+        # A group's collators reserve nothing, so that they always start, but they are left a core each.
+        needs["CPU"] = 1 + (one.collators if runs_as_group(job) and not one.collator_nodes else 0)
+    fitting = max(_room(cluster.free.values(), needs) // workers, 1)
+    at_a_time = int(min(fitting, most_at_a_time)) if job.tune.concurrency == "auto" else job.tune.concurrency
+    return replace(place(job.replace({"scaling.workers": workers * at_a_time}), cluster), workers=workers), at_a_time
+
+
+def runs_as_group(job: Job) -> bool:
+    """Whether a trial needs a process group, and so a `TorchTrainer` of its own."""
+    return job.scaling.workers not in ("auto", 1) or job.scaling.strategy != "ddp"
+
+
+def _needs(job: Job, cluster: Cluster) -> dict[str, float]:
+    scaling = job.scaling
+    needs: dict[str, float] = dict(scaling.resources)
+    if scaling.accelerator_type:
+        needs[f"accelerator_type:{scaling.accelerator_type}"] = 0.001
+    offers = [*cluster.total.values(), *(kind.resources for kind in cluster.node_types if kind.most)]
+    has_gpus = bool(scaling.accelerator_type) or any(offer.get("GPU") for offer in offers)
+    if scaling.device == "gpu" or (scaling.device == "auto" and has_gpus):
+        needs.setdefault("GPU", 1)
+    elif scaling.device == "auto" and "GPU" not in needs and cluster.autoscales and not cluster.node_types:
+        raise UserError(
+            "scaling.device: this cluster has no GPU now, but it may have GPU nodes that are scaled to zero. "
+            "Say gpu to wait for them, or cpu."
+        )
+    return needs
+
+
+def _no_room(workers: int, needs: Resources, cluster: Cluster) -> NoRoom:
+    wanted = ", ".join(f"{amount:g} {name}" for name, amount in needs.items()) or "a CPU"
+    request = f"{workers} worker{'s' * (workers > 1)} with {wanted}{' each' * (workers > 1)}"
+    bundles = [{"CPU": 1, **needs}] * workers
+    if (room := _room(cluster.total.values(), needs)) >= workers:
+        return NoRoom(f"{request}, for which other work must end", bundles, may_come=True)
+    # `ray up` fills in a type's CPUs and GPUs from the cloud's catalogue, but not always its accelerator's name.
+    known = {name: amount for name, amount in needs.items() if not name.startswith("accelerator_type:")}
+    grown = sum(_capacity(kind.resources, known) * kind.most for kind in cluster.node_types if kind.most)
+    if cluster.autoscales and (grown >= workers or not cluster.node_types):
+        return NoRoom(f"{request}, which the autoscaler has been asked for", bundles, may_come=True)
+    limit = f"can grow to hold {grown:g}" if cluster.autoscales else f"has room for {room:g}"
+    return NoRoom(f"{request}; the cluster {limit}", bundles, may_come=False)
+
+
+def _room(offers: Iterable[Resources], needs: Resources) -> float:
+    return sum(_capacity(offer, needs) for offer in offers if offer.get("CPU"))
+
+
+def _capacity(offer: Resources, needs: Resources) -> float:
+    return min((math.floor(offer.get(name, 0) / amount + 1e-6) for name, amount in needs.items()), default=math.inf)
+
+
+def _cores_each(offers: Sequence[Resources], capacities: Sequence[float], workers: int, most: float) -> float:
+    """The largest equal share of cores with which all the workers fit. It may be a fraction of one."""
+    shares = [
+        offer["CPU"] / together
+        for offer, capacity in zip(offers, capacities, strict=True)
+        for together in range(1, int(min(capacity, workers)) + 1)
+    ]
+    share = min(sorted(shares, reverse=True)[workers - 1], most)
+    return math.floor(share) or math.floor(share * 1000) / 1000

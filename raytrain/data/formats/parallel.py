@@ -1,0 +1,35 @@
+"""Two text files whose lines correspond, as rows with a source and a target."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from raytrain.data.formats.text import Rows, lines_of
+from raytrain.errors import UserError
+from raytrain.job import Data
+from raytrain.storage.paths import AnyPath
+
+
+def with_targets(files: Sequence[AnyPath], data: Data) -> list[AnyPath]:
+    """Every file that is read for these."""
+    return [*files, *(_target_file(file, data) for file in files if data.parallel)]
+
+
+def _target_file(source: AnyPath, data: Data) -> AnyPath:
+    source_ending, target_ending = data.parallel or ("", "")
+    if not source.name.endswith(source_ending):
+        raise UserError(f"{source}: with data.parallel, name the source files, which end in '{source_ending}'")
+    target = source.parent / (source.name.removesuffix(source_ending) + target_ending)
+    if not target.exists():
+        raise UserError(f"data.parallel: {source} has no {target.name} beside it")
+    return target
+
+
+def read_parallel(source: AnyPath, data: Data) -> Rows:
+    target = _target_file(source, data)
+    sources = targets = 0
+    for left, right in zip_longest(lines_of(source, newline="\n"), lines_of(target, newline="\n")):
+        sources, targets = sources + (left is not None), targets + (right is not None)
+        if left and right and (left + right).strip():
+            yield sources, {data.fields.source: left.strip(), data.fields.target: right.strip()}
+    if sources != targets:
+        raise UserError(f"data.parallel: {source} has {sources:,} lines, but {target} has {targets:,}")

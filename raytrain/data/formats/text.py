@@ -1,0 +1,97 @@
+"""Opening a file as text, whatever its compression and encoding."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from raytrain.data.formats.jsonl import MOST_LINE_BYTES, TOO_LONG
+from raytrain.errors import UserError
+from raytrain.storage.paths import AnyPath, reason
+
+HEAD_BYTES = 2**16
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_ARCHIVES = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"BZh91": "bzip2", b"\xfd7zXZ": "xz"}
+
+
+class Fault(NamedTuple):
+    """In place of a row that could not be read."""
+
+    reason: str
+    text: str
+
+
+Rows = Iterator[tuple[int, str | dict[str, Any] | Fault]]
+"""Each row after its line number, as JSON text or decoded."""
+
+
+class Packing(NamedTuple):
+    compression: str | None
+    encoding: str
+
+
+def packing_of(path: AnyPath) -> Packing:
+    with _bytes_of(path, None) as file:
+        head = file.read(8)
+    for magic, name in _ARCHIVES.items():
+        if head.startswith(magic):
+            raise UserError(f"{path}: the file is {name}; unpack it, or save it as JSONL or CSV")
+    compression = next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+    with _bytes_of(path, compression) as file:
+        head = file.read(4)
+    if not head:
+        raise UserError(f"{path}: the file is empty")
+    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return Packing(compression, "utf-32")
+    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return Packing(compression, "utf-16")
+    unmarked = {head[1::2]: "utf-16-le", head[::2]: "utf-16-be"}
+    return Packing(compression, unmarked.get(b"\0\0", "utf-8-sig"))
+
+
+@contextmanager
+def _bytes_of(path: AnyPath, compression: str | None) -> Iterator[Any]:
+    with ExitStack() as stack:
+        try:
+            file: Any = stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise UserError(f"{path}: cannot be read: {reason(error)}") from None
+        yield io.BufferedReader(_Unpacked(path, file, compression)) if compression else file
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, path: AnyPath, file: IO[bytes], compression: str) -> None:
+        self._path = path
+        self._stream = pa.CompressedInputStream(pa.PythonFile(file, "r"), compression)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except OSError as error:
+            raise UserError(f"{self._path}: the compressed file is damaged or cut short: {error}") from None
+
+
+@contextmanager
+def open_text(path: AnyPath, *, newline: str = "") -> Iterator[IO[str]]:
+    """Bytes that are not UTF-8 become lone surrogates, for which their row alone is rejected."""
+    compression, encoding = packing_of(path)
+    with _bytes_of(path, compression) as file:
+        try:
+            yield io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "surrogatepass", newline)
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path}: the file begins as {encoding.upper()}, but is not: {error.reason}") from None
+
+
+def lines_of(path: AnyPath, *, newline: str = "") -> Iterator[str]:
+    """With their endings. U+2028 and U+0085 end no line."""
+    with open_text(path, newline=newline) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), ""), 1):
+            if len(line) > MOST_LINE_BYTES:
+                raise UserError(f"{path}:{number}: {TOO_LONG}")
+            yield line

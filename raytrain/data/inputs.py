@@ -1,0 +1,110 @@
+"""The rows that are to be predicted, read in order and a chunk at a time."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raytrain.data.formats.jsonl import ByteRange, read_lines
+from raytrain.data.formats.parquet import without_nulls
+from raytrain.data.formats.spool import as_line, format_of, read_rows
+from raytrain.data.formats.text import Fault, lines_of
+from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.storage.files import copy
+from raytrain.storage.paths import AnyPath
+
+_CHUNK_ROWS = 256
+_CHUNK_BYTES = 2**20
+
+
+class Line(NamedTuple):
+    place: str
+    row: bytes | str | Fault
+    """JSON as bytes, or a bare text."""
+
+
+def read_inputs(files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[Line]:
+    """Relative paths start at `folder`."""
+    for named in files:
+        file = folder / named if isinstance(named, Path) else named
+        name, kind = str(named).encode(errors="backslashreplace").decode(), format_of(file, job)
+        rows: Iterable[tuple[int, bytes | str | Fault]]
+        if kind == "plain":
+            rows = enumerate(read_lines(ByteRange(file, 0, 2**62)), 1)
+        elif kind == "table" and ".txt" in file.name.lower():
+            rows = enumerate((line.strip() for line in lines_of(file)), 1)
+        else:
+            rows = ((number, row if isinstance(row, Fault) else as_line(row)) for number, row in read_rows(file, job))
+        yield from (Line(f"{name}:{number}", row) for number, row in rows if row)
+
+
+def in_chunks(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """Their bounds depend on the rows alone, so any number of actors gives the same micro-batches."""
+    chunk, size = [], 0
+    for line in lines:
+        chunk.append(line)
+        size += len(line.row)
+        if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def names_files(data: Any) -> bool:
+    """A list of strings is one of paths."""
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def as_sources(data: Any, name: str, folder: AnyPath) -> list[str]:
+    """Rows are stored in `folder` under a digest, so that every node reads them and a run can resume on them."""
+    if names_files(data):
+        return list(map(os.fspath, data if isinstance(data, list | tuple) else [data]))
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        draft, digest = Path(scratch, "rows"), hashlib.sha256()
+        with draft.open("wb") as file:
+            for line in as_lines(data, name):
+                file.write(line + b"\n")
+                digest.update(line)
+        if not draft.stat().st_size:
+            raise UserError(f"{name}: there are no rows")
+        if not (stored := folder / f"{name}-{digest.hexdigest()[:16]}.jsonl").exists():
+            copy(draft, stored)
+    return [str(stored)]
+
+
+def as_lines(data: Any, name: str) -> Iterator[bytes]:
+    for number, row in enumerate(_rows(data, name), 1):
+        try:
+            yield json.dumps(row, ensure_ascii=False, default=_plain).encode(errors="surrogatepass")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name}:{number}: the row cannot be written as JSON: {error}") from None
+
+
+def _rows(data: Any, name: str) -> Iterable[Any]:
+    if hasattr(data, "iter_batches"):
+        return _rows_of_dataset(data)
+    if isinstance(data, dict) or hasattr(data, "columns") or not isinstance(data, Iterable):
+        raise UserError(f"{name}: give paths, a list of rows or a Ray Dataset, not a {type(data).__name__}")
+    return data
+
+
+def _rows_of_dataset(dataset: Any) -> Iterator[Any]:
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+            yield from map(without_nulls, block.to_pylist(maps_as_pydicts="strict"))
+    finally:
+        options.preserve_order = before
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

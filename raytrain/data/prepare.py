@@ -1,0 +1,235 @@
+"""Turning a job's files into a prepared corpus, once for each corpus and tokenizer."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain, islice, starmap
+from pathlib import Path
+from typing import Any
+
+import orjson
+from filelock import FileLock
+
+from raytrain.data.duplicates import count_duplicates
+from raytrain.data.findings import NOT_IN_TEXT, Findings
+from raytrain.data.formats.jsonl import split_file
+from raytrain.data.formats.parallel import with_targets
+from raytrain.data.formats.spool import format_of, write_spool
+from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan
+from raytrain.data.sources import split_files
+from raytrain.data.store import LOSSES, MANIFEST, REJECTED, Corpus, Shard, Split, place
+from raytrain.errors import UserError
+from raytrain.job import Data, Job
+from raytrain.storage.files import atomic, read_json, remove, write_json, write_json_lines
+from raytrain.storage.paths import AnyPath, stamp
+
+FORMAT = 1
+# Shards decide the order of rows, so their size must not depend on the machine or the cluster.
+RANGE_BYTES = 4 * 2**20
+_RANGES_IN_PROCESS = 2
+"""So many ranges' worth of rows are done sooner than a cluster's tasks can start."""
+
+Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any]]
+_Files = Mapping[str, Sequence[tuple[int, AnyPath]]]
+_SHOWN = 5
+
+
+def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
+    """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
+    files = split_files(job)
+    stamps = {
+        split: [
+            (entry, ascii(read), ascii(read.absolute()), *stamp(read))
+            for entry, file in files[split]
+            for read in with_targets([file], job.data)
+        ]
+        for split in files
+    }
+    settings = job.data.model_dump(include={"limit", "on_error", "max_rejected", "fields", "parallel", "weights"})
+    folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, settings, _held_out(job), task.signature()])
+    # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
+    with FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
+        if not (folder / MANIFEST).exists():
+            try:
+                splits = _Preparation(job, task, folder, files, parallel_map).run()
+            except UserError:
+                remove(folder)
+                raise
+            dumped = {name: split.model_dump(mode="json") for name, split in splits.items()}
+            write_json(folder / MANIFEST, {"format": FORMAT, "splits": dumped})
+    return Corpus(folder, {name: Split(**split) for name, split in read_json(folder / MANIFEST)["splits"].items()})
+
+
+def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: Any) -> Corpus:
+    """All but the training split, for a model that was trained with these `labels`."""
+    files = {split: own for split, own in split_files(job).items() if split != "train"}
+    return Corpus(folder, _Preparation(job, task, folder, files, starmap).run(labels))
+
+
+def _held_out(job: Job) -> float:
+    return job.data.validation if isinstance(job.data.validation, float) else 0.0
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
+
+
+class _Preparation:
+    def __init__(self, job: Job, task: RowFormat, folder: AnyPath, files: _Files, parallel_map: Starmap) -> None:
+        self._job = job
+        self._task = task
+        self._folder = folder
+        self._files = files
+        self._parallel_map = parallel_map
+        self._rejections = Rejections(folder, job.data)
+
+    def run(self, trained: Any = None) -> dict[str, Split]:
+        spools = self._write_spools()
+        parts, shards = list[Part](), list[Shard]()
+        for part, shard in self._parts(spools):
+            parts.append(part)
+            shards.append(shard.model_copy(update={"name": f"{len(shards):06d}"}))
+        run = self._map_for(sum(part.lines.stop - part.lines.start for part in parts))
+        calls = [(self._task, part, self._folder / shard.name) for part, shard in zip(parts, shards, strict=True)]
+        scanned: dict[str, list[tuple[Shard, Scanned]]] = {name: [] for name in self._files}
+        lines_before = 0
+        for part, shard, result in zip(parts, shards, list(run(scan, calls)), strict=True):
+            shard.rows, shard.lines_before = result.rows, lines_before if part.lines.start else 0
+            lines_before = shard.lines_before + result.lines
+            scanned[part.split].append((shard, result))
+            self._rejections.add(part.split, shard, ".rejected", result.rejected, result.faults)
+        if isinstance(self._folder, Path):  # Elsewhere, another process may still be reading them.
+            for spool in spools.values():
+                remove(spool)
+        self._rejections.check({name: sum(shard.rows for shard, _ in own) for name, own in scanned.items()})
+
+        splits: dict[str, Split] = {}
+        for name, own in scanned.items():
+            splits[name] = self._split(name, own, splits["train"].labels if "train" in splits else trained)
+        self._measure(splits, run)
+        self._rejections.check({name: each.findings.rows + each.findings.past_limit for name, each in splits.items()})
+        self._rejections.write()
+        for name, split in splits.items():
+            self._require_rows(name, split.shards)
+        count_duplicates(self._folder, splits)
+        return splits
+
+    def _map_for(self, size: int) -> Starmap:
+        return starmap if size <= _RANGES_IN_PROCESS * RANGE_BYTES else self._parallel_map
+
+    def _write_spools(self) -> dict[str, AnyPath]:
+        """By the name of the user's file."""
+        files = {str(file): file for _, file in chain.from_iterable(self._files.values())}
+        spooled = [file for file in files.values() if format_of(file, self._job) != "plain"]
+        spools = {str(file): self._folder / f"{index}.spool" for index, file in enumerate(spooled)}
+        sizes = sorted(stamp(file).size for file in spooled)
+        run = self._map_for(sum(sizes[:-1]))  # One file is one task, however large.
+        list(
+            run(
+                write_spool,
+                [(file.absolute() if run is not starmap else file, self._job, spools[str(file)]) for file in spooled],
+            )
+        )
+        return spools
+
+    def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
+        for split, files in self._files.items():
+            held_out = _held_out(self._job) if split != "test" else 0.0
+            for entry, file in files:
+                source = str(file).encode(errors="surrogateescape").decode(errors="replace")
+                for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
+                    shard = Shard(name="", rows=0, source=source, lines_before=0, entry=entry)
+                    yield Part(split, lines, str(file) in spools, held_out), shard
+
+    def _split(self, name: str, scanned: Sequence[tuple[Shard, Scanned]], training: Any) -> Split:
+        shards = [shard for shard, _ in scanned]
+        kept = _first_rows(shards, self._job.data.limit if name == "train" else None)
+        self._require_rows(name, kept)
+        labels = (orjson.loads((self._folder / shard.name).with_suffix(".labels").read_bytes()) for shard in shards)
+        return Split(
+            shards=kept,
+            labels=self._task.merge_labels(labels, training),
+            digest=_digest([result.digest for _, result in scanned]),
+            findings=Findings(
+                rejected=sum(result.rejected for _, result in scanned),
+                lost_labels=+Counter({NOT_IN_TEXT: sum(result.not_in_text for _, result in scanned)}),
+                past_limit=sum(shard.rows for shard in shards) - sum(shard.rows for shard in kept),
+            ),
+        )
+
+    def _require_rows(self, split: str, shards: Sequence[Shard]) -> None:
+        weighed = split == "train" and self._job.data.weights
+        filled = {shard.entry for shard in shards}
+        empty = [str(file) for entry, file in self._files[split] if not shards or (weighed and entry not in filled)]
+        if empty and split == "validation" and _held_out(self._job):
+            raise UserError("data.validation: the share is too small to hold a single row")
+        if empty:
+            raise UserError(f"data.{split}: no usable row in {', '.join(empty[:5])}{self._rejections.first_of(split)}")
+
+    def _measure(self, splits: Mapping[str, Split], run: Starmap) -> None:
+        owned = [(name, shard) for name, split in splits.items() for shard in split.shards]
+        calls = [(self._task, self._folder, shard, splits[name].labels, name == "train") for name, shard in owned]
+        for split in splits.values():
+            split.shards = []
+        with atomic(self._folder / LOSSES) as draft, draft.open("wb") as losses:
+            for (name, scanned), (shard, findings) in zip(owned, run(measure, calls), strict=True):
+                splits[name].shards += [shard] if shard.rows else []
+                splits[name].findings.add(findings)
+                self._rejections.add(name, scanned, ".unfit", findings.rejected, findings.faults)
+                if findings.examples:
+                    losses.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
+
+
+def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
+    remaining = limit or sum(shard.rows for shard in shards)
+    kept = []
+    for shard in shards:
+        if rows := min(shard.rows, remaining):
+            kept.append(shard.model_copy(update={"rows": rows}))
+            remaining -= rows
+    return kept
+
+
+class Rejections:
+    def __init__(self, folder: AnyPath, data: Data) -> None:
+        self._folder = folder
+        self._data = data
+        self._lists: list[tuple[str, Shard, str]] = []
+        self._faults = Counter[str]()
+
+    def add(self, split: str, shard: Shard, suffix: str, rejected: int, faults: int) -> None:
+        """A pass has listed so many rows beside the shard."""
+        self._lists += [(split, shard, suffix)] if rejected else []
+        self._faults[split] += faults
+
+    def check(self, good_rows: Mapping[str, int]) -> None:
+        if self._faults.total() and not any(good_rows.values()):
+            raise self._error(None, "No row fits: check the task and data.fields, which raytrain init can guess.")
+        if self._faults.total() and self._data.on_error == "fail":
+            raise self._error(None, "Mend them, or leave them out with data.on_error=skip.")
+        for split, faults in (+self._faults).items():
+            held_out = good_rows["validation"] if split == "train" and isinstance(self._data.validation, float) else 0
+            if (share := faults / (faults + good_rows[split] + held_out)) > self._data.max_rejected:
+                limit = f"data.max_rejected={self._data.max_rejected:g}"
+                raise self._error(split, f"That is {share:.1%} of data.{split}, which is more than {limit} allows.")
+
+    def first_of(self, split: str) -> str:
+        """A clause for an error."""
+        first = next(self._read(split), None)
+        return f"; the first bad one is {first['at']}: {first['reason']}" if first else ""
+
+    def write(self) -> None:
+        write_json_lines(self._folder / REJECTED, self._read(None))
+
+    def _read(self, only: str | None) -> Iterator[dict[str, Any]]:
+        for split, shard, suffix in self._lists:
+            if only in (None, split):
+                for bad in map(orjson.loads, (self._folder / shard.name).with_suffix(suffix).read_bytes().splitlines()):
+                    yield {"at": place(shard, bad.pop("line")), **bad}
+
+    def _error(self, split: str | None, advice: str) -> UserError:
+        total = self._faults[split] if split else self._faults.total()
+        faults = (f"\n  {bad['at']}: {bad['reason']}" for bad in self._read(split) if bad["fault"])
+        more = f"\n  ... and {total - _SHOWN:,} more" if total > _SHOWN else ""
+        return UserError(f"{total:,} bad row{'s' * (total > 1)}:{''.join(islice(faults, _SHOWN))}{more}\n{advice}")

@@ -1,0 +1,102 @@
+"""YAML as job files need it: `1e-5` is a number, and a repeated key is an error."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from raytrain.errors import UserError
+from raytrain.storage.paths import AnyPath, locate, reason
+
+_MAX_KEYS = 10_000
+_MAX_BYTES = 2**20
+_SCIENTIFIC = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _resolver in (_Loader, _Dumper):
+    _resolver.add_implicit_resolver("tag:yaml.org,2002:float", _SCIENTIFIC, list("-+.0123456789"))
+# No key takes a date, and `name: 2026-01-31` is a fine name for a run.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not an override; write key=value, as in train.epochs=2")
+    try:
+        _key_places(yaml.compose(text, _Loader), key)
+        return key, yaml.load(text, _Loader)
+    except RecursionError:
+        raise UserError(f"{key}: the value is nested too deeply") from None
+    except yaml.YAMLError as error:
+        if text.startswith("*"):  # A glob, which YAML takes for an alias.
+            return key, text
+        raise UserError(f"{key}: the value is not YAML: {getattr(error, 'problem', error)}") from None
+
+
+def read_schema(name: str) -> dict[str, Any]:
+    """JSON first, since YAML takes no tabs."""
+    with suppress(OSError, ValueError):
+        if isinstance(schema := json.loads(locate(name).read_bytes()), dict):
+            return schema
+    return read_mapping(locate(name), "schema file")[0]
+
+
+def read_mapping(path: AnyPath, kind: str = "job file") -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's mapping, and the `file:line` of each dotted key in it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a {kind}")
+        places = _key_places(yaml.compose(content, _Loader), path)
+        mapping = yaml.load(content, _Loader)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the {kind}: {reason(error)}") from None
+    except RecursionError:
+        raise UserError(f"{path}: the {kind} is nested too deeply") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = "it has a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise UserError(f"{path}:{line}: not valid YAML: {cause}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path}: the {kind} is not UTF-8 text") from None
+    if not isinstance(mapping, dict):
+        raise UserError(f"{path}:1: a {kind} holds keys, each with its value")
+    return mapping, places
+
+
+def _key_places(root: yaml.Node | None, path: AnyPath | str) -> dict[str, str]:
+    places: dict[str, str] = {}
+    pending = [("", root)]
+    while pending:
+        prefix, node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            children = [(str(index), item, item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            children = [(str(key.value), key, value) for key, value in node.value]
+        else:
+            continue
+        for name, marked, value in children:
+            key, place = prefix + name, f"{path}:{marked.start_mark.line + 1}"
+            if key in places:
+                raise UserError(f"{place}: '{key}' is already set at {places[key]}")
+            if len(places) == _MAX_KEYS:
+                raise UserError(f"{place}: more than {_MAX_KEYS:,} values once aliases are expanded")
+            places[key] = place
+            pending.append((key + ".", value))
+    return places

@@ -1,0 +1,97 @@
+"""Filling the page's template. Jinja escapes all that comes from the user."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from raytrain.reporting.data_summary import describe_split
+from raytrain.reporting.page.charts import plotly_script
+from raytrain.reporting.page.records import Records
+from raytrain.reporting.page.run_charts import run_charts
+from raytrain.reporting.page.sweep_charts import sweep_charts
+from raytrain.reporting.summary import doubts
+from raytrain.reporting.trials import format_value, searched_keys
+from raytrain.results import headlines, label_rows, scored_splits
+from raytrain.storage.files import write_text
+from raytrain.storage.run_folder import RunFolder
+
+_MOST_LABELS = 500
+
+
+class _Piece(NamedTuple):
+    text: str
+    marks: list[Mapping[str, Any]]
+    ending: list[Mapping[str, Any]]
+
+
+def write_report(folder: RunFolder) -> None:
+    records = Records.read(folder)
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    templates.filters.update(
+        value=format_value, pieces=_pieces, count="{:,}".format, score="{:.4f}".format, moment=_moment
+    )
+    scores, findings = _scores(records), records.findings
+    labelled = next((split for split in reversed(scores) if scores[split].get("per_label")), None)
+    labels = label_rows(scores[labelled]) if labelled else {}
+    page = templates.get_template("report.html").render(
+        records=records,
+        made=_moment(datetime.now(UTC).timestamp()),
+        pace=_pace(records),
+        scores=scores,
+        names=list(dict.fromkeys(name for each in scores.values() for name in headlines(each, records.metric))),
+        labelled=labelled,
+        labels=sorted(labels.items(), key=lambda each: -each[1]["correct"] - each[1]["missed"])[:_MOST_LABELS],
+        label_count=len(labels),
+        run_charts=list(run_charts(records)),
+        sweep_charts=list(sweep_charts(records)),
+        keys=searched_keys(records.trials or ()),
+        doubts=list(doubts(records.result)) if records.result and records.trials else [],
+        findings=[list(describe_split(name, split, findings["remedies"])) for name, split in findings["data"].items()],
+        plotly=plotly_script(),
+    )
+    write_text(folder.report, page)
+
+
+def _scores(records: Records) -> dict[str, Any]:
+    """Of each split that has labels, by its title."""
+    if result := records.result:
+        splits = scored_splits(result)
+    else:
+        lines = records.curves.validation
+        splits = {
+            f"Validation at step {line['step']:,}" if line["step"] else "Before training": line["validation"]
+            for line in [*(line for line in lines[:1] if not line["step"]), *lines[-1:]]
+        }
+    return {title: scores for title, scores in splits.items() if "loss" in (scores or ())}
+
+
+def _pace(records: Records) -> dict[str, Any] | None:
+    if not (lines := records.curves.training):
+        return None
+    steps = [after - before for before, after in pairwise([0, *(line["step"] for line in lines)])]
+    seconds, rows, waited = (
+        sum(count * line[name] for count, line in zip(steps, lines, strict=True))
+        for name in ("step_seconds", "rows_per_step", "reader_wait_seconds")
+    )
+    return {
+        "last": lines[-1],
+        "time": timedelta(seconds=round(seconds)),
+        "rate": rows / seconds,
+        "wait": waited / seconds,
+    }
+
+
+def _pieces(text: str, marks: Sequence[Mapping[str, Any]]) -> Iterator[_Piece]:
+    """The text, cut wherever a mark begins or ends, since marks may overlap."""
+    bounds = sorted({0, len(text), *(min(mark[side], len(text)) for mark in marks for side in ("start", "end"))})
+    for start, end in pairwise(bounds):
+        over = [mark for mark in marks if mark["start"] < end and mark["end"] > start]
+        yield _Piece(text[start:end], over, [mark for mark in over if min(mark["end"], len(text)) == end])
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")

@@ -1,0 +1,102 @@
+"""A sweep's trials, in the terminal and in `trials.csv`."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
+from typing import Any, Self
+
+from rich.table import Table
+from rich.text import Text
+
+from raytrain.reporting.terminal import Terminal
+
+Trial = Mapping[str, Any]
+_ROWS_SHOWN = 16
+
+
+def format_values(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return f"[{len(value)} in all]"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+class TrialTable:
+    """A line for each trial that ends, and in a terminal a live table below those."""
+
+    def __init__(self, terminal: Terminal, metric: str) -> None:
+        self._terminal = terminal
+        self._metric = metric
+        self._trials: Sequence[Trial] = ()
+        self._live: Set[int] = set()
+        self._latest: dict[int, Mapping[str, Any]] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._stack.enter_context(self._terminal.showing(self._render))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def update(self, trials: Sequence[Trial], live: Set[int]) -> None:
+        self._trials, self._live = trials, set(live)
+
+    def see(self, line: Mapping[str, Any]) -> None:
+        if "notice" in line:
+            self._terminal.say(f"trial {line['trial']}: {line['notice']}")
+        elif "loss" in line:
+            self._latest[line["trial"]] = line
+
+    def ended(self, trial: Trial) -> None:
+        outcome = trial["error"] or f"at step {trial['steps']:,} with {self._metric} {trial['score']:.4f}"
+        message = f"trial {trial['number']}  {format_values(trial['values'])}  {trial['status']} {outcome}"
+        self._terminal.say(message, in_a_terminal=bool(trial["error"]))
+
+    def _render(self) -> Table:
+        keys = searched_keys(self._trials)
+        table = Table(
+            "trial", *(key.removeprefix("train.") for key in keys), "status", "step", "loss", self._metric, box=None
+        )
+        sign = 1 if self._metric == "loss" else -1
+        first = sorted(
+            self._trials,
+            key=lambda each: (each["number"] not in self._live, -each["steps"], sign * (each["score"] or 0)),
+        )
+        for trial in sorted(first[:_ROWS_SHOWN], key=lambda each: each["number"]):
+            number, latest = trial["number"], self._latest.get(trial["number"], {})
+            status = "waiting" if trial["status"] == "running" and number not in self._live else trial["status"]
+            cells = [
+                str(number),
+                *(format_value(trial["values"].get(key, "")) for key in keys),
+                status,
+                f"{latest['step']:,}/{latest['total_steps']:,}" if latest else f"{trial['steps']:,}",
+                f"{latest['loss']:.4g}" if latest else "",
+                "" if trial["score"] is None else f"{trial['score']:.4f}",
+            ]
+            table.add_row(*map(Text, cells), style={"stopped": "dim", "failed": "red", "finished": "bold"}.get(status))
+        return table
+
+
+def as_csv(trials: Sequence[Trial], metric: str) -> str:
+    keys = searched_keys(trials)
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(["trial", "status", "steps", metric, *keys, "confirms", "error"])
+    for trial in trials:
+        figures = [trial[name] for name in ("number", "status", "steps", "score")]
+        writer.writerow(map(_as_text, [*figures, *map(trial["values"].get, keys), trial["confirms"], trial["error"]]))
+    return table.getvalue()
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run it as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
+
+
+def searched_keys(trials: Sequence[Trial]) -> list[str]:
+    return list(dict.fromkeys(key for trial in trials for key in trial["values"]))

@@ -1,0 +1,176 @@
+"""The keys that a sweep searches, and the values that each may take."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from raytrain.errors import UserError
+from raytrain.job import FROM_SCRATCH, Dimension, Job
+from raytrain.keys import is_within, value_at
+from raytrain.storage.run_folder import NEUTRAL_KEYS
+
+RATES = ("train.encoder_lr", "train.head_lr")
+_DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
+_DEFAULT_TRIALS = 12
+_SECTIONS = {
+    "extraction": ("extraction",),
+    "classification": ("classification", "multiple_choice"),
+    "seq2seq": ("seq2seq",),
+}
+"""The tasks that read each."""
+_EDGE = 0.05
+_SHARED_BY_TRIALS = (
+    "task",
+    "tune",
+    "data.validation",
+    "data.test",
+    "train.metric",
+    "train.eval_rows",
+    "seq2seq.bleu_tokenizer",
+)
+_SCRATCH_SIZES = tuple(
+    f"seq2seq.{name}" for name in ("width", "heads", "encoder_layers", "decoder_layers", "feed_forward")
+)
+_LEAVE_THE_CORPUS = (
+    "train",
+    "model.dropout",
+    "model.threshold",
+    "extraction.augment",
+    "extraction.drop_negative_spans",
+    "extraction.relation_weight",
+    "classification.class_weights",
+    "classification.label_smoothing",
+    *("seq2seq.label_smoothing", "seq2seq.beams", "seq2seq.length_penalty", "seq2seq.tokenizer.alpha", *_SCRATCH_SIZES),
+    "seq2seq.augment",
+)
+
+
+class Space:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        # By default the two rates, in ranges that reach well past the job's own values.
+        self.dimensions = job.tune.space or {
+            key: Dimension(log_uniform=[min(low, own / 3), max(high, own * 3)])
+            for key, (low, high) in _DEFAULT_RANGES.items()
+            if (own := value_at(job, key)) and not _idle_because(job, key)
+        }
+        self.own = {key: value_at(job, key) for key in self.dimensions}
+        self.integers = {key for key, each in self.dimensions.items() if bounds(each) and self._takes_integers(key)}
+        """The keys whose range is one of whole numbers."""
+        gridded = {key: values for key in self.dimensions if (values := self._grid_values(key))}
+        self.grid = [dict(zip(gridded, values, strict=True)) for values in product(*gridded.values())]
+        """Every combination of the keys that are tried in turn. Any others are drawn."""
+        self.is_all_grid = len(gridded) == len(self.dimensions)
+
+    @property
+    def trials(self) -> float:
+        tune = self._job.tune
+        whole_grid = len(self.grid) + (self.own not in self.grid)
+        if self.is_all_grid:
+            return whole_grid if tune.search == "grid" else min(whole_grid, tune.trials or math.inf)
+        return tune.trials or (math.inf if tune.minutes and tune.scheduler != "pbt" else _DEFAULT_TRIALS)
+
+    def check(self) -> None:
+        if not self.dimensions:
+            raise UserError("tune.space: this job has no learning rate to search; name the keys")
+        if self._job.tune.scheduler == "pbt" and not all(
+            key in RATES and bounds(each) for key, each in self.dimensions.items()
+        ):
+            raise UserError(
+                "tune.space: pbt changes values while a trial trains, so it takes only ranges of the two rates"
+            )
+        for key, dimension in self.dimensions.items():
+            if is_within(key, _SHARED_BY_TRIALS):
+                raise UserError(f"tune.space: {key} cannot be searched, as the trials' scores would not compare")
+            if bounds(dimension) and not is_within(key, _LEAVE_THE_CORPUS):
+                raise UserError(f"tune.space: the corpus is prepared for each value of {key}, so list them as a choice")
+            jobs = list(self._jobs_beside(key))
+            if is_within(key, NEUTRAL_KEYS) or all(_idle_because(job, key) for job in jobs):
+                why = _idle_because(jobs[0], key) or "it changes only how a run goes, not what it learns"
+                raise UserError(f"tune.space: searching {key} would have no effect: {why}")
+
+    def corpus_variants(self) -> list[dict[str, Any]]:
+        """Each combination of the searched values that needs a corpus or a model of its own."""
+        listed = {
+            key: [self.own[key], *(value for value in self._ends(key) if value != self.own[key])]
+            for key in self.dimensions
+            if not is_within(key, _LEAVE_THE_CORPUS)
+        }
+        return [dict(zip(listed, values, strict=True)) for values in product(*listed.values())]
+
+    def edges(self, values: dict[str, Any]) -> list[str]:
+        """The keys whose value lies at an end of its range, past which there may be a better one."""
+        found = []
+        for key, dimension in self.dimensions.items():
+            ends, value = self._ends(key), values[key]
+            if not all(type(each) in (int, float) for each in [value, *ends]) or (
+                len(ends) < 3 and not bounds(dimension)
+            ):
+                continue
+            scale = math.log if dimension.log_uniform and value > 0 else float
+            low, high = scale(min(ends)), scale(max(ends))
+            margin = _EDGE * (high - low) if bounds(dimension) else 0
+            if (scale(value) <= low + margin and min(ends) != 0) or scale(value) >= high - margin:
+                found.append(key)
+        return found
+
+    def _ends(self, key: str) -> list[Any]:
+        dimension = self.dimensions[key]
+        given = dimension.choice or dimension.grid or bounds(dimension) or []
+        return list(map(int, given)) if key in self.integers else given
+
+    def _jobs_beside(self, key: str) -> Iterator[Job]:
+        """With each given value of `key`, and with each of every other key, the rest at their first."""
+        first = {other: self._ends(other)[0] for other in self.dimensions}
+        for other in self.dimensions:
+            for value in self._ends(other):
+                try:
+                    yield self._job.replace(first | {other: value})
+                except UserError as error:
+                    raise UserError(f"tune.space: {error}") from None
+
+    def _takes_integers(self, key: str) -> bool:
+        ends = bounds(self.dimensions[key]) or []
+        try:
+            self._job.replace({key: ends[1] - 0.5 if ends[1] > 1 else ends[1] / 2})
+        except UserError:
+            return all(end.is_integer() for end in ends)
+        return False
+
+    def _grid_values(self, key: str) -> list[Any] | None:
+        dimension, tune = self.dimensions[key], self._job.tune
+        if tune.search != "grid" or not (ends := bounds(dimension)):
+            return dimension.grid or (dimension.choice if tune.search == "grid" else None)
+        listed = math.prod(len(each.grid or each.choice or [0]) for each in self.dimensions.values())
+        ranges = sum(bool(bounds(each)) for each in self.dimensions.values())
+        points = max(int(((tune.trials or _DEFAULT_TRIALS) / listed) ** (1 / ranges) + 1e-9), 2)
+        values = (np.geomspace if dimension.log_uniform else np.linspace)(ends[0], ends[1], points).tolist()
+        return sorted(set(map(round, values))) if key in self.integers else values
+
+
+def bounds(dimension: Dimension) -> list[float] | None:
+    return dimension.log_uniform or dimension.uniform
+
+
+def _idle_because(job: Job, key: str) -> str | None:
+    train = job.train
+    frozen = bool({"encoder", "encoder.*", "all_but_classifier"} & set(train.freeze or ()))
+    reasons: dict[tuple[str, ...], object] = {
+        ("train.encoder_lr", "train.layer_decay"): frozen and "the encoder is frozen",
+        ("train.gamma", "train.gamma_every"): train.schedule != "step" and "train.schedule is not step",
+        ("train.epochs",): train.max_steps and "train.max_steps is set",
+        ("train.loss_scale",): train.precision not in ("fp16", "auto") and "train.precision is not fp16",
+        ("train.eval_at_start",): "trials take no baseline",
+        **{
+            (section,): job.task not in tasks and ":" not in job.task and f"the task is {job.task}"
+            for section, tasks in _SECTIONS.items()
+        },
+        _SCRATCH_SIZES: job.model.name not in FROM_SCRATCH and "the model does not start from scratch",
+        ("extraction.augment",): not job.extraction.augment.enabled and "augmentation is off",
+        ("extraction.absent_types", "extraction.relation_weight"): job.extraction.like_gliner2
+        and "like_gliner2 is set",
+    }
+    return next((why for keys, why in reasons.items() if isinstance(why, str) and is_within(key, keys)), None)

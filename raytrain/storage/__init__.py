@@ -1,0 +1,1 @@
+"""Paths, atomic writes, and the folder of a run with its lease."""

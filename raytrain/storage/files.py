@@ -1,0 +1,136 @@
+"""Writing files and folders so that a reader sees all of one or none of it, on a disk or in remote storage."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orjson
+from filelock import FileLock
+
+from raytrain.storage.paths import AnyPath, RemotePath, files_below, stamp
+
+UNFINISHED = ".unfinished-"
+_COPY_BYTES = 8 * 2**20
+
+
+@contextmanager
+def atomic(target: AnyPath) -> Iterator[Path]:
+    """A local path at which to make a file or folder, which takes `target`'s place if the block succeeds.
+
+    Remote storage cannot rename a folder. There its JSON files arrive last, so one of them can vouch for the rest.
+    """
+    if isinstance(target, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            draft = Path(scratch, target.name)
+            yield draft
+            if draft.is_dir():
+                remove(target)
+            _transfer(draft, target)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield draft
+        if draft.is_dir():
+            remove(target)
+        draft.replace(target)
+    finally:
+        remove(draft)
+
+
+def copy(source: AnyPath, target: AnyPath) -> None:
+    """A file or a folder."""
+    with atomic(target) as draft:
+        _transfer(source, draft)
+
+
+def _transfer(source: Any, target: AnyPath) -> None:
+    if source.is_dir():
+        for file in sorted(files_below(source), key=lambda file: file.suffix == ".json"):
+            _transfer(file, target / str(file.relative_to(source)))
+        return
+    if isinstance(target, RemotePath):
+        writer = target.filesystem.open_output_stream(target.inner, compression=None)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        writer = target.open("wb")
+    with writer, source.open("rb") as reader:
+        shutil.copyfileobj(reader, writer, _COPY_BYTES)
+
+
+@contextmanager
+def downloaded(source: AnyPath) -> Iterator[Path]:
+    """A local path with the content of `source`, for the length of the block."""
+    if isinstance(source, Path):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        _transfer(source, Path(scratch, source.name))
+        yield Path(scratch, source.name)
+
+
+def cached(source: AnyPath) -> Path:
+    """A local path with the content of `source`, which is fetched once for each machine."""
+    if isinstance(source, Path):
+        return source
+    versions = [(str(file), stamp(file)) for file in (files_below(source) if source.is_dir() else [source])]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raytrain")
+    folder = cache / hashlib.sha256(repr([source.query, versions]).encode()).hexdigest()[:24]
+    with FileLock(folder / ".lock"):
+        if not (folder / source.name).exists():
+            copy(source, folder / source.name)
+    return folder / source.name
+
+
+def remove(path: AnyPath) -> None:
+    if isinstance(path, RemotePath):
+        if path.exists():
+            (path.filesystem.delete_dir if path.is_dir() else path.filesystem.delete_file)(path.inner)
+    elif path.is_dir():
+        # Renamed first, so that a kill leaves no half of a folder under its real name.
+        shutil.rmtree(path.rename(path.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:8]}")))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: AnyPath) -> None:
+    """Clear away what a killed process was writing below `folder`."""
+    for path in list(folder.rglob(f"{UNFINISHED}*")) if isinstance(folder, Path) else ():
+        remove(path)
+
+
+def write_bytes(path: AnyPath, content: bytes) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(content)
+
+
+def write_text(path: AnyPath, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: AnyPath, value: Any) -> None:
+    write_bytes(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def read_json(path: AnyPath) -> Any:
+    return orjson.loads(path.read_bytes())
+
+
+def json_line(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def write_json_lines(path: AnyPath, values: Iterable[Any]) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(map(json_line, values))
+
+
+def read_json_lines(path: AnyPath) -> list[Any]:
+    """Without a last line that a kill cut short."""
+    return list(map(orjson.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []

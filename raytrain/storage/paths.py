@@ -1,0 +1,135 @@
+"""Paths on any file system that pyarrow opens, with the part of `pathlib.Path` that raytrain uses."""
+
+import io
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Literal, NamedTuple
+from urllib.parse import urlencode
+
+from raytrain.errors import UserError
+
+# A question mark is also a wildcard, so it opens the options only before `name=`.
+_URI = re.compile(r"(?P<root>\w+://[^/?]*)(?P<key>.*?)(?:\?(?P<query>\w+=.*))?", re.DOTALL)
+_READ_BYTES = 2**20
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the file does."""
+
+    size: int
+    changed: tuple[int, ...]
+
+
+@dataclass(frozen=True, order=True)
+class RemotePath:
+    root: str
+    """As in `s3://bucket`."""
+    key: PurePosixPath
+    query: str
+
+    def __str__(self) -> str:
+        return f"{self.root}{self.key}"
+
+    def __truediv__(self, name: str | PurePosixPath) -> "RemotePath":
+        return replace(self, key=self.key / name)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @property
+    def parent(self) -> "RemotePath":
+        return replace(self, key=self.key.parent)
+
+    def with_suffix(self, suffix: str) -> "RemotePath":
+        return replace(self, key=self.key.with_suffix(suffix))
+
+    def absolute(self) -> "RemotePath":
+        return self
+
+    def relative_to(self, other: Any) -> PurePosixPath:
+        return self.key.relative_to(other.key)
+
+    @property
+    def filesystem(self) -> Any:
+        return _connect(self.root, self.query)[0]
+
+    @property
+    def inner(self) -> str:
+        """The path as `filesystem` takes it."""
+        return f"{_connect(self.root, self.query)[1]}{self.key}"
+
+    def exists(self) -> bool:
+        return bool(self._info().type.name != "NotFound")
+
+    def is_dir(self) -> bool:
+        return bool(self._info().type.name == "Directory")
+
+    def stamp(self) -> Stamp:
+        info = self._info()
+        return Stamp(info.size, (info.mtime_ns,))
+
+    def files_below(self) -> Iterator["RemotePath"]:
+        from pyarrow.fs import FileSelector
+
+        for info in self.filesystem.get_file_info(FileSelector(self.inner, allow_not_found=True, recursive=True)):
+            if info.is_file:
+                yield self / info.path.removeprefix(self.inner).lstrip("/")
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return io.BufferedReader(self.filesystem.open_input_file(self.inner), _READ_BYTES)
+
+    def read_bytes(self) -> bytes:
+        with self.filesystem.open_input_file(self.inner) as file:
+            return bytes(file.read())
+
+    def _info(self) -> Any:
+        return self.filesystem.get_file_info(self.inner)
+
+
+AnyPath = Path | RemotePath
+
+
+def locate(name: str, options: Mapping[str, str] | None = None) -> AnyPath:
+    """`options` are pyarrow's for a URI that has none of its own."""
+    if not (uri := _URI.fullmatch(name)):
+        return Path(name).expanduser()
+    if uri["root"] == "file://":
+        return Path(uri["key"])
+    return RemotePath(uri["root"], PurePosixPath(uri["key"] or "/"), uri["query"] or urlencode(options or {}))
+
+
+@cache
+def _connect(root: str, query: str) -> tuple[Any, str]:
+    from pyarrow.fs import FileSystem
+
+    try:
+        filesystem, base = FileSystem.from_uri(f"{root}/?{query}".removesuffix("?"))
+    except ValueError as error:
+        raise UserError(f"{root}: {error}") from None
+    return filesystem, base.rstrip("/")
+
+
+def stamp(file: AnyPath) -> Stamp:
+    if isinstance(file, RemotePath):
+        return file.stamp()
+    status = file.stat()
+    return Stamp(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+
+def files_below(folder: AnyPath) -> list[Any]:
+    """In order of their names. None if the folder is not there."""
+    if isinstance(folder, RemotePath):
+        return sorted(folder.files_below())
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def reason(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,251 @@
+"""The contract between a task and the loop. A task knows no ranks, and the loop no tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.data.findings import TRUNCATED
+from raytrain.data.passes import Measure
+from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.storage.files import cached
+from raytrain.storage.paths import RemotePath, locate
+from raytrain.tasks.outcome import Counts, Outcome, total
+
+RowT = TypeVar("RowT")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch."""
+
+    inputs: Any
+    """The model's argument: tensors, at any depth of named tuples, dicts and lists."""
+    rows: int
+    loss_units: int
+    """What the loss sums over, such as rows or target tokens. A step divides by their number on all workers."""
+    tokens: int
+    padding: int = 0
+    references: Sequence[Any] = ()
+    """For evaluation: what decoding and scoring need of each row."""
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, inputs=move(self.inputs, device))
+
+
+def move(inputs: Any, device: torch.device) -> Any:
+    return map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(inputs, Tensor):
+        return change(inputs)
+    if hasattr(inputs, "_make"):
+        return inputs._make(map_tensors(member, change) for member in inputs)
+    if isinstance(inputs, Mapping):
+        return {name: map_tensors(member, change) for name, member in inputs.items()}
+    if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | str):
+        return type(inputs)(map_tensors(member, change) for member in inputs)
+    return inputs
+
+
+def largest_stack(module: nn.Module) -> nn.ModuleList:
+    stacks = [each for each in module.modules() if isinstance(each, nn.ModuleList)]
+    return max(stacks, key=lambda stack: len(list(stack.parameters())), default=nn.ModuleList())
+
+
+class Card(NamedTuple):
+    library: str
+    pipeline: str
+    """The hub's name for the task."""
+    code: str
+    """Python that loads the export from `folder`, and sets `prediction` to its answer for `text`."""
+    remark: str = ""
+
+
+class TaskModel(nn.Module):
+    """`model(batch.inputs)` is the loss, summed over the batch's loss units.
+
+    It must run the same modules in the same order whatever the batch, or sharded ranks mix up their gradients.
+    """
+
+    encoder: nn.Module
+    """Its parameters learn at `encoder_lr`, and all others at `head_lr`."""
+    classifier: nn.Module
+    """What `train.freeze: all_but_classifier` leaves to learn."""
+    grown: Sequence[str] = ()
+    """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
+    sharded = False
+    """Whether the workers share the weights, and so must all call each module equally often."""
+
+    def heads(self) -> dict[str, nn.Module]:
+        return {
+            name: child
+            for name, child in self.named_children()
+            if child is not self.encoder and list(child.parameters())
+        }
+
+    def layers(self) -> nn.ModuleList:
+        """The encoder's stack, bottom first."""
+        return largest_stack(self.encoder)
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding, checkpointing and compiling, and the place of LoRA's adapters."""
+        return list(self.layers())
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """From a checkpoint, which holds a tied weight under only one of its names."""
+        first_names = {parameter: name for name, parameter in self.named_parameters()}
+        tied = {name: weights[first_names[each]] for name, each in self.named_parameters(remove_duplicate=False)}
+        self.load_state_dict({**weights, **tied})
+
+    def begin_step(self, step: int, steps: int) -> None:
+        """For a loss that changes over the run. Steps count from 1."""
+
+    def use_cuda_graphs(self) -> None:
+        """Replay from CUDA graphs whatever part of the model allows it."""
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen encoder stays in evaluation mode."""
+        super().train(mode)
+        if not any(parameter.requires_grad for parameter in self.encoder.parameters()):
+            self.encoder.eval()
+        return self
+
+
+class Collator(ABC, Generic[RowT]):
+    @abstractmethod
+    def measure(self, row: RowT) -> Measure:
+        """The row's size without augmentation. Raises `RowError` if the model cannot take it at all."""
+
+    @abstractmethod
+    def collate(self, rows: Sequence[RowT], randoms: Sequence[Random] = ()) -> Batch:
+        """In training, each row comes with the only source of randomness that it may use."""
+
+
+class Task(ABC, Generic[RowT]):
+    remedies: ClassVar[dict[str, str]] = {TRUNCATED: "raise model.max_length"}
+    """What `check` advises for each reason that a label is lost for."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        place = locate(job.model.name, job.storage_options)
+        self.model_folder = place.absolute() if isinstance(place, RemotePath) or place.is_dir() else None
+        """Where every node finds the starting model, unless it is on the hub."""
+        start = job.model.warm_start.path
+        self.warm_start_file = locate(start, job.storage_options).absolute() if start else None
+
+    @cached_property
+    def model_name(self) -> str:
+        """The starting model, as `from_pretrained` takes it on this node."""
+        if self.model_folder and not self.model_folder.is_dir():
+            raise UserError(f"model.name: there is no folder {self.model_folder}")
+        return str(cached(self.model_folder)) if self.model_folder else self.job.model.name
+
+    def for_job(self, job: Job) -> Self:
+        """The task of a job with the same signature, sharing what this one has loaded."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), job=job)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task travels as its job, and loads its tokenizer again where it lands."""
+        return type(self), (self.job,), {name: vars(self)[name] for name in ("model_folder", "warm_start_file")}
+
+    @property
+    def pads(self) -> bool:
+        """Whether the model pads the rows of a micro-batch to one length."""
+        return True
+
+    @property
+    def has_fixed_schema(self) -> bool:
+        """Whether training shows the model one prompt only, on which it then relies."""
+        return False
+
+    def signature(self) -> Any:
+        """JSON that changes whenever parsing or measuring would. Raises `UserError` for a bad model."""
+        keys: Any = {"task": True, "task_options": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}}
+        return self.job.model_dump(include=keys)
+
+    @abstractmethod
+    def parse(self, record: dict[str, Any]) -> RowT:
+        """Raises `RowError` for a bad record."""
+
+    def check_row(self, row: RowT, split: str) -> None:
+        """Raises `RowError` for a row that would do in another split, such as one without a label."""
+
+    def input_of(self, row: RowT) -> Any:
+        """JSON for the row without its answer. Rows that agree in it are duplicates."""
+        return repr(row)
+
+    def gather_labels(self, rows: Iterable[RowT]) -> Any:
+        """A JSON summary of the labels in one shard's rows."""
+
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        """A split's `labels`, from its shards' summaries. Every other split is also given the training split's."""
+
+    def identity(self, labels: Any) -> dict[str, str]:
+        """Digests of what a run cannot resume without, beside its job and its rows."""
+        return {}
+
+    @abstractmethod
+    def collator(self, labels: Any, *, training: bool) -> Collator[RowT]: ...
+
+    @abstractmethod
+    def build_model(self, labels: Any, export: Path | None = None) -> TaskModel:
+        """The model that training starts from, or the one in `export`."""
+
+    def outline_model(self, labels: Any) -> TaskModel:
+        """For `check`, which reads only its names and shapes. It may lie on the meta device."""
+        return self.build_model(labels)
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        """The summed loss, and the outcome of each row."""
+
+    def has_threshold(self, labels: Any) -> bool:
+        """Whether `model.threshold` bears on the predictions."""
+        return False
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        """The batch's counts at each value of `model.threshold`. This runs the model for each."""
+        tasks = (self.for_job(self.job.replace({"model.threshold": each})) for each in thresholds)
+        return [total(task.evaluate(model, batch)[1]) for task in tasks]
+
+    @abstractmethod
+    def metric_names(self, labels: Any) -> list[str]:
+        """The scores that `metrics` gives for such labels, the main one first. Higher is better."""
+
+    @abstractmethod
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+        """Write a model that loads without raytrain. `folder` does not exist yet."""
+
+    def card(self, labels: Any) -> Card | None:
+        """What the model card says of using the export."""
+        return None
+
+    def labels_of_model(self) -> Any:
+        """`labels` for a `model.name` that raytrain did not train."""
+        return None
+
+    def record_of(self, text: str) -> dict[str, Any]:
+        """The row that a bare text stands for."""
+        return {self.job.data.fields.text: text}
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> RowT:
+        """A row that is only to be predicted, whatever answer it may carry."""
+        return self.parse(record)
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[RowT]) -> list[dict[str, Any]]:
+        """The fields that `raytrain predict` adds to each of the batch's rows."""
+        return [outcome.fields() for outcome in self.evaluate(model, batch)[1]]

@@ -1,0 +1,150 @@
+"""GLiNER2 checkpoints of the boundary architecture, which train through gliner2's own forward pass."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from random import Random
+from typing import Any
+
+from torch import Tensor
+
+from raytrain.tasks.contract import TaskModel
+from raytrain.tasks.extraction.collate import ExtractionCollator
+from raytrain.tasks.extraction.example import Example
+from raytrain.tasks.extraction.gliner2_compat import extract
+from raytrain.tasks.extraction.portable import portable_schema
+from raytrain.tasks.extraction.rows import Instance, Kind, Question
+
+# gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
+_ALL_GOLD_UNTIL = 0.15
+_LAST_GOLD_SHARE = 0.25
+
+
+def _raise_dropped_loss(record: logging.LogRecord) -> bool:
+    """gliner2 logs an error in its record or relation loss, and would train on without that loss."""
+    if record.getMessage().startswith("Dropped"):
+        raise RuntimeError(f"gliner2: {record.getMessage()}")
+    return True
+
+
+class BoundaryCollator(ExtractionCollator):
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> Any:
+        return self._prompter.boundary_batch([(_visible_text(example), _output(example)) for example in examples])
+
+
+class BoundaryModel(TaskModel):
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self._done, self._steps = 0, 1
+        # The two share their modules, so that the weights keep gliner2's names.
+        self._original: Any
+        vars(self).update(_original=original, _modules=original._modules, _parameters=original._parameters)
+
+    def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
+        used = {
+            "classifier": "classification" in kinds,
+            "boundary_head": kinds != {"classification"},
+            "record_decoder": "structure" in kinds,
+            "relation_scorer": "relation" in kinds,
+        }
+        for name, head in self.heads().items():
+            head.requires_grad_(used.get(name, True))
+        if pooler := getattr(self.encoder, "pooler", None):
+            pooler.requires_grad_(False)
+
+    def begin_step(self, step: int, steps: int) -> None:
+        self._done, self._steps = step - 1, steps
+
+    def _set_schedules(self) -> None:
+        """Evaluation is as at the end of every schedule, so that the losses of two steps compare."""
+        head, steps = self._original.boundary_head, self._steps
+        done = self._done if self.training else math.inf
+        faded = max(min(done / steps, 1) - _ALL_GOLD_UNTIL, 0) / (1 - _ALL_GOLD_UNTIL)
+        head.set_gold_injection_prob(1 - faded * (1 - _LAST_GOLD_SHARE))
+        warmup, anneal = head.settings.consistency_warmup_steps, head.settings.soft_iou_anneal_steps
+        head.set_consistency_scale(min(done / warmup, 1.0) if warmup > 0 else 1.0)
+        head.set_soft_iou_scale(max(1 - done / anneal, 0.0) if anneal > 0 else 0.0)
+
+    def forward(
+        self, inputs: Any, *, examples: Sequence[Example] = (), threshold: float = 0.5
+    ) -> Tensor | tuple[Tensor, list[list[Any]]]:
+        logging.getLogger("gliner2.models.boundary.model").addFilter(_raise_dropped_loss)
+        self._original.training = self.training
+        self._set_schedules()
+        device = next(self.parameters()).device
+        mean = self._original(inputs.to(device)).total_loss
+        # Each worker must have a gradient for every weight, whichever heads its rows use.
+        loss: Tensor = self._original._zero_loss(device) + (0 if mean is None else mean * len(inputs))
+        if not examples:
+            return loss
+        schemas = [portable_schema(each.questions, threshold) for each in examples]
+        found = extract(self._original, list(map(_visible_text, examples)), schemas, threshold)
+        return loss, [
+            [_answer(question, answers.get(question.name)) for question in example.questions]
+            for example, answers in zip(examples, found, strict=True)
+        ]
+
+
+def _answer(question: Question, found: Any) -> list[Any]:
+    if question.kind == "classification" and not question.multi_label:
+        return [found]
+    return list(found or ())
+
+
+def _visible_text(example: Example) -> str:
+    """A text that is cut loses one more word, to leave room for the full stop that gliner2 adds."""
+    if not example.truncated:
+        return example.text
+    return example.text[: example.words.ends[max(len(example.words.ends) - 2, 0)]]
+
+
+def _output(example: Example) -> dict[str, Any]:
+    """The questions and their answers, as gliner2's collator takes them."""
+    output: dict[str, Any] = defaultdict(list, json_descriptions={}, relation_descriptions={})
+    for question in example.questions:
+        if question.kind == "classification":
+            output["classifications"].append(
+                {
+                    "task": question.name,
+                    "labels": question.fields,
+                    "true_label": question.true_labels,
+                    "multi_label": question.multi_label,
+                    "prompt": question.prompt,
+                    "examples": question.examples,
+                    "label_descriptions": question.descriptions,
+                }
+            )
+            continue
+        instances = [_instance(example, question, each) for each in question.instances or [{}]]
+        if question.kind == "entity":
+            output.update(entities=instances[0], entity_descriptions=question.descriptions)
+        elif question.kind == "structure":
+            output["json_structures"] += [{question.name: each} for each in instances]
+            output["json_descriptions"][question.name] = question.descriptions
+        else:
+            output["relations"] += [{question.name: each} for each in instances]
+            output["relation_descriptions"][question.name] = question.prompt
+    return dict(output)
+
+
+def _instance(example: Example, question: Question, instance: Instance) -> dict[str, Any]:
+    """Mentions go by offsets, so that those which preparation has reported as lost are left out."""
+    text, words, shift = _visible_text(example), example.words, len(example.choice_words)
+    fields: dict[str, Any] = {}
+    for field in question.fields:
+        mentions = instance.get(field, ())
+        if field in question.choices:
+            chosen = [mention.text for mention in mentions]
+            fields[field] = {"value": chosen[0] if len(chosen) == 1 else chosen, "choices": question.choices[field]}
+            continue
+        places = [
+            (words.starts[first - shift], words.ends[last - shift])
+            for mention in mentions
+            for first, last in example.spans(question, field, mention)
+            if shift <= first <= last < example.word_count
+        ]
+        fields[field] = [
+            {"text": text[start:end], "start": start, "end": end} for start, end in places if end <= len(text)
+        ]
+    return fields

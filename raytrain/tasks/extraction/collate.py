@@ -1,0 +1,212 @@
+"""From rows to the tensors of a micro-batch, with every target built here and not in the step."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise, zip_longest
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from raytrain.data.passes import Measure
+from raytrain.errors import RowError
+from raytrain.job import Job
+from raytrain.models.packing import Packed, indices, pack
+from raytrain.tasks.contract import Batch, Collator
+from raytrain.tasks.extraction.augment import Augmenter
+from raytrain.tasks.extraction.example import Example
+from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
+from raytrain.tasks.extraction.rows import MAX_INSTANCES, Instance, Question, Row
+from raytrain.tasks.extraction.schema import Schema
+from raytrain.tasks.extraction.span_index import Asked, SpanLayout, lay_out, valid_spans
+from raytrain.tasks.extraction.windows import Document, cut, to_record, uncut
+
+IGNORED, WRONG, RIGHT, RIGHT_FOR_A_ROLE = -1, 0, 1, 2
+_NOWHERE = (sys.maxsize, 0)
+
+
+class Inputs(NamedTuple):
+    packed: Packed
+    output_sizes: list[int]
+    """`packed.outputs` holds the words' tokens, then the markers of fields, of counts and of class labels."""
+    token_words: Tensor
+    """The word that each of the words' tokens belongs to."""
+    word_counts: list[int]
+    asked: list[Asked]
+    layout: SpanLayout
+    span_targets: Tensor
+    """[tiles, tile size, queries], of `IGNORED`, `WRONG` and so on."""
+    count_targets: Tensor
+    label_targets: Tensor
+
+
+def augments(job: Job, source: Source) -> bool:
+    """By default not for fresh heads, which learn several times sooner from one prompt, and have no skill to keep."""
+    enabled = job.extraction.augment.enabled
+    return (source.has_heads or job.extraction.like_gliner2) if enabled == "auto" else enabled
+
+
+class ExtractionCollator(Collator[Row]):
+    def __init__(self, job: Job, source: Source, prompter: Prompter, schema: Schema, *, training: bool) -> None:
+        self._settings = job.extraction
+        self._max_length = job.model.max_length
+        self._prompter = prompter
+        self._max_width = source.max_width
+        self._pools_tokens = source.config.token_pooling in ("mean", "max")
+        self._pads = source.pads
+        self._schema = schema
+        self._training = training
+        self._augments = augments(job, source)
+        self._repeats_choices = source.is_boundary or (training and job.extraction.like_gliner2)
+
+    def measure(self, row: Row) -> Measure:
+        document = self._document(row)
+        sizes = [len(window.example.prompt.token_ids) for window in document.windows]
+        pieces = [to_record(window, row) for window in document.windows if len(sizes) > 1]
+        return Measure(
+            sum(sizes),
+            any(window.example.truncated for window in document.windows),
+            list(document.lost_labels(self._max_width)),
+            list(_label_names(document.whole.questions)),
+            windows=list(zip(pieces, sizes, strict=False)),
+        )
+
+    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
+        """Preparation has cut the training rows into windows. Any other row is cut here, and answered whole."""
+        documents = [] if self._training else list(map(self._document, rows))
+        if self._training:
+            examples = [self._for_training(row, random) for row, random in zip_longest(rows, randoms)]
+        else:
+            examples = [window.example for document in documents for window in document.windows]
+        inputs = self._inputs(examples, randoms, has_answers=any(row.labelled for row in rows))
+        lengths = [len(example.prompt.token_ids) for example in examples]
+        padding = len(lengths) * max(lengths) - sum(lengths) if self._pads else 0
+        return Batch(inputs, len(rows), len(rows), sum(lengths), padding, documents)
+
+    def _document(self, row: Row) -> Document:
+        whole = self._encode(row.text, self._questions(row))
+        if not whole.words.tokens:
+            raise RowError(
+                f"the schema prompt leaves no room for the text in model.max_length={self._max_length}; "
+                "raise it, or ask each row only for the entity types it lists with extraction.unlisted=unknown"
+            )
+        if whole.truncated and self._settings.windows:
+            return cut(whole, self._encode, self._settings.window_overlap, self._max_length)
+        return uncut(whole)
+
+    def _questions(self, row: Row) -> list[Question]:
+        return self._schema.for_training(row) if self._training else self._schema.for_evaluation(row)
+
+    def _encode(self, text: str, questions: list[Question]) -> Example:
+        with_choices = [question for question in questions if question.choices]
+        if self._repeats_choices:
+            with_choices = [question for question in with_choices for _ in question.instances or [{}]]
+        choice_words = self._prompter.choice_words(with_choices)
+        return Example.encode(self._prompter, text, questions, choice_words, self._max_length)
+
+    def _for_training(self, row: Row, random: Random | None) -> Example:
+        questions = self._schema.for_training(row, random)
+        if random and self._augments:
+            questions = Augmenter(self._settings.augment, random).vary(questions)
+        example = self._encode(row.text, questions)
+        if not example.truncated:
+            return example
+        # Chance must not cut more of the text than preparation has reported.
+        return max(example, self._encode(row.text, self._questions(row)), key=lambda encoded: len(encoded.words.tokens))
+
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> Any:
+        # An absent type is one instance with no right span. The count head is too slow to learn when to say 0.
+        least = int(has_answers and not self._settings.like_gliner2)
+        token_rows = [example.prompt.token_ids for example in examples]
+        words: list[range] = []
+        field_markers: list[int] = []
+        count_markers: list[int] = []
+        label_markers: list[int] = []
+        label_targets: list[bool] = []
+        word_counts, asked, span_questions = [], [], []
+        for row, (example, start) in enumerate(
+            zip(examples, accumulate(map(len, token_rows), initial=0), strict=False)
+        ):
+            for question, (own, *fields) in zip(example.questions, example.prompt.markers, strict=True):
+                if question.kind == "classification":
+                    label_markers += [start + marker for marker in fields]
+                    label_targets += [label in question.true_labels for label in question.fields]
+                else:
+                    field_markers += [start + marker for marker in fields]
+                    count_markers.append(start + own)
+                    asked.append(Asked(row, len(fields), min(len(question.instances) or least, MAX_INSTANCES)))
+                    span_questions.append(question)
+            has_spans = bool(asked) and asked[-1].row == row
+            word_counts.append(example.word_count if has_spans else 0)
+            words += self._word_tokens(example, start) if has_spans else ()
+        if not asked:  # What the layout's stand-in points at.
+            words, field_markers, word_counts = [range(1)], [0], [1]
+
+        layout, blocks = lay_out(asked, word_counts, self._max_width)
+        span_targets = np.full((layout.first_words.numel(), layout.tile_queries.shape[1]), IGNORED, np.int8)
+        for question, (row, _, instances), block in zip(span_questions, asked, blocks, strict=True):
+            if instances:
+                span_targets[block] = self._span_targets(examples[row], question, randoms[row] if randoms else None)
+
+        outputs = [[token for word in words for token in word], field_markers, count_markers, label_markers]
+        return Inputs(
+            pack(token_rows, np.concatenate(outputs)),
+            list(map(len, outputs)),
+            indices(np.repeat(np.arange(len(words)), list(map(len, words)))),
+            word_counts,
+            asked,
+            layout,
+            torch.from_numpy(span_targets).unflatten(0, layout.first_words.shape),
+            indices(list(map(self._count_target, span_questions))),
+            torch.tensor(label_targets, dtype=torch.float32),
+        )
+
+    def _word_tokens(self, example: Example, start: int) -> Iterator[range]:
+        for first, stop in pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)]):
+            yield range(start + first, start + (max(stop, first + 1) if self._pools_tokens else first + 1))
+
+    def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
+        """[spans, instances * fields]"""
+        instances = question.instances[:MAX_INSTANCES] or [{}]
+        if len(instances) > 1 and not self._settings.like_gliner2:  # The model cannot know the file's order.
+            instances = sorted(instances, key=partial(_first_places, example, question))
+        right = RIGHT_FOR_A_ROLE if question.kind == "relation" else RIGHT
+        gold = np.zeros((example.word_count, self._max_width, len(instances), len(question.fields)), np.int8)
+        for number, instance in enumerate(instances):
+            for column, field in enumerate(question.fields):
+                for mention in instance.get(field, ()):
+                    for first, last in example.spans(question, field, mention):
+                        if last < example.word_count and last - first < self._max_width:
+                            gold[first, last - first, number, column] = right
+        targets = gold[valid_spans(example.word_count, self._max_width)].reshape(-1, gold[0, 0].size)
+        if random and self._settings.drop_negative_spans:
+            draws = np.random.default_rng(random.getrandbits(64)).random(targets.shape, np.float32)
+            targets[(draws < self._settings.drop_negative_spans) & (targets == WRONG)] = IGNORED
+        return targets
+
+    def _count_target(self, question: Question) -> int:
+        # gliner2 trains neither count, yet its decoder finds nothing where the count comes out as 0.
+        if self._settings.like_gliner2 and (question.kind == "entity" or not question.instances):
+            return IGNORED
+        return min(len(question.instances) or 1, MAX_INSTANCES)
+
+
+def _first_places(example: Example, question: Question, instance: Instance) -> list[tuple[int, int]]:
+    return [
+        min(
+            (span for each in instance.get(field, ()) for span in example.spans(question, field, each)),
+            default=_NOWHERE,
+        )
+        for field in question.fields
+    ]
+
+
+def _label_names(questions: Sequence[Question]) -> Iterator[str]:
+    for question in questions:
+        yield from (f"{question.name}.{label}" for label in question.true_labels)
+        for instance in question.instances:
+            yield from (f"{question.name}.{field}" for field, mentions in instance.items() for _ in mentions)

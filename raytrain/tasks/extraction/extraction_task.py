@@ -1,0 +1,211 @@
+"""The extraction task, as the loop sees it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from raytrain.data.findings import NOT_IN_TEXT, TRUNCATED
+from raytrain.errors import UserError
+from raytrain.models.dropout import configure_dropout
+from raytrain.models.encoder import check_max_length
+from raytrain.models.linear import use_fast_linear
+from raytrain.models.pretrained import vocabulary_digest
+from raytrain.storage.files import write_json
+from raytrain.tasks.contract import Batch, Card, Task
+from raytrain.tasks.extraction import scoring
+from raytrain.tasks.extraction.boundary import BoundaryCollator, BoundaryModel
+from raytrain.tasks.extraction.collate import ExtractionCollator, augments
+from raytrain.tasks.extraction.decode import decode
+from raytrain.tasks.extraction.example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE, Example
+from raytrain.tasks.extraction.gliner2_compat import Source, format_prediction
+from raytrain.tasks.extraction.parse import parse_row
+from raytrain.tasks.extraction.portable import portable_schema
+from raytrain.tasks.extraction.row_layouts import UNSPACED
+from raytrain.tasks.extraction.rows import Question, Row
+from raytrain.tasks.extraction.schema import Schema, summarise
+from raytrain.tasks.extraction.span_mistakes import mistake_in
+from raytrain.tasks.extraction.span_model import ExtractionModel
+from raytrain.tasks.extraction.unlabelled import in_given_text, read_input
+from raytrain.tasks.extraction.windows import SPREAD, STORED, from_record
+from raytrain.tasks.outcome import Counts, Outcome
+
+
+class ExtractionTask(Task[Row]):
+    """Its labels are the corpus's questions, and the word splitter that suits its texts."""
+
+    remedies: ClassVar[dict[str, str]] = {
+        TRUNCATED: "set extraction.windows=true, or raise model.max_length",
+        CUT: "set extraction.windows=true, or raise model.max_length",
+        NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
+        OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
+        TOO_WIDE: "raise extraction.max_width",
+        TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
+        SPREAD: "raise extraction.window_overlap or model.max_length",
+    }
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self.model_name, self.job.extraction)
+
+    @property
+    def pads(self) -> bool:
+        return self._source.pads
+
+    @property
+    def has_fixed_schema(self) -> bool:
+        return self.job.extraction.unlisted == "absent" and not augments(self.job, self._source)
+
+    def signature(self) -> Any:
+        check_max_length(self._source.encoder_config, self.job.model.max_length)
+        if self._source.is_boundary and self.job.scaling.strategy != "ddp":
+            raise UserError(
+                "scaling.strategy: a boundary checkpoint runs other heads for other rows, so only ddp trains it"
+            )
+        return [
+            super().signature(),
+            self.job.extraction.model_dump(
+                exclude={"counting_layer", "drop_negative_spans", "relation_weight", "label_weight", "augment"}
+            ),
+            self._source.max_width,
+            self._source.word_splitter,
+            vocabulary_digest(self._source.prompter("whitespace").vocabulary()),
+        ]
+
+    def parse(self, record: dict[str, Any]) -> Row:
+        return from_record(record) if record.keys() == {STORED} else parse_row(record, self.job.extraction.tags)
+
+    def input_of(self, row: Row) -> Any:
+        return row.text
+
+    def gather_labels(self, rows: Iterable[Row]) -> Any:
+        rows = list(rows)
+        unspaced = sum(_is_unspaced(row.text) for row in rows)
+        questions = summarise(question for row in rows for question in row.questions)
+        return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows)}
+
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        questions, unspaced_lead = training["questions"] if training else [], 0
+        for part in parts:
+            questions = summarise(Question(**known) for known in chain(questions, part["questions"]))
+            unspaced_lead += part["unspaced_lead"]
+        splitter: str = training["word_splitter"] if training else self.job.extraction.word_splitter
+        if splitter == "auto":
+            splitter = "char" if unspaced_lead > 0 else self._source.word_splitter or "whitespace"
+        return {"questions": questions, "word_splitter": splitter}
+
+    def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
+        settings = self.job.extraction
+        absent_types = 0 if settings.like_gliner2 else settings.absent_types
+        schema = Schema(
+            labels["questions"], unlisted_is_absent=settings.unlisted == "absent", absent_types=absent_types
+        )
+        kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
+        return kind(self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training=training)
+
+    def build_model(self, labels: Any, export: Path | None = None) -> Any:
+        source = Source(str(export), self.job.extraction) if export else self._source
+        return self._wrap(source, source.load(labels["word_splitter"]), labels)
+
+    def outline_model(self, labels: Any) -> Any:
+        return self._wrap(self._source, self._source.outline(), labels)
+
+    def _wrap(self, source: Source, original: Any, labels: Any) -> Any:
+        settings = self.job.extraction
+        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
+        if not (source.has_heads or settings.like_gliner2):
+            sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
+            model.ready_fresh_heads(sum(sizes) / max(len(sizes), 1))
+        configure_dropout(model, self.job.model.dropout)
+        use_fast_linear(model)
+        model.freeze_unused_heads(_kinds(labels))
+        if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
+            embeddings = model.encoder.get_input_embeddings()
+            model.grown = [name for name, module in model.named_modules() if module is embeddings]
+        return model
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        [(loss, answered)] = self._answer(model, batch, [self.job.model.threshold])
+        outcomes = []
+        for whole, answers in answered:
+            compared = list(scoring.compare_row(whole.questions, answers))
+            prediction, mistake = format_prediction(whole.questions, answers), mistake_in(whole.text, compared)
+            outcomes.append(Outcome(whole.text, prediction, scoring.count(compared), mistake=mistake))
+        return loss, outcomes
+
+    def has_threshold(self, labels: Any) -> bool:
+        return any(known["kind"] != "classification" or known["multi_label"] for known in labels["questions"])
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        return [
+            scoring.count(chain(*(scoring.compare_row(whole.questions, answers) for whole, answers in answered)))
+            for _, answered in self._answer(model, batch, thresholds)
+        ]
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        [(_, answered)] = self._answer(model, batch, [self.job.model.threshold])
+        return [
+            {"prediction": in_given_text(format_prediction(whole.questions, answers), row)}
+            for row, (whole, answers) in zip(rows, answered, strict=True)
+        ]
+
+    def _answer(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> Iterator[tuple[Tensor, list[tuple[Example, list[list[Any]]]]]]:
+        """For each threshold: the loss, and each row with its answers."""
+        documents = batch.references
+        examples = [window.example for document in documents for window in document.windows]
+        scores: Any = None if self._source.is_boundary else model(batch.inputs, predict=True)
+        for threshold in thresholds:
+            if scores is None:
+                loss, decoded = model(batch.inputs, examples=examples, threshold=threshold)
+            else:
+                loss, decoded = scores.loss, decode(examples, scores, self._source.max_width, threshold)
+            pending = iter(decoded)
+            yield loss, [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
+
+    def metric_names(self, labels: Any) -> list[str]:
+        return scoring.metric_names(_kinds(labels))
+
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+        return scoring.metrics(counts, _kinds(labels))
+
+    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+        self._source.export(weights, labels["word_splitter"], folder)
+        write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels["questions"]]))
+
+    def card(self, labels: Any) -> Card:
+        kind = "BoundaryExtractor" if self._source.is_boundary else "GLiNER2"
+        splitter, threshold = labels["word_splitter"], self.job.model.threshold
+        code = f"""
+from gliner2 import {kind}, Schema
+
+model = {kind}.from_pretrained(folder, word_splitter="{splitter}")
+with open(f"{{folder}}/schema.json", encoding="utf-8") as file:
+    schema = Schema.from_json(file.read())
+prediction = model.extract(text, schema, threshold={threshold}, include_confidence=True, include_spans=True)
+"""
+        remark = "gliner2 does not store the word splitter, so it must be passed. For long texts, use `extract_long`."
+        return Card("gliner2", "token-classification", code, remark)
+
+    def labels_of_model(self) -> Any:
+        chosen = self.job.extraction.word_splitter
+        return {
+            "questions": [],
+            "word_splitter": (self._source.word_splitter or "whitespace") if chosen == "auto" else chosen,
+        }
+
+    def parse_input(self, record: dict[str, Any], labels: Any) -> Row:
+        return read_input(record, self.job.data.fields.text, [Question(**known) for known in labels["questions"]])
+
+
+def _kinds(labels: Any) -> set[Any]:
+    return {known["kind"] for known in labels["questions"]}
+
+
+def _is_unspaced(text: str) -> bool:
+    head = text[:1000]
+    return len(UNSPACED.findall(head)) > 2 * len(head.split())

@@ -1,0 +1,245 @@
+"""All that touches gliner2: its checkpoints, its prompt format and its decoder.
+
+Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
+"""
+
+import copy
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
+from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
+from gliner2.inference.schema_model import SchemaInput
+from gliner2.models.base import load_extractor_tokenizer
+from gliner2.processor import SchemaTransformer
+from torch import Tensor
+
+from raytrain.errors import UserError
+from raytrain.job import Extraction
+from raytrain.models.encoder import needs_padding
+from raytrain.models.pretrained import encoder_config, read_config
+from raytrain.tasks.extraction.rows import Kind, Question
+
+RESERVED_TOKENS = frozenset(SchemaTransformer.SPECIAL_TOKENS)
+_MARKERS: dict[Kind, str] = {
+    "entity": SchemaTransformer.E_TOKEN,
+    "structure": SchemaTransformer.C_TOKEN,
+    "relation": SchemaTransformer.R_TOKEN,
+    "classification": SchemaTransformer.L_TOKEN,
+}
+_CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
+# It warns of each word that has no token, such as a lone variation selector. That loses no label.
+logging.getLogger("gliner2.processor").addFilter(lambda record: "produced no subwords" not in str(record.msg))
+_DECODER = ExtractorRuntimeMixin()
+
+
+class Source:
+    """A GLiNER2 checkpoint, or a plain encoder that is to get fresh heads."""
+
+    def __init__(self, name: str, settings: Extraction) -> None:
+        self.name = name
+        stored = read_config(name)
+        self.word_splitter: str | None = stored.get("word_splitter")
+        """Known only of raytrain's own exports."""
+        self._prompters: dict[str, Prompter] = {}
+        self.has_heads = stored.get("model_type") == "extractor"
+        if self.has_heads:
+            self.config = ExtractorConfig.from_dict(stored)
+            self._check_checkpoint(settings)
+            stored = read_config(name, "encoder_config")
+        else:
+            self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
+        self.is_boundary: bool = self.config.architecture == "boundary"
+        self._class = BoundaryExtractor if self.is_boundary else GLiNER2
+        if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
+            self.config.max_width = self.config.span_head["max_width"] = settings.max_width
+        self.encoder_config = encoder_config(name, stored)
+        self.pads = self.is_boundary or needs_padding(self.encoder_config)
+        self.max_width: int = sys.maxsize if self.is_boundary else self.config.max_width
+
+    def _check_checkpoint(self, settings: Extraction) -> None:
+        if self.config.architecture == "boundary":
+            for key in ("max_width", "counting_layer"):
+                if getattr(settings, key):
+                    raise UserError(f"extraction.{key}: '{self.name}' is a boundary checkpoint, which has none")
+        elif self.config.architecture != "span":
+            raise UserError(f"model.name: '{self.name}' has the unknown architecture {self.config.architecture}")
+        elif settings.counting_layer not in (None, self.config.counting_layer):
+            raise UserError(
+                f"extraction.counting_layer: '{self.name}' has {self.config.counting_layer}, which cannot change"
+            )
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        try:
+            return load_extractor_tokenizer(self.name)
+        except (OSError, ValueError) as error:
+            raise UserError(f"model.name: cannot load the tokenizer of '{self.name}': {error}") from None
+
+    def prompter(self, word_splitter: str) -> "Prompter":
+        if word_splitter not in self._prompters:
+            processor = SchemaTransformer(tokenizer=self._tokenizer, word_splitter=word_splitter)
+            self._prompters[word_splitter] = Prompter(processor)
+        return self._prompters[word_splitter]
+
+    def load(self, word_splitter: str) -> Any:
+        options = {"use_flashdeberta": False, "word_splitter": word_splitter}
+        try:
+            if self.has_heads:
+                return self._class.from_pretrained(self.name, config=self.config, **options)
+            return GLiNER2(self.config, **options)
+        except OSError as error:
+            raise UserError(f"model.name: cannot load the weights of '{self.name}': {error}") from None
+
+    def outline(self) -> Any:
+        encoder = copy.deepcopy(self.encoder_config)
+        encoder.vocab_size = len(self.prompter("whitespace").vocabulary())
+        with torch.device("meta"):
+            return self._class(self.config, encoder, self._tokenizer, use_flashdeberta=False)
+
+    def export(self, weights: Mapping[str, Tensor], word_splitter: str, folder: Path) -> None:
+        tokenizer = load_extractor_tokenizer(self.name)
+        model = self._class(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
+        model.load_state_dict(weights)
+        model.config.word_splitter = word_splitter
+        model.save_pretrained(str(folder))
+
+
+class Words(NamedTuple):
+    text: str
+    """With the full stop that gliner2 adds to a text that lacks one."""
+    tokens: list[str]
+    starts: list[int]
+    ends: list[int]
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    markers: list[list[int]]
+    """For each question, the position of its own marker, then those of its fields."""
+    word_positions: list[int]
+    """The first token of each word."""
+
+
+class Prompter:
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        self._opening = lru_cache(_CACHED_PROMPTS)(self._encode_opening)
+        self._word_tokens = lru_cache(_CACHED_WORDS)(self._encode_word)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._processor.tokenizer.get_vocab())
+
+    def words(self, text: str) -> Words:
+        text = self._processor._normalize_text(text)
+        tokens, starts, ends = zip(*self._processor.word_splitter(text, lower=True), strict=True)
+        return Words(text, list(tokens), list(starts), list(ends))
+
+    def split(self, mention: str) -> list[str]:
+        return list(self._processor._tokenize_text(mention))
+
+    def choice_words(self, questions: Sequence[Question]) -> list[str]:
+        """The words put before the text, at which a field with choices points."""
+        structures = [
+            {question.name: {field: {"value": "", "choices": offered} for field, offered in question.choices.items()}}
+            for question in questions
+        ]
+        return list(self._processor._build_classification_prefix({"json_structures": structures}))
+
+    def prompt(self, questions: Sequence[Question], words: list[str]) -> Prompt:
+        tasks = [
+            self._processor._transform_schema(
+                question.name,
+                question.fields,
+                _MARKERS[question.kind],
+                prompt=question.prompt,
+                examples=question.examples,
+                label_descriptions=question.descriptions,
+            )
+            for question in questions
+        ]
+        opening, markers = self._opening(tuple(map(tuple, tasks)))
+        token_ids, positions = list(opening), []
+        for word in words:
+            positions.append(len(token_ids))
+            token_ids += self._word_tokens(word)
+        return Prompt(token_ids, markers, positions)
+
+    def _encode_opening(self, tasks: Sequence[Sequence[str]]) -> tuple[list[int], list[list[int]]]:
+        encoded = self._processor._format_input_with_mapping(list(map(list, tasks)), [])
+        return encoded["input_ids"], encoded["schema_special_positions"]
+
+    def _encode_word(self, word: str) -> list[int]:
+        encoded = self._processor._format_input_with_mapping([], [word])
+        return list(encoded["input_ids"][encoded["text_word_first_positions"][0] :])
+
+    def boundary_batch(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> Any:
+        """With targets, yet without the training collator's augmentation, which draws from the global generator."""
+        return self._processor.collate_fn_inference(
+            list(rows), error_policy="raise", architecture="boundary", build_targets=True, max_gold_per_query=None
+        )
+
+
+def extract(model: Any, texts: list[str], schemas: Sequence[dict[str, Any]], threshold: float) -> list[dict[str, Any]]:
+    """The model's own decoding of each text, by the name of each question that it has an answer to."""
+    options = {"format_results": False, "include_confidence": True, "include_spans": True}
+    return list(model.batch_extract(texts, list(map(Schema.from_dict, schemas)), len(texts), threshold, **options))
+
+
+def decode_labels(question: Question, logits: Tensor, threshold: float) -> list[tuple[str, float]]:
+    decoded: dict[str, Any] = {}
+    probabilities = logits.sigmoid() if question.multi_label else logits.softmax(-1)
+    config = {"labels": question.fields, "multi_label": question.multi_label, "cls_threshold": threshold}
+    _DECODER._decode_classification_probabilities(decoded, "labels", config, probabilities)
+    return list(decoded["labels"]) if question.multi_label else [decoded["labels"]]
+
+
+def decode_spans(
+    question: Question, probabilities: Tensor, words: Words, choice_words: list[str], threshold: float
+) -> list[dict[str, Any]]:
+    """The instances in `probabilities`, which is [instances, fields, words, widths]."""
+    if not len(probabilities):
+        return []
+    paths = {field: f"{question.name}.{field}" for field in question.fields}
+    decoded: dict[str, Any] = {}
+    _DECODER._decode_span_probabilities(
+        results=decoded,
+        schema_name=question.name,
+        task_type="relations" if question.kind == "relation" else question.kind,
+        field_names=question.fields,
+        span_scores=probabilities,
+        raw_logits=None,
+        pred_count=len(probabilities),
+        text_len=len(words.tokens),
+        text_tokens=choice_words + words.tokens,
+        original_text=words.text,
+        start_mapping=words.starts,
+        end_mapping=words.ends,
+        threshold=threshold,
+        metadata={"field_metadata": {path: {"dtype": question.dtype(field)} for field, path in paths.items()}},
+        cls_fields={paths[field]: choices for field, choices in question.choices.items()},
+        include_confidence=True,
+        include_spans=True,
+    )
+    return list(decoded[question.name])
+
+
+def format_prediction(questions: Sequence[Question], answers: Sequence[list[Any]]) -> dict[str, Any]:
+    """As `GLiNER2.extract` returns it with `include_spans` and `include_confidence`."""
+    results = {
+        question.name: answer[0] if question.kind == "classification" and not question.multi_label else answer
+        for question, answer in zip(questions, answers, strict=True)
+    }
+    relations = [question.name for question in questions if question.kind == "relation"]
+    classifications = [question.name for question in questions if question.kind == "classification"]
+    return dict(format_results(results, True, relations, classifications))
+
+
+def checked_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """A schema as `gliner2.Schema.from_dict` takes it, without its defaults. Raises pydantic's `ValidationError`."""
+    return dict(SchemaInput.model_validate(given).model_dump(exclude_defaults=True))

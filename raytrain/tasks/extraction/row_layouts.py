@@ -1,0 +1,160 @@
+"""The other ways in which people write extraction rows, as GLiNER2's text and output."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from raytrain.errors import RowError
+from raytrain.tasks.fields import brief, unwrapped
+
+UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
+"""The characters of scripts that put no space between words."""
+TOKENS = ("tokenized_text", "tokens", "words")
+_TAGS = ("ner_tags", "tags", "labels", "label", "ner")
+_SPANS = ("entities", "spans", "ner", "labels", "label")
+_TYPES = ("label", "type", "entity", "entity_type", "entity_group", "tag")
+_OUTPUT = (
+    "json_structures",
+    "relations",
+    "classifications",
+    "entity_descriptions",
+    "json_descriptions",
+    "relation_descriptions",
+)
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)")
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    name: Any
+    text: Any = None
+    """What the row says the offsets cover."""
+
+
+def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> tuple[str, Any, Any]:
+    """The key of the text, the text, and the output. Whoever parses them checks their types."""
+    text_key = "input" if "input" in record else "text"
+    text = unwrapped(record.get(text_key))
+    if key := _first(record, ("output", "schema")):
+        output = record[key]
+    elif (key := _first(record, TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):
+        return key, *_from_tokens(record, key, tag_names)
+    elif any(name in record for name in (*_SPANS, *_OUTPUT)):
+        output = {name: record[name] for name in _OUTPUT if name in record}
+        output["entities"] = (record[key] or {}) if (key := _first(record, _SPANS)) else None
+        output = output if any(value is not None for value in output.values()) else {"entities": {}}
+    else:
+        output = None
+    if text_key not in record or output is None:
+        raise RowError(
+            "a row needs 'input' and 'output', a 'text' with 'entities', or 'tokens' with 'tags'; "
+            f"this one has {', '.join(map(repr, list(record)[:8])) or 'nothing'}"
+        )
+    if isinstance(text, str) and isinstance(output, dict) and isinstance(output.get("entities"), list):
+        output = output | _from_spans(text, list(map(_read_span, output["entities"])), output.get("relations"))
+    return text_key, text, output
+
+
+def _first(record: dict[str, Any], keys: Sequence[str]) -> str | None:
+    return next((key for key in keys if record.get(key) is not None), None)
+
+
+def _from_tokens(record: dict[str, Any], key: str, tag_names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    tokens = record[key]
+    if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+        raise RowError(f"'{key}' must be a list of strings, not {brief(tokens)}")
+    text, starts = _joined(tokens)
+    marks_key = _first(record, (*_TAGS, "entities"))
+    marks = record[marks_key] if marks_key else None
+    if not isinstance(marks, list):
+        raise RowError(f"a row with '{key}' needs a list of 'tags', or of spans as 'ner'")
+    if marks and not isinstance(marks[0], list | dict):
+        if len(marks) != len(tokens):
+            raise RowError(f"the row has {len(tokens)} tokens, but {len(marks)} tags")
+        spans = list(_tagged_spans([_tag_name(tag, tag_names) for tag in marks]))
+    else:  # GLiNER's lists name their last token, and SpERT's objects the one after it.
+        spans = [span._replace(end=span.end + isinstance(mark, list)) for mark in marks for span in [_read_span(mark)]]
+    for span in spans:
+        if not 0 <= span.start < span.end <= len(tokens):
+            raise RowError(f"a span of {brief(span.name)} from token {span.start} is outside the {len(tokens)} tokens")
+    spans = [_Span(starts[each.start], starts[each.end - 1] + len(tokens[each.end - 1]), each.name) for each in spans]
+    return text, _from_spans(text, spans, record.get("relations"))
+
+
+def _joined(tokens: Sequence[str]) -> tuple[str, list[int]]:
+    """The text, and where each token starts in it."""
+    pieces, starts, length = [], [], 0
+    for before, token in zip(["", *tokens], tokens, strict=False):
+        gap = " " * bool(length and not (UNSPACED.match(before[-1:]) and UNSPACED.match(token)))
+        pieces.append(gap + token)
+        starts.append(length + len(gap))
+        length += len(pieces[-1])
+    return "".join(pieces), starts
+
+
+def _tag_name(tag: Any, names: Sequence[str] | None) -> str:
+    if isinstance(tag, str) and tag:
+        return tag
+    if type(tag) is not int:
+        raise RowError(f"a tag must be a string or a number, not {brief(tag)}")
+    if not names or not 0 <= tag < len(names):
+        raise RowError(f"the tag {tag} has no name; extraction.tags lists them, as in [O, B-person, I-person]")
+    return names[tag]
+
+
+def _tagged_spans(tags: Sequence[str]) -> Iterator[_Span]:
+    """BIO, BIOES, BILOU or bare types. An `I` that continues nothing begins a span, as in IOB1."""
+    start, current = 0, None
+    for index, tag in enumerate([*tags, "O"]):
+        prefixed = _PREFIXED.fullmatch(tag)
+        prefix, name = prefixed.groups() if prefixed else ("I", None if tag == "O" else tag)
+        if current and (name != current or prefix in "BSU"):
+            yield _Span(start, index, current)
+            current = None
+        if name and not current:
+            start, current = index, name
+        if current and prefix in "ELSU":
+            yield _Span(start, index + 1, current)
+            current = None
+
+
+def _read_span(given: Any) -> _Span:
+    span: Any = None
+    if isinstance(given, list) and len(given) == 3:
+        span = _Span(*given)
+    elif isinstance(given, dict) and (key := _first(given, _TYPES)):
+        offsets: Any = [given.get(side, given.get(f"{side}_offset")) for side in ("start", "end")]
+        span = _Span(offsets[0], offsets[1], given[key], given.get("text"))
+    if not span or type(span.start) is not int or type(span.end) is not int or type(span.name) not in (str, int):
+        raise RowError(f"a span must be [start, end, type], or have 'start', 'end' and 'label', not {brief(given)}")
+    return _Span(*span)
+
+
+def _from_spans(text: str, spans: Sequence[_Span], relations: Any) -> dict[str, Any]:
+    mentions = [
+        {"text": text[span.start : span.end] if span.text is None else span.text, "start": span.start, "end": span.end}
+        for span in spans
+    ]
+    entities: dict[str, list[Any]] = {}
+    for span, mention in zip(spans, mentions, strict=True):
+        entities.setdefault(str(span.name), []).append(mention)
+    if not isinstance(relations, list):
+        return {"entities": entities, "relations": relations}
+    return {"entities": entities, "relations": [_relation(each, mentions) for each in relations]}
+
+
+def _relation(given: Any, mentions: Sequence[Any]) -> Any:
+    """One that points at two of the row's spans by their number. GLiNER2's own form passes through."""
+    if isinstance(given, dict) and "head" not in given:
+        return given
+    parts = given
+    if isinstance(given, dict):
+        parts = [given["head"], given.get("tail"), given.get(_first(given, (*_TYPES, "relation")))]
+    if isinstance(parts, list) and len(parts) == 3 and isinstance(parts[2], str):
+        head, tail, name = parts
+        if all(type(number) is int and 0 <= number < len(mentions) for number in (head, tail)):
+            return {name: {"head": mentions[head], "tail": mentions[tail]}}
+    raise RowError(
+        f"a relation must be [head, tail, type], by the numbers of the {len(mentions)} spans, not {brief(given)}"
+    )

@@ -1,0 +1,38 @@
+"""Finding the task that a job names."""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.tasks.contract import Task
+
+# By name, so that a job imports only its own task's libraries.
+_BUILT_IN = {
+    "extraction": "raytrain.tasks.extraction.extraction_task:ExtractionTask",
+    "classification": "raytrain.tasks.sequence.classification:ClassificationTask",
+    "regression": "raytrain.tasks.sequence.regression:RegressionTask",
+    "multiple_choice": "raytrain.tasks.sequence.multiple_choice:MultipleChoiceTask",
+    "seq2seq": "raytrain.tasks.seq2seq.seq2seq_task:Seq2SeqTask",
+}
+
+
+def create_task(job: Job) -> Task[Any]:
+    module_name, _, class_name = _BUILT_IN.get(job.task, job.task).partition(":")
+    if job.task not in _BUILT_IN and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # As `python -m raytrain` has it.
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"task: no module '{module_name}' is installed, or lies in {Path.cwd()}") from None
+    kind = getattr(module, class_name, None)
+    if not (inspect.isclass(kind) and issubclass(kind, Task)):
+        raise UserError(f"task: {module_name} has no subclass of Task named '{class_name}'")
+    if inspect.isabstract(kind):
+        raise UserError(f"task: {class_name} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+    return kind(job)

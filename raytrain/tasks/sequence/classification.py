@@ -1,0 +1,206 @@
+"""One label for a text or a pair of texts, or any number of labels."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raytrain.errors import RowError, UserError, did_you_mean
+from raytrain.tasks.contract import Batch
+from raytrain.tasks.fields import brief, check_label_count, composed
+from raytrain.tasks.metrics import Table, count_outcomes, per_label, precision_recall_f1
+from raytrain.tasks.outcome import Counts, Mistake, Outcome
+from raytrain.tasks.sequence.clue import PRESETS
+from raytrain.tasks.sequence.sequence_model import Inputs, Loss
+from raytrain.tasks.sequence.sequence_rows import Row
+from raytrain.tasks.sequence.sequence_task import SequenceTask
+
+
+class ClassificationTask(SequenceTask):
+    """A row's label is a name, or a list of names."""
+
+    remedies = SequenceTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
+
+    def parse(self, record: dict[str, Any]) -> Row:
+        preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
+        texts = PRESETS[preset](record) if preset else self.read_texts(record)
+        if isinstance(given, list):
+            check_label_count(len(given))
+            return self.row_of(texts, list(dict.fromkeys(map(self._name, given))))
+        return self.row_of(texts, None if given is None else self._name(given))
+
+    def _name(self, label: Any) -> str:
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)
+        if not isinstance(label, str | int) or label == "":
+            raise RowError(f"a label should be a name or a whole number, not {brief(label)}")
+        name, allowed = (
+            str(label).lower() if isinstance(label, bool) else composed(str(label)),
+            self.job.classification.labels,
+        )
+        if allowed and name not in allowed:
+            raise RowError(f"the label '{name}' is not in classification.labels; {did_you_mean(name, allowed)}")
+        return name
+
+    def gather_labels(self, rows: Iterable[Row]) -> Any:
+        labels = [row.label for row in rows]
+        counts = Counter(name for label in labels for name in _names(label))
+        multi_label = any(isinstance(each, list) and len(each) != 1 for each in labels)
+        return {"counts": counts, "rows": len(labels), "multi_label": multi_label}
+
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+        if training:  # No other split adds to the labels.
+            return training
+        parts = list(parts)
+        counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
+        asked = self.job.classification.multi_label
+        multi_label = any(part["multi_label"] for part in parts) if asked == "auto" else asked
+        classes = self.job.classification.labels or self._ordered(counts)
+        if len(classes) < (1 if multi_label else 2):
+            raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
+        return {
+            "classes": classes,
+            "counts": counts,
+            "rows": sum(part["rows"] for part in parts),
+            "multi_label": multi_label,
+        }
+
+    def _ordered(self, names: Iterable[str]) -> list[str]:
+        """As the starting model has them, if it has these very labels, so that its head keeps its meaning."""
+        if set(known := self._classes_of_model()) == set(names):
+            return known
+        return sorted(names, key=lambda name: (len(name) if name.isdigit() else math.inf, name))
+
+    def _classes_of_model(self) -> list[str]:
+        return [name for _, name in sorted(self.config.id2label.items())]
+
+    def label_names(self, row: Row) -> Sequence[str]:
+        return _names(row.label)
+
+    def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
+        if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:
+            raise RowError(f"the row has {len(row.label)} labels, but should have one; see classification.multi_label")
+        return [("unseen in training", name) for name in _names(row.label) if name not in labels["classes"]]
+
+    def head_settings(self, labels: Any) -> dict[str, Any]:
+        return {
+            "id2label": dict(enumerate(labels["classes"])),
+            "label2id": {name: index for index, name in enumerate(labels["classes"])},
+            "problem_type": f"{'multi' if labels['multi_label'] else 'single'}_label_classification",
+        }
+
+    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+        places = {name: index for index, name in enumerate(labels["classes"])}
+        found = [[places[name] for name in _names(row.label) if name in places] for row in rows]
+        if not labels["multi_label"]:
+            return torch.tensor([own[0] if own else 0 for own in found]), list(map(bool, found))
+        targets = torch.zeros(len(rows), len(places))
+        for row, own in zip(targets, found, strict=True):
+            row[own] = 1
+        return targets, [row.label is not None for row in rows]
+
+    def loss(self, labels: Any) -> Loss:
+        function = _multi_label_loss if labels["multi_label"] else _single_label_loss
+        return partial(function, self._class_weights(labels), self.job.classification.label_smoothing)
+
+    def _class_weights(self, labels: Any) -> Any:
+        given, classes, rows = self.job.classification.class_weights, labels["classes"], labels["rows"]
+        if given is None:
+            return None
+        if given == "balanced":
+            counts = torch.tensor([labels["counts"].get(name, 0) for name in classes]).clamp(min=1)
+            return (rows - counts).clamp(min=1) / counts if labels["multi_label"] else rows / (len(classes) * counts)
+        for name in given.keys() - set(classes):
+            raise UserError(f"classification.class_weights: no label is '{name}'; {did_you_mean(name, classes)}")
+        return torch.tensor([given.get(name, 1.0) for name in classes])
+
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+        multi_label = head["problem_type"].startswith("multi")
+        chances = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
+        scores = dict(zip(head["id2label"].values(), chances.tolist(), strict=True))
+        found = _above(scores, self.job.model.threshold) if multi_label else [max(scores, key=scores.__getitem__)]
+        mistake = None if row.label is None else _mistake(_names(row.label), found, scores)
+        return Outcome(row.shown, found if multi_label else found[0], _count(row, found), scores, mistake)
+
+    def has_threshold(self, labels: Any) -> bool:
+        return bool(labels["multi_label"])
+
+    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
+        judged = list(zip(batch.references[0], self.evaluate(model, batch)[1], strict=True))
+        return [
+            sum((_count(row, _above(each.scores, least)) for row, each in judged), Counts()) for least in thresholds
+        ]
+
+    def labels_of_model(self) -> Any:
+        multi_label = self.config.problem_type == "multi_label_classification"
+        return {"classes": self._classes_of_model(), "counts": {}, "rows": 0, "multi_label": multi_label}
+
+    def record_of(self, text: str) -> dict[str, Any]:
+        return {"sentence": text} if self.job.data.preset else super().record_of(text)
+
+    def metric_names(self, labels: Any) -> list[str]:
+        return ["macro_f1", "micro_f1", "accuracy"] if labels["multi_label"] else ["accuracy", "macro_f1", "mcc"]
+
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+        right, wrong = counts["accuracy", "right"], counts["accuracy", "wrong"]
+        if not right + wrong:
+            return {}
+        table = per_label(counts, "label")
+        means = precision_recall_f1(table, "")
+        scores = {"accuracy": right / (right + wrong), "macro_f1": means["macro_f1"], "micro_f1": means["f1"]}
+        scores["mcc"] = 0.0 if labels["multi_label"] else _matthews(table)
+        return {name: scores[name] for name in self.metric_names(labels)} | {"per_label": table}
+
+
+def _names(label: str | list[str] | None) -> list[str]:
+    return [label] if isinstance(label, str) else label or []
+
+
+def _above(scores: dict[str, float], threshold: float) -> list[str]:
+    return [name for name, score in scores.items() if score > threshold]
+
+
+def _count(row: Row, found: list[str]) -> Counts:
+    counts = Counts()
+    if row.label is not None:
+        gold = set(_names(row.label))
+        counts["accuracy", "right" if gold == set(found) else "wrong"] += 1
+        count_outcomes(counts, "label", {(name,) for name in gold}, {(name,) for name in found})
+    return counts
+
+
+def _mistake(gold: list[str], found: list[str], scores: dict[str, float]) -> Mistake | None:
+    """The surer the model was, the worse."""
+    missed, spurious = [name for name in gold if name not in found], [name for name in found if name not in gold]
+    if not (missed or spurious):
+        return None
+    severity = sum(1 - scores.get(name, 0) for name in missed) + sum(scores[name] for name in spurious)
+    shown = [[f"{name} ({scores.get(name, 0):.2f})" for name in names] for names in (gold, found)]
+    return Mistake(severity, shown[0], shown[1], list(product(missed or [None], spurious or [None])))  # type: ignore[list-item]
+
+
+def _single_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+    weights = None if weights is None else weights.to(logits.device, non_blocking=True)
+    return functional.cross_entropy(logits, inputs.targets, weights, reduction="none", label_smoothing=smoothing)
+
+
+def _multi_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+    weights = None if weights is None else weights.to(logits.device, non_blocking=True)
+    targets = inputs.targets * (1 - smoothing) + smoothing / 2
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=weights).mean(1)
+
+
+def _matthews(table: Table) -> float:
+    gold = [row["correct"] + row["missed"] for row in table.values()]
+    found = [row["correct"] + row["spurious"] for row in table.values()]
+    rows, correct = sum(gold), sum(row["correct"] for row in table.values())
+    spread = math.prod(rows**2 - sum(count**2 for count in side) for side in (gold, found))
+    return (
+        (correct * rows - sum(a * b for a, b in zip(gold, found, strict=True))) / math.sqrt(spread) if spread else 0.0
+    )

@@ -1,0 +1,86 @@
+"""The best of a row's own choices. Each is scored as the pair (context, question and choice)."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForMultipleChoice
+
+from raytrain.errors import RowError
+from raytrain.tasks.contract import Card
+from raytrain.tasks.fields import brief, composed, read_optional_text, read_text, unwrapped
+from raytrain.tasks.outcome import Counts, Mistake, Outcome
+from raytrain.tasks.sequence.sequence_model import Inputs, Loss
+from raytrain.tasks.sequence.sequence_rows import Row, Texts
+from raytrain.tasks.sequence.sequence_task import SequenceTask
+
+
+class MultipleChoiceTask(SequenceTask):
+    auto_class = AutoModelForMultipleChoice
+
+    def parse(self, record: dict[str, Any]) -> Row:
+        fields = self.job.data.fields
+        question = read_optional_text(record, fields.question, "data.fields.question")
+        has_context = question is None or record.get(fields.context) is not None
+        context = read_text(record, fields.context, "data.fields.context") if has_context else None
+        choices, label = record.get(fields.choices), record.get(fields.label)
+        if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(each, str) for each in choices):
+            raise RowError(f"'{fields.choices}' should be a list of two or more texts, not {brief(choices)}")
+        choices, label = list(map(composed, choices)), unwrapped(label)
+        if isinstance(label, str):
+            label = composed(label)
+            if label.isdecimal() and label in choices and choices.index(label) != int(label):
+                raise RowError(f"'{fields.label}' is {brief(label)}, which may be a choice or an index; give a number")
+            label = choices.index(label) if label in choices else int(label) if label.isdecimal() else label
+        if label is not None and not (type(label) is int and 0 <= label < len(choices)):
+            raise RowError(
+                f"'{fields.label}' should be a choice, or its index from 0 to {len(choices) - 1}, not {brief(label)}"
+            )
+        first, lead = (question or "", "") if context is None else (context, f"{question} " if question else "")
+        sequences: list[Texts] = [(first, lead + choice) for choice in choices]
+        return Row(sequences, label, {"context": context, "question": question, "choices": choices})
+
+    def head_settings(self, labels: Any) -> dict[str, Any]:
+        return {}
+
+    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+        return torch.tensor([row.label or 0 for row in rows]), [row.label is not None for row in rows]
+
+    def loss(self, labels: Any) -> Loss:
+        return partial(_choice_loss, self.job.classification.label_smoothing)
+
+    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+        chosen, scores, choices = int(logits[:, 0].argmax()), logits[:, 0].softmax(0).tolist(), row.shown["choices"]
+        if row.label is None:
+            return Outcome(row.shown, chosen, Counts(), scores)
+        mistake = Mistake(1 - scores[row.label], [choices[row.label]], [choices[chosen]])
+        counts = Counts([("accuracy", "right" if chosen == row.label else "wrong")])
+        return Outcome(row.shown, chosen, counts, scores, None if chosen == row.label else mistake)
+
+    def card(self, labels: Any) -> Card:
+        code = """
+from transformers import AutoModelForMultipleChoice, AutoTokenizer
+
+choices = ["one answer", "another"]  # Each after the question and a space, if the rows had a context and a question.
+pairs = AutoTokenizer.from_pretrained(folder)(
+    [text] * len(choices), choices, padding=True, truncation=True, return_tensors="pt"
+)
+model = AutoModelForMultipleChoice.from_pretrained(folder)
+prediction = model(**{name: values[None] for name, values in pairs.items()}).logits.argmax().item()
+"""
+        return Card("transformers", "multiple-choice", code)
+
+    def metric_names(self, labels: Any) -> list[str]:
+        return ["accuracy"]
+
+    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+        return {"accuracy": counts["accuracy", "right"] / counts.total()} if counts else {}
+
+
+def _choice_loss(smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+    offered = inputs.rows.filled
+    surprise = -torch.where(offered, inputs.rows.pad(logits[:, 0]), -torch.inf).log_softmax(1)
+    on_average = torch.where(offered, surprise, 0).sum(1) / offered.sum(1)
+    return (1 - smoothing) * surprise.gather(1, inputs.targets[:, None])[:, 0] + smoothing * on_average

@@ -1,0 +1,82 @@
+"""Turning planned row ids into micro-batches, and having them ready before the step asks."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import orjson
+import torch
+
+from raytrain.data.store import Ids, SplitReader
+from raytrain.tasks.contract import Batch, map_tensors
+from raytrain.training.run import Run
+
+Feed = Callable[[range], Iterable[list[Batch]]]
+"""Gives one rank's micro-batches for each of the steps."""
+
+_STEPS_AHEAD = 4
+
+
+class SplitCollator:
+    """Collates one rank's share of a split."""
+
+    def __init__(self, run: Run, split: str, rank: int) -> None:
+        self._run = run
+        self._rank = rank
+        self._reader = SplitReader(run.corpus, split)
+        self._collator = run.task.collator(run.corpus.splits[split].labels, training=split == "train")
+
+    def collate_share(self, ids: Ids, epoch: int | None = None) -> list[tuple[Ids, Batch]]:
+        """This rank's micro-batches of a batch, each with its rows."""
+        lengths = self._reader.lengths(ids)
+        share = self._run.dealer.deal(ids, lengths)[self._rank]
+        shortest = ids[[lengths.argmin()]]
+        return [(own, self.collate(own, epoch) if len(own) else self._stand_in(shortest, epoch)) for own in share]
+
+    def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
+        rows: list[Any] = [self._run.task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
+        seed = self._run.job.train.seed
+        randoms = [] if epoch is None else [Random(f"{seed}/{epoch}/{row}") for row in ids.tolist()]
+        return self._collator.collate(rows, randoms)
+
+    def collate_step(self, step: int) -> list[Batch]:
+        plan = self._run.plan
+        return [batch for _, batch in self.collate_share(plan.rows_of(step), plan.epoch_of(step))]
+
+    def _stand_in(self, ids: Ids, epoch: int | None) -> Batch:
+        """A rank with no row must still run the model with the others. What it computes counts for nothing."""
+        return replace(self.collate(ids, epoch), rows=0, loss_units=0, tokens=0, padding=0)
+
+
+def feed_in_process(run: Run, rank: int) -> Feed:
+    return lambda steps: map(SplitCollator(run, "train", rank).collate_step, steps)
+
+
+class Prefetcher:
+    """Reads ahead on a thread, from the moment it is made, and pins memory for a GPU."""
+
+    def __init__(self, steps: Iterable[list[Batch]], device: torch.device) -> None:
+        self._steps: Iterator[list[Batch]] = iter(steps)
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._ahead = deque(self._thread.submit(self._read) for _ in range(_STEPS_AHEAD))
+
+    def wait_for_first(self) -> None:
+        self._ahead[0].result()
+
+    def take(self) -> list[Batch]:
+        self._ahead.append(self._thread.submit(self._read))
+        return self._ahead.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self) -> list[Batch]:
+        batches = next(self._steps)
+        if self._device.type != "cuda":
+            return batches
+        torch.cuda.set_device(self._device)  # The current device is per thread.
+        return [replace(batch, inputs=map_tensors(batch.inputs, torch.Tensor.pin_memory)) for batch in batches]

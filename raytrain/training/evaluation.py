@@ -1,0 +1,131 @@
+"""Scoring a split: each row once, on any number of ranks."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain.data.sources import named_validation_splits
+from raytrain.data.store import Ids, SplitReader
+from raytrain.storage.run_folder import FORMAT
+from raytrain.tasks.contract import Batch
+from raytrain.tasks.outcome import Counts, Mistake, Outcome, total
+from raytrain.training.batches import SplitCollator
+from raytrain.training.failures import explaining_failure
+from raytrain.training.run import Run
+from raytrain.training.world import World
+
+_ROWS_PER_RANK = 2048
+"""Rows are dealt, and their predictions gathered, this many at a time, which bounds the memory used."""
+
+Chunk = list[tuple[Ids, Batch]]
+_KEPT = 20
+_MOST_CHARACTERS = 3000
+
+
+class Validator:
+    """Scores the validation sets, each on at most `most_rows`. It collates them once."""
+
+    def __init__(self, run: Run, world: World, most_rows: int | None = None) -> None:
+        self._run = run
+        self._world = world
+        self._chunks = cache(lambda split: list(collate_split(run, split, world, most_rows)))
+
+    def score(self, model: nn.Module) -> dict[str, Any]:
+        """`validation`, and `validation_sets` if the sets have names."""
+        named = named_validation_splits(self._run.job.data)
+        scores = {
+            split: evaluate(self._run, split, self._chunks(split), model, self._world)
+            for split in named.values() or ["validation"]
+        }
+        sets = {"validation_sets": {name: scores[split] for name, split in named.items()}} if named else {}
+        return {"validation": scores["validation"], **sets}
+
+
+def collate_split(run: Run, split: str, world: World, most_rows: int | None = None) -> Iterator[Chunk]:
+    collator = SplitCollator(run, split, world.rank)
+    rows, size = run.corpus.splits[split].rows, _ROWS_PER_RANK * world.size
+    taken = min(rows, most_rows or rows)
+    for start in range(0, taken, size):
+        spread = np.arange(start, min(start + size, taken)) * rows // taken  # A file may be sorted by label.
+        yield collator.collate_share(spread)
+
+
+@torch.no_grad()
+def evaluate(
+    run: Run,
+    split: str,
+    chunks: Iterable[Chunk],
+    model: nn.Module,
+    world: World,
+    see: Callable[[dict[int, Outcome]], None] | None = None,
+) -> dict[str, Any]:
+    """The metrics, on every rank. `see` is handed the outcomes by row id, some at a time and in order."""
+    model.eval()
+    counts = Counts()
+    rows = units = 0
+    loss = 0.0
+    for chunk in chunks:
+        judged: dict[int, Outcome] = {}
+        for ids, batch in chunk:
+            with explaining_failure(run, f"in scoring data.{split}", split, ids.copy):
+                batch_loss, outcomes = run.task.evaluate(model, batch.to(world.device))
+            if not batch.rows:
+                continue
+            judged.update(zip(ids.tolist(), outcomes, strict=True))
+            counts.update(total(outcomes))
+            rows, units, loss = rows + batch.rows, units + batch.loss_units, loss + float(batch_loss)
+        if see:
+            merged = {row: outcome for part in world.gather(judged) for row, outcome in part.items()}
+            see({row: merged[row] for row in sorted(merged)})
+    all_rows, all_units, losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
+    metrics = run.task.metrics(sum(all_counts, Counts()), run.corpus.splits[split].labels)
+    mean_loss = {"loss": sum(losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.
+    return {"rows": sum(all_rows), **mean_loss, **metrics}
+
+
+class Mistakes:
+    def __init__(self, run: Run, split: str) -> None:
+        self._run = run
+        self._split = split
+        self._worst: list[tuple[int, Any, Mistake]] = []
+        self._confusions = Counter[tuple[str | None, str | None]]()
+
+    def see(self, outcomes: Mapping[int, Outcome]) -> None:
+        wrong = [(row, outcome.input, outcome.mistake) for row, outcome in outcomes.items() if outcome.mistake]
+        self._confusions.update(pair for _, _, mistake in wrong for pair in mistake.confusions)
+        self._worst = heapq.nlargest(_KEPT, self._worst + wrong, key=lambda each: each[2].severity)
+
+    def summary(self) -> dict[str, Any]:
+        places = SplitReader(self._run.corpus, self._split).places(np.array([row for row, _, _ in self._worst], int))
+        return {
+            "format": FORMAT,
+            "split": self._split,
+            "confusions": [
+                {"expected": gold, "found": found, "count": count}
+                for (gold, found), count in self._confusions.most_common(_KEPT)
+            ],
+            "worst": [
+                {
+                    "at": place,
+                    "input": _cut(shown),
+                    "expected": _cut(list(mistake.expected[:_KEPT])),
+                    "found": _cut(list(mistake.found[:_KEPT])),
+                    "marks": [mark._asdict() for mark in mistake.marks if mark.end <= _MOST_CHARACTERS],
+                }
+                for place, (_, shown, mistake) in zip(places, self._worst, strict=True)
+            ],
+        }
+
+
+def _cut(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cut, value))
+    if isinstance(value, dict):
+        return {name: _cut(member) for name, member in value.items()}
+    return value[:_MOST_CHARACTERS] + "…" if isinstance(value, str) and len(value) > _MOST_CHARACTERS else value

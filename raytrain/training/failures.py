@@ -1,0 +1,87 @@
+"""Saying which rows a failure came with, and what to do about running out of memory or disk."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from raytrain.data.store import Ids, SplitReader
+from raytrain.errors import TrainingError
+from raytrain.storage.run_folder import RunFolder
+from raytrain.training.run import Run
+
+_ROWS_NAMED = 32
+_REMEDIES = "train.gradient_checkpointing, train.half_weights, train.lora.rank, or a sharded scaling.strategy"
+
+
+class MicroBatchTooLarge(TrainingError):
+    """Smaller micro-batches would take less memory. Its arguments are a message and the `max_tokens` to try."""
+
+    @property
+    def max_tokens(self) -> int:
+        return int(self.args[1])
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def name_rows(run: Run, split: str, ids: Ids) -> str:
+    places = ", ".join(SplitReader(run.corpus, split).places(np.sort(ids)[:_ROWS_NAMED]))
+    return places + (f" and {len(ids) - _ROWS_NAMED} more" if len(ids) > _ROWS_NAMED else "")
+
+
+@contextmanager
+def explaining_failure(
+    run: Run, when: str, split: str = "train", rows: Callable[[], Ids] | None = None
+) -> Iterator[None]:
+    """`rows` finds the rows of the micro-batch that the block runs, if it runs one."""
+    try:
+        yield
+    except Exception as error:
+        ids = rows() if rows else np.zeros(0, np.int64)
+        if _is_out_of_memory(error):
+            raise _out_of_memory(run, when, split, ids) from error
+        if len(ids):
+            error.add_note(f"This was {when}, on the rows {name_rows(run, split, ids)}")
+        raise
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def _out_of_memory(run: Run, when: str, split: str, ids: Ids) -> TrainingError:
+    if not len(ids):
+        return TrainingError(f"out of memory {when}: the model and its optimizer do not fit. Try {_REMEDIES}.")
+    lengths = SplitReader(run.corpus, split).lengths(ids)
+    if len(ids) == 1:
+        return TrainingError(
+            f"out of memory {when}: the row {name_rows(run, split, ids)}, of {lengths[0]:,} tokens, does not fit even "
+            f"alone. Try a lower model.max_length, {_REMEDIES}."
+        )
+    tokens = int(lengths.max() * len(ids) if run.task.pads else lengths.sum())
+    max_tokens = run.dealer.max_tokens // 2
+    while max_tokens >= tokens:  # Or the same micro-batch would come again.
+        max_tokens //= 2
+    return MicroBatchTooLarge(f"out of memory {when}, on {len(ids)} rows of {tokens:,} tokens in all", max_tokens)
+
+
+@contextmanager
+def explaining_full_disk(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:  # safetensors keeps only the text of the system's error.
+        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        disk = "its disk" if isinstance(folder.path, Path) else f"the disk of {tempfile.gettempdir()}, on the way,"
+        raise TrainingError(
+            f"cannot write to {folder.path}: {disk} is full. The last checkpoint is whole; "
+            "make room, and the same command goes on from it."
+        ) from error

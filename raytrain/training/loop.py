@@ -1,0 +1,212 @@
+"""The training loop. It runs unchanged in a Ray Train worker, a Tune trial and a unit test."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain.data.store import Ids, SplitReader
+from raytrain.errors import TrainingError, UserError
+from raytrain.storage.files import atomic
+from raytrain.tasks.contract import Batch
+from raytrain.training.batches import Feed, Prefetcher
+from raytrain.training.evaluation import Validator
+from raytrain.training.failures import explaining_failure
+from raytrain.training.meter import Meter
+from raytrain.training.model_setup import StartingPoints, build_model, tune_layers
+from raytrain.training.precision import Precision
+from raytrain.training.recorder import Recorder, Report
+from raytrain.training.run import Run
+from raytrain.training.strategies.choice import create_strategy
+from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.warm_start import warm_start
+from raytrain.training.world import World
+
+_STEPS_TRACED = 3
+_STEPS_BEFORE = 5
+
+
+class Stopped(Exception):
+    """Training was asked to stop, and has stored a checkpoint to go on from."""
+
+
+class Trainer:
+    """Trains from the run's latest checkpoint, or from the start if it has none."""
+
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        report: Report,
+        should_stop: Callable[[], bool] = lambda: False,
+        kept: StartingPoints | None = None,
+    ) -> None:
+        self._run = run
+        self._world = world
+        self._should_stop = should_stop
+        self._kept = kept
+        self._recorder = Recorder(run, world, report)
+        self._validator = Validator(run, world, run.job.train.eval_rows)
+        self.progress = self._recorder.resumed
+
+    def fit(self, feed: Feed) -> None:
+        for _ in self.fit_in_stages(feed, probes=()):
+            pass
+
+    def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[dict[str, Any], None, None]:
+        """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing."""
+        run, progress = self._run, self.progress
+        steps = range(progress.step + 1, run.steps + 1)
+        if not steps or self._out_of_patience:
+            return
+        with ExitStack() as stack:
+            # Started first, so that the collators come up while the model loads.
+            prefetcher = stack.enter_context(closing(Prefetcher(feed(steps), self._world.device)))
+            stack.callback(self._recorder.wait)
+            self.strategy = self._load()
+            if "validation" in run.corpus.splits and run.job.train.eval_at_start and not progress.step:
+                progress.baseline = self._validate()
+            prefetcher.wait_for_first()  # Start-up is not part of any step.
+            after_step = stack.enter_context(diagnosed(run, self._world, len(steps)))
+            meter = Meter(run, self._world, progress)
+            for step in steps:
+                asked = time.perf_counter()
+                batches = prefetcher.take()
+                waited = time.perf_counter() - asked
+                units, stops, overdue = self._agree(batches)
+                meter.add(batches, waited, *self._step(step, batches, units))
+                progress.step = step
+                after_step()
+
+                scores = self._keep_records(meter, probed=step in probes, must_save=bool(stops or overdue))
+                if self._out_of_patience:
+                    return
+                if step in probes or stops:
+                    self._recorder.wait()
+                    self._world.wait_for_all()
+                    if step not in probes:
+                        raise Stopped
+                    yield scores["validation"]
+                    meter.restart()
+
+    def _load(self) -> Strategy:
+        run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
+        with explaining_failure(run, "at the start"):
+            model = build_model(run.task, run.labels, self._kept)
+            if step:
+                model.load_weights(checkpoints.weights(step))
+            elif run.task.warm_start_file:
+                self._recorder.note_warm_start(
+                    warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
+                )
+            tune_layers(model, run.job.train)
+            strategy = create_strategy(model, run.job, self._world)
+            if step:
+                strategy.load_optimizer(checkpoints.optimizer(step))
+        return strategy
+
+    def _agree(self, batches: list[Batch]) -> list[int]:
+        """The step's loss units on all ranks, and whether the leader wants to stop, or to save, after it."""
+        leads, units = self._world.leads, sum(batch.loss_units for batch in batches)
+        return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_overdue)
+
+    def _step(self, step: int, batches: list[Batch], units: int) -> tuple[Tensor, Tensor]:
+        """This rank's part of the mean loss, and the gradient's norm."""
+        run, world = self._run, self._world
+        losses = []
+        self.strategy.model.begin_step(step, run.steps)
+        for index, batch in enumerate(batches):
+            _seed_dropout(run.job.train.seed, step, world.rank, index)
+            with explaining_failure(run, f"at step {step}", rows=partial(self._rows_of, step, index)):
+                inputs = batch.to(world.device).inputs
+                losses.append(self.strategy.backward(inputs, bool(batch.rows) / units, last=batch is batches[-1]))
+        with explaining_failure(run, f"in the update of step {step}"):
+            return torch.stack(losses).sum(), self.strategy.step(run.learning_rates(step))
+
+    def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> dict[str, Any]:
+        """Log, evaluate and save, as far as each is due. Returns the scores, if there are any."""
+        run, train, step = self._run, self._run.job.train, self.progress.step
+        selects = "validation" in run.corpus.splits and run.is_due(step, train.eval_every)
+        saves = must_save or probed or run.is_due(step, train.save_every)
+        if not (selects or saves or run.is_due(step, train.log_every)):
+            return {}
+        self._log_training(meter)
+        scores = self._validate() if selects or probed else {}
+        if (selects and self._select(scores)) or saves or self._out_of_patience:
+            self._recorder.save(self.progress, self.strategy.full_state())
+        meter.restart()
+        return scores
+
+    def _rows_of(self, step: int, micro_batch: int) -> Ids:
+        ids = self._run.plan.rows_of(step)
+        lengths = SplitReader(self._run.corpus, "train").lengths(ids)
+        return self._run.dealer.deal(ids, lengths)[self._world.rank][micro_batch]
+
+    def _log_training(self, meter: Meter) -> None:
+        run, step = self._run, self.progress.step
+        figures = meter.read(self.strategy.loss_scale[0] if self.strategy.precision.scales_loss else None)
+        rates = {f"{part}_lr": rate for part, rate in run.learning_rates(step).items()}
+        epoch = step / run.plan.steps_per_epoch
+        self._recorder.log({"step": step, "total_steps": run.steps, "epoch": epoch, **figures, **rates})
+
+    def _validate(self) -> dict[str, Any]:
+        scores, step = self._validator.score(self.strategy.runner), self.progress.step
+        self.strategy.runner.train()
+        if "loss" not in scores["validation"]:
+            raise UserError("data.validation: no row has a label that occurs in training")
+        if not math.isfinite(loss := scores["validation"]["loss"]):
+            raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
+        self._recorder.log({"step": step, **scores})
+        return scores
+
+    def _select(self, scores: dict[str, Any]) -> bool:
+        """Whether this step is the new best. The loss breaks ties, since fresh heads score 0 for a while."""
+
+        def standing(scores: dict[str, Any]) -> tuple[float, float]:
+            return self._run.merit(scores["validation"]), -scores["validation"]["loss"]
+
+        progress = self.progress
+        if progress.best is not None and standing(scores) <= standing(progress.best):
+            progress.evaluations_since_best += 1
+            return False
+        progress.best_step, progress.best, progress.evaluations_since_best = progress.step, scores, 0
+        return True
+
+    @property
+    def _out_of_patience(self) -> bool:
+        return self.progress.evaluations_since_best == self._run.job.train.patience
+
+
+def _seed_dropout(*entropy: int) -> None:
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    # `torch.manual_seed` would do, but queues a call for CUDA each time on a machine without it.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None]]:
+    """A function to call after each of the `steps`."""
+
+    def write(profiler: torch.profiler.profile) -> None:
+        with atomic(run.folder.profile / f"rank-{world.rank}.json") as draft:
+            profiler.export_chrome_trace(str(draft))
+
+    with ExitStack() as stack:
+        if run.job.train.detect_anomaly:
+            # Under fp16 a NaN in a gradient is an overflow, which the loss scale deals with.
+            check_nan = not Precision.of(run.job, world.device).scales_loss
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan))
+        if not run.job.train.profile:
+            yield lambda: None
+            return
+        before = min(_STEPS_BEFORE, max(steps - _STEPS_TRACED, 0))
+        schedule = torch.profiler.schedule(wait=0, warmup=before, active=_STEPS_TRACED, repeat=1)
+        yield stack.enter_context(torch.profiler.profile(schedule=schedule, on_trace_ready=write)).step

@@ -1,0 +1,172 @@
+"""torch's own strategies: DDP and FSDP2."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from raytrain.job import Job
+from raytrain.tasks.contract import TaskModel
+from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
+from raytrain.training.precision import LossScale
+from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.world import World
+
+_CLIP_EPSILON = 1e-6
+_LARGE_TABLE = 512
+
+
+class _TorchStrategy(Strategy):
+    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
+        super().__init__(model, job, world)
+        self._clip_norm = job.train.clip_norm
+        self._scale = LossScale(job.train.loss_scale if self.precision.scales_loss else 1.0, world.device)
+        self._masters = self._wrap()
+        self.optimizer = create_optimizer(model, job.train, self._masters)
+        allocate_moments(self.optimizer, list(self._masters.values()))
+
+    def _wrap(self) -> dict[str, Any]:
+        """Set `runner`. Returns the fp32 tensors that the optimizer updates."""
+        raise NotImplementedError
+
+    def _trained_parameters(self) -> dict[str, Tensor]:
+        return {name: self.model.get_parameter(name) for name in self._trained}
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([master.grad for master in self._masters.values()])
+
+    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
+        with nullcontext() if last else self._accumulating():
+            loss: Tensor = self.runner(inputs) * weight
+            loss.backward(self._scale.value * self._world.size)  # Both take the mean over ranks.
+        return loss.detach()
+
+    def step(self, rates: Mapping[str, float]) -> Tensor:
+        set_rates(self.optimizer, rates)
+        norm = self._gradient_norm() / self._scale.value
+        excess = ((norm + _CLIP_EPSILON) / self._clip_norm).clamp(min=1) if self._clip_norm else 1
+        overflowed = norm.isfinite().logical_not().float()
+        # The fused kernel divides and skips by itself, which saves a pass over the gradients and a wait.
+        vars(self.optimizer).update(grad_scale=self._scale.value * excess, found_inf=overflowed)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.precision.scales_loss:
+            self._scale.update(overflowed)
+        return norm
+
+    @property
+    def loss_scale(self) -> tuple[float, int]:
+        return float(self._scale.value), int(self._scale.calm_steps)
+
+    def _restore_loss_scale(self, scale: float, calm_steps: int) -> None:
+        self._scale.value.fill_(scale)
+        self._scale.calm_steps.fill_(calm_steps)
+
+    def _held(self, name: str, moment: str | None) -> Any:
+        return self.optimizer.state[self._masters[name]][moment] if moment else self._masters[name]
+
+
+class DataParallel(_TorchStrategy):
+    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
+        super().__init__(model, job, world)
+        train = job.train
+        # A graph hands over all its gradients at once, so with several ranks their exchange cannot overlap it.
+        pays = world.size == 1 and self.precision.dtype == torch.bfloat16 and not train.gradient_checkpointing
+        if world.device.type == "cuda" and (pays if train.cuda_graphs == "auto" else train.cuda_graphs):
+            model.use_cuda_graphs()
+        alone_on_cpu = world.size == 1 and world.device.type == "cpu" and not self.precision.half_weights
+        self._table_gradients = _keep_table_gradients(model) if alone_on_cpu else {}
+
+    def _wrap(self) -> dict[str, Any]:
+        self.runner = self.model.to(self._world.device)
+        masters = self._parameters = self._trained_parameters()
+        if self.precision.half_weights:
+            masters = {name: parameter.detach() for name, parameter in masters.items()}
+            for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need their digits.
+                parameter.data = parameter.data.to(self.precision.dtype)
+        if self._world.size > 1:
+            self.runner = DistributedDataParallel(
+                self.model,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                # Or DDP regroups the gradients after its first step. Beyond two ranks that changes the order of
+                # their sums, and a resumed run would round differently.
+                find_unused_parameters=self._world.size > 2,
+            )
+        return masters
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        return self.runner.no_sync() if isinstance(self.runner, DistributedDataParallel) else nullcontext()
+
+    @torch.no_grad()
+    def step(self, rates: Mapping[str, float]) -> Tensor:
+        if not self.precision.half_weights:
+            norm = super().step(rates)
+            for table, gradient in self._table_gradients.items():
+                table.grad = gradient.zero_()
+            return norm
+        halves: list[Any] = list(self._parameters.values())
+        masters = list(self._masters.values())
+        for master in masters:
+            master.grad = torch.empty_like(master)
+        torch._foreach_copy_([master.grad for master in masters], [half.grad for half in halves])
+        for half in halves:
+            half.grad = None
+        norm = super().step(rates)
+        torch._foreach_copy_(halves, masters)
+        return norm
+
+    def _gather(self, name: str, moment: str | None) -> Any:
+        return self._held(name, moment)
+
+    def _scatter(self, name: str, moment: str, value: Tensor) -> None:
+        self._held(name, moment).copy_(value)
+
+
+def _keep_table_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Each pass then adds its few rows to one lasting gradient, and does not build another of the table's size."""
+    gradients: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        is_plain = type(module) is nn.Embedding and not module.scale_grad_by_freq
+        if (
+            is_plain
+            and isinstance(table := module.weight, Tensor)
+            and table.requires_grad
+            and len(table) >= _LARGE_TABLE
+        ):
+            vars(module)["sparse"] = True
+            table.grad = gradients.setdefault(table, torch.zeros_like(table))
+    return gradients
+
+
+class FullySharded(_TorchStrategy):
+    """Each layer is gathered while it runs. The embeddings and heads are gathered for a whole pass."""
+
+    def _wrap(self) -> dict[str, Any]:
+        self._mesh = init_device_mesh(self._world.device.type, (self._world.size,))
+        half = self.precision.dtype if self.precision.half_weights else None
+        policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for unit in (*self.model.blocks(), self.model):
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
+        self.runner = self.model
+        return self._trained_parameters()
+
+    def _gradient_norm(self) -> Tensor:
+        own = nn.utils.get_total_norm([master.grad.to_local() for master in self._masters.values()])
+        return self._world.sum(own.square()).sqrt()
+
+    def _gather(self, name: str, moment: str | None) -> Any:
+        return self._held(name, moment).full_tensor()
+
+    def _scatter(self, name: str, moment: str, value: Tensor) -> None:
+        held = self._held(name, moment)
+        held.copy_(distribute_tensor(value, self._mesh, held.placements, src_data_rank=None))

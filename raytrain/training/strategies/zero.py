@@ -1,0 +1,91 @@
+"""ZeRO 1, 2 and 3 on DeepSpeed's engine, with raytrain's optimizer inside it.
+
+Importing this module imports DeepSpeed, which then settles on a device for good.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils
+from torch import Tensor
+from torch.nn import functional
+
+from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.tasks.contract import TaskModel
+from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
+from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.strategies.zero_config import engine_config
+from raytrain.training.world import World
+
+
+class ZeroRedundancy(Strategy):
+    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
+        super().__init__(model, job, world)
+        if self.precision.scales_loss and world.device.type == "cpu":
+            raise UserError("train.precision: DeepSpeed runs fp16 only on GPUs; use bf16, or the strategy ddp or fsdp")
+        self._shards_parameters = job.scaling.strategy == "zero3"
+        self._parameters = dict(model.named_parameters())
+        unrounded = {name: self._parameters[name].detach() for name in self._trained if self.precision.half_weights}
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or a CPU run needs a compiler, and a minute.
+        self.optimizer = create_optimizer(model, job.train)
+        config = engine_config(job, self.precision)
+        self._engine, self._zero, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
+        self.runner = self._engine
+
+        if self._shards_parameters:
+            # A head may read its children's weights without calling them. DeepSpeed's "leaf modules" are no help:
+            # above a frozen encoder, their gradients are reduced before they have been computed.
+            for head in model.heads().values():
+                for parameter in head.parameters():
+                    deepspeed.zero.register_external_parameter(head, parameter)
+            allocate_moments(self.optimizer, self._zero.fp32_partitioned_groups_flat)
+        else:
+            allocate_moments(self.optimizer, self._zero.single_partition_of_fp32_groups)
+            self._zero._lazy_init_hp_params_optimizer_state()
+        for name, value in unrounded.items():  # DeepSpeed makes its master weights from the rounded ones.
+            self._scatter(name, None, value)
+        if self.precision.scales_loss:
+            self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
+            self._restore_loss_scale(job.train.loss_scale, 0)
+
+    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
+        loss: Tensor = self._engine(inputs) * weight
+        self._engine.backward(loss * self._world.size)  # It takes the mean over ranks.
+        return loss.detach()
+
+    def step(self, rates: Mapping[str, float]) -> Tensor:
+        set_rates(self.optimizer, rates)
+        self._engine.step()
+        norm = torch.inf if self._zero.overflow else self._engine.get_global_grad_norm()
+        return torch.as_tensor(norm, dtype=torch.float32, device=self._world.device)
+
+    @property
+    def loss_scale(self) -> tuple[float, int]:
+        scaler = self._zero.loss_scaler
+        return float(scaler.cur_scale), (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
+
+    def _restore_loss_scale(self, scale: float, calm_steps: int) -> None:
+        scaler = self._zero.loss_scaler
+        scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - calm_steps - 1
+
+    def _gather(self, name: str, moment: str | None) -> Any:
+        parameter = self._parameters[name]
+        if moment:
+            return utils.safe_get_full_optimizer_state(parameter, moment)
+        return utils.safe_get_full_fp32_param(parameter)
+
+    def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
+        parameter: Any = self._parameters[name]
+        set_moment, set_weight = utils.safe_set_full_optimizer_state, utils.safe_set_full_fp32_param
+        if self._shards_parameters:  # There, those two fail on a size that the ranks do not divide.
+            set_moment, set_weight = utils.safe_set_local_optimizer_state, utils.safe_set_local_fp32_param
+            padding = parameter.ds_tensor.ds_numel * self._world.size - value.numel()
+            value = functional.pad(value.flatten(), (0, padding)).chunk(self._world.size)[self._world.rank]
+        if moment:
+            set_moment(parameter, value, moment)
+        else:
+            set_weight(parameter, value)

@@ -1,0 +1,123 @@
+"""The processes that train together, seen from one of them."""
+
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import distributed_c10d
+
+from raytrain.errors import TrainingError, UserError
+from raytrain.job import Job
+
+_T = TypeVar("_T")
+_T = TypeVar("_T")
+_LOOKS_PER_TIMEOUT = 10
+BACKEND_GRACE = 1.5
+"""The back end's timeout is this many times the job's, so that the watchdog speaks first."""
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def sum_on_host(self, *numbers: int) -> list[int]:
+        """Unlike `sum`, this does not wait for the work that is queued on a GPU."""
+        if self.size == 1:
+            return list(numbers)
+        totals = torch.tensor(numbers)
+        distributed.all_reduce(totals, group=self._host_group)
+        return totals.tolist()
+
+    @cached_property
+    def _host_group(self) -> Any:
+        return None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        gathered: list[Any] = [None] * self.size
+        distributed.all_gather_object(gathered, value)
+        return gathered
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+    def settle(self, threads: int) -> None:
+        """Ready the calling thread for heavy work."""
+        torch.set_num_threads(threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
+        elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+            # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
+            trim_threshold, mmap_max, arena_max = -1, -4, -8
+            mallopt(trim_threshold, 2**31 - 1)
+            mallopt(mmap_max, 0)
+            mallopt(arena_max, 1)
+
+
+def lone_world(on_gpu: bool, threads: int) -> World:
+    world = World(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    world.settle(threads)
+    return world
+
+
+def local_world(job: Job) -> World:
+    """For work in the command's own process."""
+    if job.scaling.device == "gpu" and not torch.cuda.is_available():
+        raise UserError("scaling.device: this machine has no GPU")
+    return lone_world(job.scaling.device != "cpu" and torch.cuda.is_available(), torch.get_num_threads())
+
+
+def watched(work: Callable[[], _T], world: World, timeout: float) -> _T:
+    """Run `work` on a thread, which is abandoned if another rank keeps it waiting for `timeout` seconds."""
+    if world.size == 1:
+        return work()
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - `result` raises it again.
+            outcome.set_exception(error)
+
+    store = distributed_c10d._get_default_store()
+    keys = [f"raytrain/collectives/{rank}" for rank in range(world.size)]
+    threading.Thread(target=run, name="training", daemon=True).start()
+    entered, waiting_since = 0, time.monotonic()
+    while not wait([outcome], timeout / _LOOKS_PER_TIMEOUT).done:
+        before, entered = entered, _collectives_entered()
+        store.add(keys[world.rank], entered - before)
+        behind = [rank for rank, key in enumerate(keys) if store.add(key, 0) < entered]
+        if entered != before or not behind:
+            waiting_since = time.monotonic()
+        elif time.monotonic() - waiting_since >= timeout:
+            raise TrainingError(
+                f"rank {', '.join(map(str, behind))} is stuck: rank {world.rank} has waited {timeout:g} s for it. "
+                "If it is only slow, raise scaling.timeout."
+            )
+    return outcome.result()
+
+
+def _collectives_entered() -> int:
+    groups: list[Any] = list(distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
