@@ -23,9 +23,7 @@ from tree_sitter import Language, Parser
 import raytrain
 from raytrain.job import CodeAugment
 from raytrain.tasks.outcome import total
-from raytrain.tasks.seq2seq.code_augment import vary
-from raytrain.tasks.seq2seq.code_rows import read_function
-from raytrain.tasks.seq2seq.javascript import Function
+from raytrain.tasks.seq2seq.source_code import Function, read_function, vary
 from raytrain.tasks.seq2seq.text_scores import Scorer
 
 SPLITS = ["test", "validation"] + ["train"] * 8

@@ -28,8 +28,9 @@ from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast, logging
 from raytrain import Job
 from raytrain.data.prepare import prepare
 from raytrain.data.store import SplitReader
+from raytrain.models.packing import map_tensors
 from raytrain.storage.run_folder import RunFolder
-from raytrain.tasks.contract import Batch, map_tensors
+from raytrain.tasks.contract import Batch
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import feed_in_process
 from raytrain.training.model_setup import build_model, tune_layers

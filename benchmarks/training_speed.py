@@ -31,7 +31,7 @@ from benchmarks._common import MINILM, command_line, prepared, spread
 from benchmarks.gpu_check import DEBERTA_V3
 from benchmarks.peers import train_gliner2, train_seq2seq, train_sequence
 from raytrain import Job
-from raytrain.models.linear import linear
+from raytrain.models.kernels import linear
 from raytrain.storage.files import read_json_lines, write_json_lines
 from raytrain.training.batches import feed_in_process
 from raytrain.training.loop import Trainer

@@ -8,9 +8,7 @@ from random import Random
 import pytest
 
 from raytrain.job import CodeAugment
-from raytrain.tasks.seq2seq.code_augment import vary
-from raytrain.tasks.seq2seq.code_rows import read_function
-from raytrain.tasks.seq2seq.javascript import Function
+from raytrain.tasks.seq2seq.source_code import Function, read_function, vary
 from tests.test_seq2seq import run_for
 
 BOTH = CodeAugment(insert_variable=1, rename_variables=1)

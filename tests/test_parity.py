@@ -4,9 +4,9 @@ import pytest
 import torch
 from gliner2 import GLiNER2, Schema
 
-from raytrain.models import attention, deberta
+from raytrain.models import encoder, kernels
 from raytrain.tasks.extraction.portable import portable_schema
-from raytrain.tasks.extraction.rows import Question
+from raytrain.tasks.extraction.questions import Question
 from raytrain.tasks.registry import create_task
 from tests.models import FAMILIES
 from tests.samples import KINDS, MIXED, approximately, make_job
@@ -71,7 +71,7 @@ def test_each_head(tmp_path, checkpoint, settings, kind):
 
 @pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v2"])
 def test_the_attention_used_on_a_gpu(tmp_path, checkpoint, monkeypatch, family):
-    for module in (attention, deberta):
+    for module in (kernels, encoder):
         monkeypatch.setattr(module, "attend_row_by_row", module.attend_on_grid)
     assert_same_loss_and_gradients(tmp_path, checkpoint(family), MIXED)
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from raytrain.job import Augment
-from raytrain.tasks.extraction.augment import Augmenter
 from raytrain.tasks.extraction.collate import IGNORED, RIGHT_FOR_A_ROLE
 from raytrain.tasks.extraction.parse import parse_row
-from raytrain.tasks.extraction.schema import Schema, summarise
+from raytrain.tasks.extraction.questions import Augmenter, Schema, summarise
 from raytrain.tasks.registry import create_task
 from tests.samples import KINDS, MIXED, make_job, mood, row
 

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raytrain.models import linear
+from raytrain.models import kernels
 from raytrain.models.cuda_graphs import fill_up
-from raytrain.models.dropout import dropout
+from raytrain.models.kernels import dropout
+from raytrain.models.pretrained import read_config
 from raytrain.tasks.registry import create_task
 from tests.models import FAMILIES
 from tests.samples import MIXED, make_job
@@ -100,12 +101,24 @@ def test_a_micro_batch_fills_the_shape_of_its_cuda_graph_exactly(lengths):
 @pytest.mark.parametrize("shape", [(64,), (1031,), (3, 37)])
 @pytest.mark.parametrize("part", [lambda weight: weight[:, :256], lambda weight: weight[:256].T], ids=["cut", "turned"])
 def test_onednn_gives_torchs_products_and_gradients(monkeypatch, shape, part):
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
     inputs = [torch.randn(size, requires_grad=True) for size in ((*shape, 256), (300, 300), (300,))]
     gradient, results = torch.randn(*shape, 300), []
-    for product in (torch.nn.functional.linear, linear.linear):
+    for product in (torch.nn.functional.linear, kernels.linear):
         with CountedCalls() as counted:
             output = product(inputs[0], part(inputs[1]), inputs[2]).mul_(2)
             results.append([output, *torch.autograd.grad(output, inputs, gradient)])
     assert counted.calls["mkldnn._linear_pointwise.default"] == 3
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [None, {}, {"architecture": "boundary"}], ids=["fresh", "span", "boundary"])
+def test_building_loading_and_exporting_a_model_print_nothing(tmp_path, encoder, checkpoint, capfd, settings):
+    task = create_task(make_job(tmp_path, encoder() if settings is None else checkpoint(**settings)))
+    labels = task.merge_labels([task.gather_labels(map(task.parse, MIXED))])
+    capfd.readouterr()
+    task.meta_model(labels)
+    task.export(task.build_model(labels).state_dict(), labels, tmp_path / "export")
+    task.build_model(labels, tmp_path / "export")
+    assert capfd.readouterr().out == ""
+    assert read_config(str(tmp_path / "export"))["architectures"] == ["BoundaryExtractor" if settings else "GLiNER2"]

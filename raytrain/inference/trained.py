@@ -127,7 +127,7 @@ def _with_schema(task: Task[Any], labels: Any, schema: Any) -> tuple[Any, bool]:
     if not (isinstance(labels, dict) and "questions" in labels):
         raise UserError(f"--schema: it is for extraction, and this model's task is {task.job.task}")
     from raytrain.tasks.extraction.portable import portable_schema, questions_of
-    from raytrain.tasks.extraction.rows import Question
+    from raytrain.tasks.extraction.questions import Question
 
     try:
         questions = questions_of(schema)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.models.encoder import encode
-from raytrain.models.packing import Packed, pack
-from raytrain.tasks.contract import move
+from raytrain.models.packing import Packed, move, pack
+from raytrain.models.torch_compat import unflatten_like
 
 _MOST_GRAPHS = 256
 _SIZES_PER_DOUBLING = 4
@@ -98,13 +98,13 @@ class EncoderGraphs:
         self._under_way = graph.backward is not None
         return self._states[: len(graph.inputs.token_ids)]
 
-    def replay_backward(self, graph: _Graph, gradient: Tensor) -> Any:
+    def replay_backward(self, graph: _Graph, gradient: Tensor) -> list[Tensor]:
         assert graph.backward
         self._states[: len(gradient)].copy_(gradient)
         graph.backward.replay()
         self._under_way = False
         # A copy, since autograd keeps what it is given, and the next replay writes here again.
-        return torch._utils._unflatten_dense_tensors(self._gradients.clone(), list(self._trained.values()))
+        return unflatten_like(self._gradients.clone(), list(self._trained.values()))
 
     def _capture(self, shape: Shape, inputs: Packed) -> _Graph:
         # Aliases, because a parameter's own place in autograd is tied to the stream that trains.
@@ -161,5 +161,5 @@ class _Replay(torch.autograd.Function):
         return graphs.replay_forward(graph).detach()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Any:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *context.graphs.replay_backward(context.graph, gradients[0])

@@ -1,12 +1,14 @@
-"""Rows of tokens laid end to end, with the indices that lead to and from a padded grid."""
+"""Rows of tokens laid end to end, the indices that lead to and from a padded grid, and their way to a device."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+_Nested = TypeVar("_Nested")
 
 
 def indices(values: ArrayLike) -> Tensor:
@@ -72,3 +74,20 @@ def pack(
 def select(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, through `index_select`, whose backward pass is much the faster."""
     return values.index_select(0, index.flatten()).view(*index.shape, *values.shape[1:])
+
+
+def move(inputs: _Nested, device: torch.device) -> _Nested:
+    moved: _Nested = map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=True))
+    return moved
+
+
+def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(inputs, Tensor):
+        return change(inputs)
+    if hasattr(inputs, "_make"):
+        return inputs._make(map_tensors(member, change) for member in inputs)
+    if isinstance(inputs, Mapping):
+        return {name: map_tensors(member, change) for name, member in inputs.items()}
+    if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | str):
+        return type(inputs)(map_tensors(member, change) for member in inputs)
+    return inputs

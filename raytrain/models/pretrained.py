@@ -1,4 +1,4 @@
-"""Reading what a starting model says of itself, without running any code that comes with it."""
+"""Reading and checking what a starting model says of itself, without running any code that comes with it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,33 +11,44 @@ from transformers import AutoConfig, PreTrainedConfig
 from raytrain.errors import UserError
 
 
+class ModelError(UserError):
+    """The starting model cannot be used. `cause` says why, without the job's key."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"model.name: {cause}")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.cause,)
+
+
 def read_config(name: str, subfolder: str = "") -> dict[str, Any]:
     if name.startswith((".", "/", "~")) and not Path(name).exists():
-        raise UserError(f"model.name: there is no folder {name}")
+        raise ModelError(f"there is no folder {name}")
     try:
         stored, _ = PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
     except OSError as error:
-        raise UserError(f"model.name: cannot load '{name}': {str(error).splitlines()[0]}") from None
+        raise ModelError(f"cannot load '{name}': {str(error).splitlines()[0]}") from None
     if not stored:
-        raise UserError(f"model.name: '{name}' has no {Path(subfolder, 'config.json')}")
+        raise ModelError(f"'{name}' has no {Path(subfolder, 'config.json')}")
     return stored
 
 
-def refuse_own_code(name: str, stored: dict[str, Any]) -> None:
+def refuse_own_code(name: str, stored: Mapping[str, object]) -> None:
     if "auto_map" in stored:
-        raise UserError(f"model.name: '{name}' brings code of its own, which runs only with model.trust_remote_code")
+        raise ModelError(f"'{name}' brings code of its own, which runs only with model.trust_remote_code")
 
 
-def encoder_config(name: str, stored: dict[str, Any]) -> Any:
+def encoder_config(name: str, stored: dict[str, Any]) -> PreTrainedConfig:
     refuse_own_code(name, stored)  # gliner2 would run it without asking.
     if stored.get("model_type") == "extractor":
-        raise UserError(f"model.name: '{name}' is a GLiNER2 model; this task needs a plain encoder")
+        raise ModelError(f"'{name}' is a GLiNER2 model; this task needs a plain encoder")
     try:
         config = AutoConfig.for_model(**stored | {"dtype": "float32"})
     except (TypeError, ValueError):
-        raise UserError(f"model.name: transformers does not know the model type of '{name}'") from None
+        raise ModelError(f"transformers does not know the model type of '{name}'") from None
     if getattr(config, "is_encoder_decoder", False):
-        raise UserError(f"model.name: '{name}' is an encoder-decoder; this task needs an encoder")
+        raise ModelError(f"'{name}' is an encoder-decoder; this task needs an encoder")
     return config
 
 

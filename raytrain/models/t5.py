@@ -1,6 +1,6 @@
 """T5's teacher-forced pass over packed tokens. Generation still goes through the network's own code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.models.dropout import dropout, runs_eagerly_on_cpu
+from raytrain.models.kernels import dropout, runs_eagerly_on_cpu
 from raytrain.models.packing import Packed
 
 _LARGEST_HALF = torch.finfo(torch.float16).max - 1000
@@ -22,7 +22,7 @@ class _Pass(NamedTuple):
     """In the decoder."""
 
 
-def can_pack(config: dict[str, Any]) -> bool:
+def can_pack(config: Mapping[str, object]) -> bool:
     return config.get("model_type") in ("t5", "mt5") and "auto_map" not in config
 
 
@@ -50,7 +50,7 @@ def _run_stack(stack: Any, states: Tensor, shared: _Pass, memory: Tensor | None)
     return stack.dropout(stack.final_layer_norm(states))
 
 
-def _run_block(block: Any, padded_forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _run_block(block: Any, padded_forward: Callable[..., object], *arguments: Any, **options: object) -> object:
     if not (len(arguments) == 4 and isinstance(arguments[1], _Pass)):
         return padded_forward(*arguments, **options)
     states, (rows, source), bias, memory = arguments

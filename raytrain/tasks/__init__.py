@@ -1,4 +1,14 @@
-"""What is learnt: the task contract, which is public, and the tasks that fulfil it."""
+"""What is learnt: the contract between a task and the loop, and the built-in tasks that fulfil it.
+
+A job names a task of your own as `task: complaints:Complaints`; docs/own-task.md has it in full:
+
+    class Complaints(Task[tuple[str, bool]]):
+        def parse(self, record):
+            return record["text"], record["label"] == "complaint"
+
+`Task` asks for a `Collator`, which gives a row's `Measure` and a `Batch`, for a `TaskModel`, and for each row's
+`Outcome`, with its `Counts` and perhaps a `Mistake`.
+"""
 
 from raytrain.data.passes import Measure
 from raytrain.errors import RowError

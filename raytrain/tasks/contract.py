@@ -1,25 +1,30 @@
-"""The contract between a task and the loop. A task knows no ranks, and the loop no tasks."""
+"""The contract between a task and the loop: `TaskCore` is required, the rest optional. A task knows no ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from raytrain.data.findings import TRUNCATED
 from raytrain.data.passes import Measure
 from raytrain.errors import UserError
 from raytrain.job import Job
+from raytrain.models.packing import move
 from raytrain.storage.files import cached
 from raytrain.storage.paths import RemotePath, locate
+from raytrain.tasks.fields import Record
 from raytrain.tasks.outcome import Counts, Outcome, total
 
-RowT = TypeVar("RowT")
+RowT = TypeVar("RowT", default=Any)
+LabelsT = TypeVar("LabelsT", default=Any)
+"""JSON for what the model takes from the whole corpus, such as its classes. None unless `merge_labels` gives it."""
 
 
 @dataclass(frozen=True)
@@ -38,22 +43,6 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, inputs=move(self.inputs, device))
-
-
-def move(inputs: Any, device: torch.device) -> Any:
-    return map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=True))
-
-
-def map_tensors(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(inputs, Tensor):
-        return change(inputs)
-    if hasattr(inputs, "_make"):
-        return inputs._make(map_tensors(member, change) for member in inputs)
-    if isinstance(inputs, Mapping):
-        return {name: map_tensors(member, change) for name, member in inputs.items()}
-    if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | str):
-        return type(inputs)(map_tensors(member, change) for member in inputs)
-    return inputs
 
 
 def largest_stack(module: nn.Module) -> nn.ModuleList:
@@ -130,53 +119,49 @@ class Collator(ABC, Generic[RowT]):
         """In training, each row comes with the only source of randomness that it may use."""
 
 
-class Task(ABC, Generic[RowT]):
-    remedies: ClassVar[dict[str, str]] = {TRUNCATED: "raise model.max_length"}
-    """What `check` advises for each reason that a label is lost for."""
+class TaskCore(ABC, Generic[RowT, LabelsT]):
+    """What every task must define."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        place = locate(job.model.name, job.storage_options)
-        self.model_folder = place.absolute() if isinstance(place, RemotePath) or place.is_dir() else None
-        """Where every node finds the starting model, unless it is on the hub."""
-        start = job.model.warm_start.path
-        self.warm_start_file = locate(start, job.storage_options).absolute() if start else None
 
-    @cached_property
-    def model_name(self) -> str:
-        """The starting model, as `from_pretrained` takes it on this node."""
-        if self.model_folder and not self.model_folder.is_dir():
-            raise UserError(f"model.name: there is no folder {self.model_folder}")
-        return str(cached(self.model_folder)) if self.model_folder else self.job.model.name
+    @abstractmethod
+    def parse(self, record: Record) -> RowT:
+        """Raises `RowError` for a bad record."""
 
-    def for_job(self, job: Job) -> Self:
-        """The task of a job with the same signature, sharing what this one has loaded."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), job=job)
-        return twin
+    @abstractmethod
+    def collator(self, labels: LabelsT, *, training: bool) -> Collator[RowT]: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A task travels as its job, and loads its tokenizer again where it lands."""
-        return type(self), (self.job,), {name: vars(self)[name] for name in ("model_folder", "warm_start_file")}
+    @abstractmethod
+    def build_model(self, labels: LabelsT, export: Path | None = None) -> TaskModel:
+        """The model that training starts from, or the one in `export`."""
 
-    @property
-    def pads(self) -> bool:
-        """Whether the model pads the rows of a micro-batch to one length."""
-        return True
+    @abstractmethod
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        """The summed loss, and the outcome of each row."""
 
-    @property
-    def has_fixed_schema(self) -> bool:
-        """Whether training shows the model one prompt only, on which it then relies."""
-        return False
+    @abstractmethod
+    def metric_names(self, labels: LabelsT) -> list[str]:
+        """The scores that `metrics` gives for such labels, the main one first. Higher is better."""
+
+    @abstractmethod
+    def metrics(self, counts: Counts, labels: LabelsT) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def export(self, weights: Mapping[str, Tensor], labels: LabelsT, folder: Path) -> None:
+        """Write a model that loads without raytrain. `folder` does not exist yet."""
+
+
+class Preparation(TaskCore[RowT, LabelsT]):
+    """Optional: how rows are checked and cached, and the labels of the corpus."""
+
+    remedies: ClassVar[dict[str, str]] = {TRUNCATED: "raise model.max_length"}
+    """What `check` advises for each reason that a label is lost for."""
 
     def signature(self) -> Any:
         """JSON that changes whenever parsing or measuring would. Raises `UserError` for a bad model."""
         keys: Any = {"task": True, "task_options": True, "model": {"name", "max_length"}, "data": {"fields", "preset"}}
         return self.job.model_dump(include=keys)
-
-    @abstractmethod
-    def parse(self, record: dict[str, Any]) -> RowT:
-        """Raises `RowError` for a bad record."""
 
     def check_row(self, row: RowT, split: str) -> None:
         """Raises `RowError` for a row that would do in another split, such as one without a label."""
@@ -188,29 +173,58 @@ class Task(ABC, Generic[RowT]):
     def gather_labels(self, rows: Iterable[RowT]) -> Any:
         """A JSON summary of the labels in one shard's rows."""
 
-    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+    def merge_labels(self, parts: Iterable[Any], training: LabelsT | None = None) -> Any:
         """A split's `labels`, from its shards' summaries. Every other split is also given the training split's."""
 
-    def identity(self, labels: Any) -> dict[str, str]:
+    def identity(self, labels: LabelsT) -> dict[str, str]:
         """Digests of what a run cannot resume without, beside its job and its rows."""
         return {}
 
-    @abstractmethod
-    def collator(self, labels: Any, *, training: bool) -> Collator[RowT]: ...
 
-    @abstractmethod
-    def build_model(self, labels: Any, export: Path | None = None) -> TaskModel:
-        """The model that training starts from, or the one in `export`."""
+class StartingModel(TaskCore[RowT, LabelsT]):
+    """Optional: the model that `model.name` names."""
 
-    def outline_model(self, labels: Any) -> TaskModel:
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        place = locate(job.model.name, job.storage_options)
+        self.model_folder = place.absolute() if isinstance(place, RemotePath) or place.is_dir() else None
+        """Where every node finds the starting model, unless it is on the hub."""
+        start = job.model.warm_start.path
+        self.warm_start_file = locate(start, job.storage_options).absolute() if start else None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A task travels as its job, and loads its tokenizer again where it lands."""
+        return type(self), (self.job,), {name: vars(self)[name] for name in ("model_folder", "warm_start_file")}
+
+    @cached_property
+    def model_name(self) -> str:
+        """The starting model, as `from_pretrained` takes it on this node."""
+        if self.model_folder and not self.model_folder.is_dir():
+            raise UserError(f"model.name: there is no folder {self.model_folder}")
+        return str(cached(self.model_folder)) if self.model_folder else self.job.model.name
+
+    @property
+    def pads(self) -> bool:
+        """Whether the model pads the rows of a micro-batch to one length."""
+        return True
+
+    def meta_model(self, labels: LabelsT) -> TaskModel:
         """For `check`, which reads only its names and shapes. It may lie on the meta device."""
+        return self.outline_model(labels)
+
+    def outline_model(self, labels: LabelsT) -> TaskModel:
+        """The earlier name of `meta_model`. A task may override either."""
         return self.build_model(labels)
 
-    @abstractmethod
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
-        """The summed loss, and the outcome of each row."""
+    def labels_of_model(self) -> Any:
+        """`labels` for a `model.name` that raytrain did not train."""
+        return None
 
-    def has_threshold(self, labels: Any) -> bool:
+
+class Thresholds(TaskCore[RowT, LabelsT]):
+    """Optional: scoring at several values of `model.threshold`."""
+
+    def has_threshold(self, labels: LabelsT) -> bool:
         """Whether `model.threshold` bears on the predictions."""
         return False
 
@@ -219,33 +233,43 @@ class Task(ABC, Generic[RowT]):
         tasks = (self.for_job(self.job.replace({"model.threshold": each})) for each in thresholds)
         return [total(task.evaluate(model, batch)[1]) for task in tasks]
 
-    @abstractmethod
-    def metric_names(self, labels: Any) -> list[str]:
-        """The scores that `metrics` gives for such labels, the main one first. Higher is better."""
+    def for_job(self, job: Job) -> Self:
+        """The task of a job with the same signature, sharing what this one has loaded."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), job=job)
+        return twin
 
-    @abstractmethod
-    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]: ...
 
-    @abstractmethod
-    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
-        """Write a model that loads without raytrain. `folder` does not exist yet."""
+class Prediction(TaskCore[RowT, LabelsT]):
+    """Optional: using the trained model."""
 
-    def card(self, labels: Any) -> Card | None:
-        """What the model card says of using the export."""
-        return None
-
-    def labels_of_model(self) -> Any:
-        """`labels` for a `model.name` that raytrain did not train."""
-        return None
-
-    def record_of(self, text: str) -> dict[str, Any]:
+    def record_of(self, text: str) -> Record:
         """The row that a bare text stands for."""
         return {self.job.data.fields.text: text}
 
-    def parse_input(self, record: dict[str, Any], labels: Any) -> RowT:
+    def parse_input(self, record: Record, labels: LabelsT) -> RowT:
         """A row that is only to be predicted, whatever answer it may carry."""
         return self.parse(record)
 
     def predict(self, model: nn.Module, batch: Batch, rows: Sequence[RowT]) -> list[dict[str, Any]]:
         """The fields that `raytrain predict` adds to each of the batch's rows."""
         return [outcome.fields() for outcome in self.evaluate(model, batch)[1]]
+
+    @property
+    def has_fixed_schema(self) -> bool:
+        """Whether training shows the model one prompt only, on which it then relies."""
+        return False
+
+    def with_schema(self, labels: LabelsT, schema: object) -> tuple[LabelsT, bool]:
+        """The labels with that schema, and whether it is the one that they had."""
+        raise UserError(f"--schema: it is for extraction, and this model's task is {self.job.task}")
+
+    def card(self, labels: LabelsT) -> Card | None:
+        """What the model card says of using the export."""
+        return None
+
+
+class Task(
+    Preparation[RowT, LabelsT], StartingModel[RowT, LabelsT], Thresholds[RowT, LabelsT], Prediction[RowT, LabelsT]
+):
+    """The class to subclass, as `Task`, `Task[Row]` or `Task[Row, Labels]`."""

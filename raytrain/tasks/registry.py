@@ -4,7 +4,6 @@ import importlib
 import inspect
 import sys
 from pathlib import Path
-from typing import Any
 
 from raytrain.errors import UserError
 from raytrain.job import Job
@@ -20,7 +19,7 @@ _BUILT_IN = {
 }
 
 
-def create_task(job: Job) -> Task[Any]:
+def create_task(job: Job) -> Task:
     module_name, _, class_name = _BUILT_IN.get(job.task, job.task).partition(":")
     if job.task not in _BUILT_IN and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # As `python -m raytrain` has it.

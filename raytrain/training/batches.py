@@ -11,7 +11,8 @@ import orjson
 import torch
 
 from raytrain.data.store import Ids, SplitReader
-from raytrain.tasks.contract import Batch, map_tensors
+from raytrain.models.packing import map_tensors
+from raytrain.tasks.contract import Batch
 from raytrain.training.run import Run
 
 Feed = Callable[[range], Iterable[list[Batch]]]

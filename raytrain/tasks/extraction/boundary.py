@@ -1,6 +1,5 @@
 """GLiNER2 checkpoints of the boundary architecture, which train through gliner2's own forward pass."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence, Set
@@ -9,37 +8,28 @@ from typing import Any
 
 from torch import Tensor
 
+from raytrain.models.torch_compat import share_members
 from raytrain.tasks.contract import TaskModel
 from raytrain.tasks.extraction.collate import ExtractionCollator
-from raytrain.tasks.extraction.example import Example
-from raytrain.tasks.extraction.gliner2_compat import extract
+from raytrain.tasks.extraction.gliner2_compat import BoundaryBatch, Extractor, boundary_loss, extract, set_schedules
 from raytrain.tasks.extraction.portable import portable_schema
-from raytrain.tasks.extraction.rows import Instance, Kind, Question
-
-# gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
-_ALL_GOLD_UNTIL = 0.15
-_LAST_GOLD_SHARE = 0.25
-
-
-def _raise_dropped_loss(record: logging.LogRecord) -> bool:
-    """gliner2 logs an error in its record or relation loss, and would train on without that loss."""
-    if record.getMessage().startswith("Dropped"):
-        raise RuntimeError(f"gliner2: {record.getMessage()}")
-    return True
+from raytrain.tasks.extraction.questions import Answer, Instance, Kind, Question
+from raytrain.tasks.extraction.windows import Example
+from raytrain.tasks.fields import Record
 
 
 class BoundaryCollator(ExtractionCollator):
-    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> Any:
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> BoundaryBatch:
         return self._prompter.boundary_batch([(_visible_text(example), _output(example)) for example in examples])
 
 
 class BoundaryModel(TaskModel):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Extractor) -> None:
         super().__init__()
         self._done, self._steps = 0, 1
-        # The two share their modules, so that the weights keep gliner2's names.
-        self._original: Any
-        vars(self).update(_original=original, _modules=original._modules, _parameters=original._parameters)
+        self._original: Extractor
+        vars(self)["_original"] = original  # Past `__setattr__`, or its weights would be listed twice.
+        share_members(self, original, "modules", "parameters")
 
     def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
         used = {
@@ -56,26 +46,13 @@ class BoundaryModel(TaskModel):
     def begin_step(self, step: int, steps: int) -> None:
         self._done, self._steps = step - 1, steps
 
-    def _set_schedules(self) -> None:
-        """Evaluation is as at the end of every schedule, so that the losses of two steps compare."""
-        head, steps = self._original.boundary_head, self._steps
-        done = self._done if self.training else math.inf
-        faded = max(min(done / steps, 1) - _ALL_GOLD_UNTIL, 0) / (1 - _ALL_GOLD_UNTIL)
-        head.set_gold_injection_prob(1 - faded * (1 - _LAST_GOLD_SHARE))
-        warmup, anneal = head.settings.consistency_warmup_steps, head.settings.soft_iou_anneal_steps
-        head.set_consistency_scale(min(done / warmup, 1.0) if warmup > 0 else 1.0)
-        head.set_soft_iou_scale(max(1 - done / anneal, 0.0) if anneal > 0 else 0.0)
-
     def forward(
-        self, inputs: Any, *, examples: Sequence[Example] = (), threshold: float = 0.5
-    ) -> Tensor | tuple[Tensor, list[list[Any]]]:
-        logging.getLogger("gliner2.models.boundary.model").addFilter(_raise_dropped_loss)
+        self, inputs: BoundaryBatch, *, examples: Sequence[Example] = (), threshold: float = 0.5
+    ) -> Tensor | tuple[Tensor, list[list[Answer]]]:
         self._original.training = self.training
-        self._set_schedules()
-        device = next(self.parameters()).device
-        mean = self._original(inputs.to(device)).total_loss
-        # Each worker must have a gradient for every weight, whichever heads its rows use.
-        loss: Tensor = self._original._zero_loss(device) + (0 if mean is None else mean * len(inputs))
+        # Evaluation is as at the end of every schedule, so that the losses of two steps compare.
+        set_schedules(self._original, self._done if self.training else math.inf, self._steps)
+        loss = boundary_loss(self._original, inputs, next(self.parameters()).device)
         if not examples:
             return loss
         schemas = [portable_schema(each.questions, threshold) for each in examples]
@@ -86,7 +63,7 @@ class BoundaryModel(TaskModel):
         ]
 
 
-def _answer(question: Question, found: Any) -> list[Any]:
+def _answer(question: Question, found: Any) -> Answer:
     if question.kind == "classification" and not question.multi_label:
         return [found]
     return list(found or ())
@@ -99,7 +76,7 @@ def _visible_text(example: Example) -> str:
     return example.text[: example.words.ends[max(len(example.words.ends) - 2, 0)]]
 
 
-def _output(example: Example) -> dict[str, Any]:
+def _output(example: Example) -> Record:
     """The questions and their answers, as gliner2's collator takes them."""
     output: dict[str, Any] = defaultdict(list, json_descriptions={}, relation_descriptions={})
     for question in example.questions:
@@ -128,10 +105,10 @@ def _output(example: Example) -> dict[str, Any]:
     return dict(output)
 
 
-def _instance(example: Example, question: Question, instance: Instance) -> dict[str, Any]:
+def _instance(example: Example, question: Question, instance: Instance) -> Record:
     """Mentions go by offsets, so that those which preparation has reported as lost are left out."""
     text, words, shift = _visible_text(example), example.words, len(example.choice_words)
-    fields: dict[str, Any] = {}
+    fields: Record = {}
     for field in question.fields:
         mentions = instance.get(field, ())
         if field in question.choices:

@@ -1,50 +1,55 @@
 """The extraction task, as the loop sees it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from torch import Tensor, nn
 
 from raytrain.data.findings import NOT_IN_TEXT, TRUNCATED
-from raytrain.errors import UserError
-from raytrain.models.dropout import configure_dropout
+from raytrain.errors import RowError, UserError
 from raytrain.models.encoder import check_max_length
-from raytrain.models.linear import use_fast_linear
+from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.pretrained import vocabulary_digest
 from raytrain.storage.files import write_json
-from raytrain.tasks.contract import Batch, Card, Task
-from raytrain.tasks.extraction import scoring
+from raytrain.tasks.contract import Batch, Card, Task, TaskModel
+from raytrain.tasks.extraction import scoring, windows
 from raytrain.tasks.extraction.boundary import BoundaryCollator, BoundaryModel
 from raytrain.tasks.extraction.collate import ExtractionCollator, augments
-from raytrain.tasks.extraction.decode import decode
-from raytrain.tasks.extraction.example import CUT, OFF_BOUNDARIES, TOO_MANY, TOO_WIDE, Example
-from raytrain.tasks.extraction.gliner2_compat import Source, format_prediction
+from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction
 from raytrain.tasks.extraction.parse import parse_row
-from raytrain.tasks.extraction.portable import portable_schema
+from raytrain.tasks.extraction.portable import in_given_text, portable_schema, questions_of, read_input
+from raytrain.tasks.extraction.questions import Answer, Kind, Question, Row, Schema, StoredQuestion, summarise
 from raytrain.tasks.extraction.row_layouts import UNSPACED
-from raytrain.tasks.extraction.rows import Question, Row
-from raytrain.tasks.extraction.schema import Schema, summarise
-from raytrain.tasks.extraction.span_mistakes import mistake_in
-from raytrain.tasks.extraction.span_model import ExtractionModel
-from raytrain.tasks.extraction.unlabelled import in_given_text, read_input
-from raytrain.tasks.extraction.windows import SPREAD, STORED, from_record
+from raytrain.tasks.extraction.span_model import ExtractionModel, Scores, decode
+from raytrain.tasks.extraction.windows import STORED, Example, from_record
+from raytrain.tasks.fields import Record
 from raytrain.tasks.outcome import Counts, Outcome
 
 
-class ExtractionTask(Task[Row]):
-    """Its labels are the corpus's questions, and the word splitter that suits its texts."""
+class ExtractionSummary(TypedDict):
+    questions: list[StoredQuestion]
+    unspaced_lead: int
+    """By how many the texts without spaces outnumber the others."""
 
+
+class ExtractionLabels(TypedDict):
+    questions: list[StoredQuestion]
+    word_splitter: str
+
+
+class ExtractionTask(Task[Row, ExtractionLabels]):
     remedies: ClassVar[dict[str, str]] = {
         TRUNCATED: "set extraction.windows=true, or raise model.max_length",
-        CUT: "set extraction.windows=true, or raise model.max_length",
+        windows.CUT: "set extraction.windows=true, or raise model.max_length",
         NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
-        OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
-        TOO_WIDE: "raise extraction.max_width",
-        TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
-        SPREAD: "raise extraction.window_overlap or model.max_length",
+        windows.OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
+        windows.TOO_WIDE: "raise extraction.max_width",
+        windows.TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
+        windows.SPREAD: "raise extraction.window_overlap or model.max_length",
     }
 
     @cached_property
@@ -59,7 +64,7 @@ class ExtractionTask(Task[Row]):
     def has_fixed_schema(self) -> bool:
         return self.job.extraction.unlisted == "absent" and not augments(self.job, self._source)
 
-    def signature(self) -> Any:
+    def signature(self) -> list[object]:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
         if self._source.is_boundary and self.job.scaling.strategy != "ddp":
             raise UserError(
@@ -75,19 +80,21 @@ class ExtractionTask(Task[Row]):
             vocabulary_digest(self._source.prompter("whitespace").vocabulary()),
         ]
 
-    def parse(self, record: dict[str, Any]) -> Row:
+    def parse(self, record: Record) -> Row:
         return from_record(record) if record.keys() == {STORED} else parse_row(record, self.job.extraction.tags)
 
-    def input_of(self, row: Row) -> Any:
+    def input_of(self, row: Row) -> str:
         return row.text
 
-    def gather_labels(self, rows: Iterable[Row]) -> Any:
+    def gather_labels(self, rows: Iterable[Row]) -> ExtractionSummary:
         rows = list(rows)
         unspaced = sum(_is_unspaced(row.text) for row in rows)
         questions = summarise(question for row in rows for question in row.questions)
         return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows)}
 
-    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+    def merge_labels(
+        self, parts: Iterable[ExtractionSummary], training: ExtractionLabels | None = None
+    ) -> ExtractionLabels:
         questions, unspaced_lead = training["questions"] if training else [], 0
         for part in parts:
             questions = summarise(Question(**known) for known in chain(questions, part["questions"]))
@@ -97,7 +104,7 @@ class ExtractionTask(Task[Row]):
             splitter = "char" if unspaced_lead > 0 else self._source.word_splitter or "whitespace"
         return {"questions": questions, "word_splitter": splitter}
 
-    def collator(self, labels: Any, *, training: bool) -> ExtractionCollator:
+    def collator(self, labels: ExtractionLabels, *, training: bool) -> ExtractionCollator:
         settings = self.job.extraction
         absent_types = 0 if settings.like_gliner2 else settings.absent_types
         schema = Schema(
@@ -106,25 +113,26 @@ class ExtractionTask(Task[Row]):
         kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
         return kind(self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training=training)
 
-    def build_model(self, labels: Any, export: Path | None = None) -> Any:
+    def build_model(self, labels: ExtractionLabels, export: Path | None = None) -> TaskModel:
         source = Source(str(export), self.job.extraction) if export else self._source
         return self._wrap(source, source.load(labels["word_splitter"]), labels)
 
-    def outline_model(self, labels: Any) -> Any:
-        return self._wrap(self._source, self._source.outline(), labels)
+    def outline_model(self, labels: ExtractionLabels) -> TaskModel:
+        """Under the earlier name, so that a subclass may override either."""
+        return self._wrap(self._source, self._source.meta_model(), labels)
 
-    def _wrap(self, source: Source, original: Any, labels: Any) -> Any:
+    def _wrap(self, source: Source, original: Extractor, labels: ExtractionLabels) -> TaskModel:
         settings = self.job.extraction
-        model: Any = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
-        if not (source.has_heads or settings.like_gliner2):
-            sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
-            model.ready_fresh_heads(sum(sizes) / max(len(sizes), 1))
+        model = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
+        if isinstance(model, ExtractionModel) and not source.has_heads:
+            embeddings = model.encoder.get_input_embeddings()  # gliner2 has added its markers to the vocabulary.
+            model.grown = [name for name, module in model.named_modules() if module is embeddings]
+            if not settings.like_gliner2:
+                sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
+                model.init_heads(sum(sizes) / max(len(sizes), 1))
         configure_dropout(model, self.job.model.dropout)
         use_fast_linear(model)
         model.freeze_unused_heads(_kinds(labels))
-        if not source.has_heads:  # gliner2 has added its markers to the vocabulary.
-            embeddings = model.encoder.get_input_embeddings()
-            model.grown = [name for name, module in model.named_modules() if module is embeddings]
         return model
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
@@ -132,11 +140,11 @@ class ExtractionTask(Task[Row]):
         outcomes = []
         for whole, answers in answered:
             compared = list(scoring.compare_row(whole.questions, answers))
-            prediction, mistake = format_prediction(whole.questions, answers), mistake_in(whole.text, compared)
+            prediction, mistake = format_prediction(whole.questions, answers), scoring.mistake_in(whole.text, compared)
             outcomes.append(Outcome(whole.text, prediction, scoring.count(compared), mistake=mistake))
         return loss, outcomes
 
-    def has_threshold(self, labels: Any) -> bool:
+    def has_threshold(self, labels: ExtractionLabels) -> bool:
         return any(known["kind"] != "classification" or known["multi_label"] for known in labels["questions"])
 
     def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
@@ -145,7 +153,7 @@ class ExtractionTask(Task[Row]):
             for _, answered in self._answer(model, batch, thresholds)
         ]
 
-    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, object]]:
         [(_, answered)] = self._answer(model, batch, [self.job.model.threshold])
         return [
             {"prediction": in_given_text(format_prediction(whole.questions, answers), row)}
@@ -154,11 +162,11 @@ class ExtractionTask(Task[Row]):
 
     def _answer(
         self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
-    ) -> Iterator[tuple[Tensor, list[tuple[Example, list[list[Any]]]]]]:
+    ) -> Iterator[tuple[Tensor, list[tuple[Example, list[Answer]]]]]:
         """For each threshold: the loss, and each row with its answers."""
         documents = batch.references
         examples = [window.example for document in documents for window in document.windows]
-        scores: Any = None if self._source.is_boundary else model(batch.inputs, predict=True)
+        scores: Scores | None = None if self._source.is_boundary else model(batch.inputs, predict=True)
         for threshold in thresholds:
             if scores is None:
                 loss, decoded = model(batch.inputs, examples=examples, threshold=threshold)
@@ -167,17 +175,17 @@ class ExtractionTask(Task[Row]):
             pending = iter(decoded)
             yield loss, [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
 
-    def metric_names(self, labels: Any) -> list[str]:
+    def metric_names(self, labels: ExtractionLabels) -> list[str]:
         return scoring.metric_names(_kinds(labels))
 
-    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+    def metrics(self, counts: Counts, labels: ExtractionLabels) -> dict[str, object]:
         return scoring.metrics(counts, _kinds(labels))
 
-    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], labels: ExtractionLabels, folder: Path) -> None:
         self._source.export(weights, labels["word_splitter"], folder)
-        write_json(folder / "schema.json", portable_schema([Question(**known) for known in labels["questions"]]))
+        write_json(folder / "schema.json", portable_schema(_questions(labels)))
 
-    def card(self, labels: Any) -> Card:
+    def card(self, labels: ExtractionLabels) -> Card:
         kind = "BoundaryExtractor" if self._source.is_boundary else "GLiNER2"
         splitter, threshold = labels["word_splitter"], self.job.model.threshold
         code = f"""
@@ -191,18 +199,30 @@ prediction = model.extract(text, schema, threshold={threshold}, include_confiden
         remark = "gliner2 does not store the word splitter, so it must be passed. For long texts, use `extract_long`."
         return Card("gliner2", "token-classification", code, remark)
 
-    def labels_of_model(self) -> Any:
+    def labels_of_model(self) -> ExtractionLabels:
         chosen = self.job.extraction.word_splitter
-        return {
-            "questions": [],
-            "word_splitter": (self._source.word_splitter or "whitespace") if chosen == "auto" else chosen,
-        }
+        splitter = (self._source.word_splitter or "whitespace") if chosen == "auto" else chosen
+        return {"questions": [], "word_splitter": splitter}
 
-    def parse_input(self, record: dict[str, Any], labels: Any) -> Row:
-        return read_input(record, self.job.data.fields.text, [Question(**known) for known in labels["questions"]])
+    def parse_input(self, record: Record, labels: ExtractionLabels) -> Row:
+        return read_input(record, self.job.data.fields.text, _questions(labels))
+
+    def with_schema(self, labels: ExtractionLabels, schema: object) -> tuple[ExtractionLabels, bool]:
+        try:
+            questions = questions_of(schema)
+        except RowError as error:
+            raise UserError(f"--schema: {error}") from None
+        stored: list[Any] = list(map(asdict, questions))
+        # As text, since the order counts.
+        is_its_own = str(portable_schema(questions)) == str(portable_schema(_questions(labels)))
+        return labels | {"questions": stored}, is_its_own
 
 
-def _kinds(labels: Any) -> set[Any]:
+def _questions(labels: ExtractionLabels) -> list[Question]:
+    return [Question(**known) for known in labels["questions"]]
+
+
+def _kinds(labels: ExtractionLabels) -> set[Kind]:
     return {known["kind"] for known in labels["questions"]}
 
 

@@ -1,4 +1,4 @@
-"""All that touches gliner2: its checkpoints, its prompt format and its decoder.
+"""All that touches gliner2: its checkpoints, its prompt format, its boundary loss and its decoder.
 
 Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
 """
@@ -9,21 +9,25 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.inference.schema_model import SchemaInput
 from gliner2.models.base import load_extractor_tokenizer
-from gliner2.processor import SchemaTransformer
+from gliner2.processor import PreprocessedBatch, SchemaTransformer
 from torch import Tensor
 
 from raytrain.errors import UserError
 from raytrain.job import Extraction
 from raytrain.models.encoder import needs_padding
-from raytrain.models.pretrained import encoder_config, read_config
-from raytrain.tasks.extraction.rows import Kind, Question
+from raytrain.models.pretrained import ModelError, encoder_config, read_config
+from raytrain.tasks.extraction.questions import Answer, Found, Kind, Question
+from raytrain.tasks.fields import Record
+
+Extractor: TypeAlias = GLiNER2 | BoundaryExtractor
+BoundaryBatch: TypeAlias = PreprocessedBatch
 
 RESERVED_TOKENS = frozenset(SchemaTransformer.SPECIAL_TOKENS)
 _MARKERS: dict[Kind, str] = {
@@ -33,6 +37,8 @@ _MARKERS: dict[Kind, str] = {
     "classification": SchemaTransformer.L_TOKEN,
 }
 _CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
+# gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
+_ALL_GOLD_UNTIL, _LAST_GOLD_SHARE = 0.15, 0.25
 # It warns of each word that has no token, such as a lone variation selector. That loses no label.
 logging.getLogger("gliner2.processor").addFilter(lambda record: "produced no subwords" not in str(record.msg))
 _DECODER = ExtractorRuntimeMixin()
@@ -55,6 +61,7 @@ class Source:
         else:
             self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
         self.is_boundary: bool = self.config.architecture == "boundary"
+        self.token_pooling: str = self.config.token_pooling
         self._class = BoundaryExtractor if self.is_boundary else GLiNER2
         if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
             self.config.max_width = self.config.span_head["max_width"] = settings.max_width
@@ -68,7 +75,7 @@ class Source:
                 if getattr(settings, key):
                     raise UserError(f"extraction.{key}: '{self.name}' is a boundary checkpoint, which has none")
         elif self.config.architecture != "span":
-            raise UserError(f"model.name: '{self.name}' has the unknown architecture {self.config.architecture}")
+            raise ModelError(f"'{self.name}' has the unknown architecture {self.config.architecture}")
         elif settings.counting_layer not in (None, self.config.counting_layer):
             raise UserError(
                 f"extraction.counting_layer: '{self.name}' has {self.config.counting_layer}, which cannot change"
@@ -79,7 +86,7 @@ class Source:
         try:
             return load_extractor_tokenizer(self.name)
         except (OSError, ValueError) as error:
-            raise UserError(f"model.name: cannot load the tokenizer of '{self.name}': {error}") from None
+            raise ModelError(f"cannot load the tokenizer of '{self.name}': {error}") from None
 
     def prompter(self, word_splitter: str) -> "Prompter":
         if word_splitter not in self._prompters:
@@ -87,16 +94,16 @@ class Source:
             self._prompters[word_splitter] = Prompter(processor)
         return self._prompters[word_splitter]
 
-    def load(self, word_splitter: str) -> Any:
+    def load(self, word_splitter: str) -> Extractor:
         options = {"use_flashdeberta": False, "word_splitter": word_splitter}
         try:
             if self.has_heads:
                 return self._class.from_pretrained(self.name, config=self.config, **options)
             return GLiNER2(self.config, **options)
         except OSError as error:
-            raise UserError(f"model.name: cannot load the weights of '{self.name}': {error}") from None
+            raise ModelError(f"cannot load the weights of '{self.name}': {error}") from None
 
-    def outline(self) -> Any:
+    def meta_model(self) -> Extractor:
         encoder = copy.deepcopy(self.encoder_config)
         encoder.vocab_size = len(self.prompter("whitespace").vocabulary())
         with torch.device("meta"):
@@ -127,7 +134,7 @@ class Prompt(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: SchemaTransformer) -> None:
         self._processor = processor
         self._opening = lru_cache(_CACHED_PROMPTS)(self._encode_opening)
         self._word_tokens = lru_cache(_CACHED_WORDS)(self._encode_word)
@@ -178,14 +185,39 @@ class Prompter:
         encoded = self._processor._format_input_with_mapping([], [word])
         return list(encoded["input_ids"][encoded["text_word_first_positions"][0] :])
 
-    def boundary_batch(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> Any:
+    def boundary_batch(self, rows: Sequence[tuple[str, Record]]) -> BoundaryBatch:
         """With targets, yet without the training collator's augmentation, which draws from the global generator."""
         return self._processor.collate_fn_inference(
             list(rows), error_policy="raise", architecture="boundary", build_targets=True, max_gold_per_query=None
         )
 
 
-def extract(model: Any, texts: list[str], schemas: Sequence[dict[str, Any]], threshold: float) -> list[dict[str, Any]]:
+def set_schedules(model: Extractor, done: float, steps: int) -> None:
+    """Put a boundary model's loss where gliner2's trainer has it after `done` of `steps` steps."""
+    head = model.boundary_head
+    faded = max(min(done / steps, 1) - _ALL_GOLD_UNTIL, 0) / (1 - _ALL_GOLD_UNTIL)
+    head.set_gold_injection_prob(1 - faded * (1 - _LAST_GOLD_SHARE))
+    warmup, anneal = head.settings.consistency_warmup_steps, head.settings.soft_iou_anneal_steps
+    head.set_consistency_scale(min(done / warmup, 1.0) if warmup > 0 else 1.0)
+    head.set_soft_iou_scale(max(1 - done / anneal, 0.0) if anneal > 0 else 0.0)
+
+
+def boundary_loss(model: Extractor, batch: BoundaryBatch, device: torch.device) -> Tensor:
+    """Summed over the rows. Each worker must have a gradient for every weight, whichever heads its rows use."""
+    logging.getLogger("gliner2.models.boundary.model").addFilter(_raise_dropped_loss)
+    mean = model(batch.to(device)).total_loss
+    loss: Tensor = model._zero_loss(device) + (0 if mean is None else mean * len(batch))
+    return loss
+
+
+def _raise_dropped_loss(record: logging.LogRecord) -> bool:
+    """gliner2 logs an error in its record or relation loss, and would train on without that loss."""
+    if record.getMessage().startswith("Dropped"):
+        raise RuntimeError(f"gliner2: {record.getMessage()}")
+    return True
+
+
+def extract(model: Extractor, texts: list[str], schemas: Sequence[Record], threshold: float) -> list[dict[str, Any]]:
     """The model's own decoding of each text, by the name of each question that it has an answer to."""
     options = {"format_results": False, "include_confidence": True, "include_spans": True}
     return list(model.batch_extract(texts, list(map(Schema.from_dict, schemas)), len(texts), threshold, **options))
@@ -201,12 +233,12 @@ def decode_labels(question: Question, logits: Tensor, threshold: float) -> list[
 
 def decode_spans(
     question: Question, probabilities: Tensor, words: Words, choice_words: list[str], threshold: float
-) -> list[dict[str, Any]]:
+) -> list[Found]:
     """The instances in `probabilities`, which is [instances, fields, words, widths]."""
     if not len(probabilities):
         return []
     paths = {field: f"{question.name}.{field}" for field in question.fields}
-    decoded: dict[str, Any] = {}
+    decoded: dict[str, list[Found]] = {}
     _DECODER._decode_span_probabilities(
         results=decoded,
         schema_name=question.name,
@@ -229,7 +261,7 @@ def decode_spans(
     return list(decoded[question.name])
 
 
-def format_prediction(questions: Sequence[Question], answers: Sequence[list[Any]]) -> dict[str, Any]:
+def format_prediction(questions: Sequence[Question], answers: Sequence[Answer]) -> Record:
     """As `GLiNER2.extract` returns it with `include_spans` and `include_confidence`."""
     results = {
         question.name: answer[0] if question.kind == "classification" and not question.multi_label else answer
@@ -240,6 +272,6 @@ def format_prediction(questions: Sequence[Question], answers: Sequence[list[Any]
     return dict(format_results(results, True, relations, classifications))
 
 
-def checked_schema(given: dict[str, Any]) -> dict[str, Any]:
+def checked_schema(given: Record) -> dict[str, Any]:
     """A schema as `gliner2.Schema.from_dict` takes it, without its defaults. Raises pydantic's `ValidationError`."""
     return dict(SchemaInput.model_validate(given).model_dump(exclude_defaults=True))

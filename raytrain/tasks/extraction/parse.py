@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from raytrain.errors import LabelNotInText, RowError, did_you_mean
 from raytrain.tasks.extraction.gliner2_compat import RESERVED_TOKENS
+from raytrain.tasks.extraction.questions import Kind, Mention, Question, Row, distinct_instances
 from raytrain.tasks.extraction.row_layouts import text_and_output
-from raytrain.tasks.extraction.rows import Instance, Kind, Mention, Question, Row
-from raytrain.tasks.fields import check_label_count, composed
+from raytrain.tasks.fields import Record, check_label_count, composed
 
 _T = TypeVar("_T")
 
@@ -18,13 +18,7 @@ _KIND_KEYS: dict[str, Kind] = {
     "relations": "relation",
     "classifications": "classification",
 }
-_OUTPUT_KEYS = (
-    *_KIND_KEYS,
-    "entity_descriptions",
-    "json_descriptions",
-    "relation_descriptions",
-    "record_metadata",
-)
+_OUTPUT_KEYS = (*_KIND_KEYS, "entity_descriptions", "json_descriptions", "relation_descriptions", "record_metadata")
 _CLASSIFICATION_KEYS = (
     *("task", "labels", "true_label", "multi_label", "prompt", "examples", "label_descriptions"),
     *("cls_threshold", "class_act", "top_k"),  # gliner2's decoding options, which do not bear on training
@@ -32,12 +26,12 @@ _CLASSIFICATION_KEYS = (
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
-def parse_row(record: dict[str, Any], tag_names: Sequence[str] | None = None) -> Row:
-    text_key, text, output = text_and_output(record, tag_names)
-    if not _expect(text, str, f"'{text_key}'").strip():
+def parse_row(record: Record, tag_names: Sequence[str] | None = None) -> Row:
+    text_key, given_text, given_output = text_and_output(record, tag_names)
+    if not (text := _expect(given_text, str, f"'{text_key}'")).strip():
         raise RowError(f"'{text_key}' is empty")
     output_key = "schema" if "schema" in record else "output"
-    _expect(output, dict, f"'{output_key}'")
+    output = _expect(given_output, dict, f"'{output_key}'")
     _check_keys(output, _OUTPUT_KEYS, f"'{output_key}'")
     labelled = frozenset(kind for key, kind in _KIND_KEYS.items() if output.get(key) is not None)
     mentions = _MentionReader(text)
@@ -59,7 +53,7 @@ class _MentionReader:
         self._lowered = self.text.lower()
         self._count = 0
 
-    def read(self, value: Any, owner: str) -> list[Mention]:
+    def read(self, value: object, owner: str) -> list[Mention]:
         if value in (None, "", []):  # Most are.
             return []
         items = _items(value)
@@ -67,7 +61,7 @@ class _MentionReader:
         check_label_count(self._count)
         return list(dict.fromkeys(self._mention(item, owner) for item in items))
 
-    def _mention(self, item: Any, owner: str) -> Mention:
+    def _mention(self, item: object, owner: str) -> Mention:
         if not isinstance(item, dict):
             mention = _scalar(item, f"a mention of {owner}")
             if mention.lower() not in self._lowered or mention.isspace():
@@ -86,7 +80,7 @@ class _MentionReader:
         return Mention(self.text[start:end], (start, end))
 
 
-def _entities(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Question]:
+def _entities(output: Record, mentions: _MentionReader) -> Iterator[Question]:
     descriptions = _descriptions(output.get("entity_descriptions"), "'entity_descriptions'")
     listed = _optional(output.get("entities"), dict, "'entities'")
     gold = {
@@ -97,7 +91,7 @@ def _entities(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Ques
         yield Question("entity", "entities", list(gold), descriptions, instances=[gold])
 
 
-def _structures(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Question]:
+def _structures(output: Record, mentions: _MentionReader) -> Iterator[Question]:
     described = _optional(output.get("json_descriptions"), dict, "'json_descriptions'")
     for name, occurrences in _occurrences(output, "json_structures").items():
         choices: dict[str, list[str]] = {}
@@ -129,7 +123,7 @@ def _structures(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Qu
         )
 
 
-def _selection(value: Any, owner: str) -> Any:
+def _selection(value: object, owner: str) -> object:
     if not isinstance(value, dict):
         return value
     if "value" not in value:
@@ -137,7 +131,7 @@ def _selection(value: Any, owner: str) -> Any:
     return value["value"]
 
 
-def _relations(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Question]:
+def _relations(output: Record, mentions: _MentionReader) -> Iterator[Question]:
     descriptions = _descriptions(output.get("relation_descriptions"), "'relation_descriptions'")
     for name, occurrences in _occurrences(output, "relations").items():
         roles = list(occurrences[0])
@@ -152,7 +146,7 @@ def _relations(output: dict[str, Any], mentions: _MentionReader) -> Iterator[Que
         yield Question("relation", name, roles, prompt=descriptions.get(name), instances=distinct_instances(instances))
 
 
-def _classifications(output: dict[str, Any]) -> Iterator[Question]:
+def _classifications(output: Record) -> Iterator[Question]:
     seen = set()
     for item in _optional(output.get("classifications"), list, "'classifications'"):
         _check_keys(_expect(item, dict, "a classification"), _CLASSIFICATION_KEYS, "a classification")
@@ -183,14 +177,7 @@ def _classifications(output: dict[str, Any]) -> Iterator[Question]:
         )
 
 
-def distinct_instances(instances: list[Instance]) -> list[Instance]:
-    """Without repeats, and without those that have no value at all."""
-    filled = [{field: values for field, values in instance.items() if values} for instance in instances]
-    keyed = {frozenset((field, *values) for field, values in instance.items()): instance for instance in filled}
-    return [instance for instance in keyed.values() if instance]
-
-
-def _occurrences(output: dict[str, Any], key: str) -> dict[str, list[dict[str, Any]]]:
+def _occurrences(output: Record, key: str) -> dict[str, list[Record]]:
     occurrences = defaultdict(list)
     for item in _optional(output.get(key), list, f"'{key}'"):
         for name, fields in _expect(item, dict, f"each item of '{key}'").items():
@@ -201,7 +188,7 @@ def _occurrences(output: dict[str, Any], key: str) -> dict[str, list[dict[str, A
     return occurrences
 
 
-def _chosen(value: Any, offered: list[str], owner: str) -> list[str]:
+def _chosen(value: object, offered: list[str], owner: str) -> list[str]:
     chosen = list(dict.fromkeys(_scalar(item, f"the answer to {owner}") for item in _items(value)))
     for label in chosen:
         if label not in offered:
@@ -209,49 +196,49 @@ def _chosen(value: Any, offered: list[str], owner: str) -> list[str]:
     return chosen
 
 
-def _descriptions(value: Any, what: str) -> dict[str, str]:
+def _descriptions(value: object, what: str) -> dict[str, str]:
     given = _optional(value, dict, what)
     return {name: _expect(text, str, f"'{name}' in {what}") for name, text in given.items() if text}
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[object]:
     return [item for item in (value if isinstance(value, list) else [value]) if item not in (None, "")]
 
 
-def _names(value: Any, what: str) -> list[str]:
-    if not _expect(value, list, what):
+def _names(value: object, what: str) -> list[str]:
+    if not (items := _expect(value, list, what)):
         raise RowError(f"{what} must not be empty")
-    check_label_count(len(value))
-    return list(dict.fromkeys(checked_name(item, f"one of {what}") for item in value))
+    check_label_count(len(items))
+    return list(dict.fromkeys(checked_name(item, f"one of {what}") for item in items))
 
 
-def checked_name(value: Any, what: str) -> str:
+def checked_name(value: object, what: str) -> str:
     name = _scalar(value, what)
     if not name.strip() or name in RESERVED_TOKENS:
         raise RowError(f"{what} cannot be {_show(name)}")
     return name
 
 
-def _scalar(value: Any, what: str) -> str:
+def _scalar(value: object, what: str) -> str:
     return str(value) if type(value) in (int, float) else composed(_expect(value, str, what))
 
 
-def _check_keys(mapping: dict[str, Any], valid: Collection[str], what: str) -> None:
+def _check_keys(mapping: Record, valid: Collection[str], what: str) -> None:
     for key in mapping:
         if key not in valid:
             raise RowError(f"unknown key {_show(key)} in {what}; {did_you_mean(key, valid)}")
 
 
-def _optional(value: Any, expected: type[_T], what: str) -> _T:
+def _optional(value: object, expected: type[_T], what: str) -> _T:
     return expected() if value is None else _expect(value, expected, what)
 
 
-def _expect(value: Any, expected: type[_T], what: str) -> _T:
+def _expect(value: object, expected: type[_T], what: str) -> _T:
     if not isinstance(value, expected):
         raise RowError(f"{what} must be {_JSON_NAMES[expected]}, not {_show(value)}")
     return value
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     shown = repr(value)
     return shown if len(shown) <= 80 else shown[:77] + "..."

@@ -1,8 +1,9 @@
-"""Questions to and from the schema that `gliner2.Schema.from_dict` takes."""
+"""What prediction takes: schemas in the form of `gliner2.Schema.from_dict`, and rows that have no answers."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import orjson
 from pydantic import ValidationError
@@ -10,13 +11,15 @@ from pydantic import ValidationError
 from raytrain.errors import RowError
 from raytrain.tasks.extraction.gliner2_compat import checked_schema
 from raytrain.tasks.extraction.parse import checked_name
-from raytrain.tasks.extraction.rows import Kind, Question
-from raytrain.tasks.fields import brief, composed
+from raytrain.tasks.extraction.questions import Kind, Question, Row, Span, with_spans_changed
+from raytrain.tasks.extraction.row_layouts import TOKENS, text_and_output
+from raytrain.tasks.fields import Record, brief, composed, read_text, unwrapped
 
+_T = TypeVar("_T")
 _CACHED_SCHEMAS = 256
 
 
-def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> dict[str, Any]:
+def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Record:
     """The questions as `gliner2.Schema.from_dict` takes them."""
 
     def of_kind(kind: Kind) -> Iterator[Question]:
@@ -25,20 +28,15 @@ def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> di
     def described(description: str | None) -> dict[str, str]:
         return {"description": description} if description else {}
 
-    def structure_field(question: Question, name: str) -> dict[str, Any]:
+    def structure_field(question: Question, name: str) -> Record:
         choices = {"choices": question.choices[name]} if name in question.choices else {}
-        return {
-            "name": name,
-            "dtype": question.dtype(name),
-            **choices,
-            **described(question.descriptions.get(name)),
-        }
+        return {"name": name, "dtype": question.dtype(name), **choices, **described(question.descriptions.get(name))}
 
-    def classification(question: Question) -> dict[str, Any]:
-        labels: Any = question.fields
+    def classification(question: Question) -> Record:
+        labels: Iterable[str] = question.fields
         if question.descriptions:
             labels = {label: question.descriptions.get(label, label) for label in labels}
-        given: dict[str, Any] = {"prompt": question.prompt, "examples": question.examples}
+        given: Record = {"prompt": question.prompt, "examples": question.examples}
         given |= {"cls_threshold": threshold} if threshold != 0.5 else {}
         optional = {key: value for key, value in given.items() if value}
         return {"task": question.name, "labels": labels, "multi_label": question.multi_label, **optional}
@@ -59,7 +57,7 @@ def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> di
     return {key: value for key, value in schema.items() if value}
 
 
-def questions_of(schema: Any) -> list[Question]:
+def questions_of(schema: object) -> list[Question]:
     """Raises `RowError` for a bad schema, and for one with options that raytrain would not honour."""
     if not isinstance(schema, dict):
         raise RowError(f"a schema should be an object with entities, structures, and so on, not {brief(schema)}")
@@ -77,7 +75,7 @@ def _questions_of(stored: bytes) -> list[Question]:
     entities = _described(schema.get("entities", ()))
     questions = [
         *(_structure(name, given) for name, given in schema.get("structures", {}).items()),
-        *([Question("entity", "entities", list(entities), _given(entities))] if entities else ()),
+        *([Question("entity", "entities", list(entities), _without_none(entities))] if entities else ()),
         *(
             Question("relation", name, ["head", "tail"], prompt=description or None)
             for name, description in _described(schema.get("relations", ())).items()
@@ -102,8 +100,8 @@ def _structure(name: str, given: dict[str, Any]) -> Question:
         "structure",
         name,
         list(fields),
-        _given({name: field.get("description") or None for name, field in fields.items()}),
-        choices=_given({name: field.get("choices") for name, field in fields.items()}),
+        _without_none({name: field.get("description") or None for name, field in fields.items()}),
+        choices=_without_none({name: field.get("choices") for name, field in fields.items()}),
         list_fields=[name for name, field in fields.items() if "dtype" not in field],
     )
 
@@ -114,14 +112,14 @@ def _classification(given: dict[str, Any]) -> Question:
         "classification",
         given["task"],
         list(labels),
-        _given(labels),
+        _without_none(labels),
         prompt=given.get("prompt"),
         examples=list(map(list, given.get("examples", ()))),
         multi_label=given.get("multi_label", False),
     )
 
 
-def _described(given: Any) -> dict[str, str | None]:
+def _described(given: Iterable[str]) -> dict[str, str | None]:
     if not isinstance(given, dict):
         return dict.fromkeys(given)
     return {
@@ -130,14 +128,59 @@ def _described(given: Any) -> dict[str, str | None]:
     }
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in values.items() if value is not None
-    }  # gliner2 prompts with an empty description too.
+def _without_none(values: dict[str, _T | None]) -> dict[str, _T]:
+    """gliner2 prompts with an empty description too."""
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _only(options: dict[str, Any], *known: str) -> dict[str, Any]:
+def _only(options: dict[str, _T], *known: str) -> dict[str, _T]:
     for name in sorted(options.keys() - set(known)):
         hint = "; model.threshold sets one for all" if name.endswith("threshold") else ""
         raise RowError(f"raytrain does not take '{name}' in a schema{hint}")
     return options
+
+
+def read_input(record: Record, field: str, default: Sequence[Question]) -> Row:
+    given = _text(record, field)
+    if not given.strip():
+        raise RowError("the text is empty")
+    schema = record.get("schema")
+    questions = list(default) if schema is None or _holds_answers(schema) else questions_of(schema)
+    if not questions:
+        raise RowError("the model does not say what it was trained to find; give --schema, or the row a 'schema'")
+    return Row(composed(given), questions, frozenset(), given)
+
+
+def _text(record: Record, field: str) -> str:
+    name = "input" if "input" in record and field == "text" else field
+    if name not in record and (tokens := next((record[key] for key in TOKENS if key in record), None)):
+        return str(text_and_output({"tokens": tokens, "tags": []}, None)[1])
+    read_text(record, name, "data.fields.text")
+    return str(unwrapped(record[name]))
+
+
+def _holds_answers(schema: object) -> bool:
+    """gliner2's training format may keep a row's answers under `schema`."""
+    if not isinstance(schema, dict):
+        return False
+    entities, relations, classifications = (schema.get(key) for key in ("entities", "relations", "classifications"))
+    return (
+        "json_structures" in schema
+        or (isinstance(entities, dict) and any(isinstance(each, list) for each in entities.values()))
+        or (isinstance(relations, list) and any(isinstance(each, dict) for each in relations))
+        or (isinstance(classifications, list) and any("true_label" in str(each) for each in classifications))
+    )
+
+
+def in_given_text(prediction: Record, row: Row) -> object:
+    """With offsets into the text as it was given."""
+    given = row.given or row.text
+    return prediction if given == row.text else with_spans_changed(prediction, partial(_moved, given))
+
+
+def _moved(given: str, span: Span) -> Span:
+    start, end = (
+        bisect_right(range(len(given) + 1), offset, key=lambda place: len(composed(given[:place]))) - 1
+        for offset in (span["start"], span["end"])
+    )
+    return span | {"text": given[start:end], "start": start, "end": end}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raytrain.errors import RowError
-from raytrain.tasks.fields import brief, unwrapped
+from raytrain.tasks.fields import Record, brief, unwrapped
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
 """The characters of scripts that put no space between words."""
@@ -27,12 +27,12 @@ _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)")
 class _Span(NamedTuple):
     start: int
     end: int
-    name: Any
-    text: Any = None
+    name: object
+    text: object = None
     """What the row says the offsets cover."""
 
 
-def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> tuple[str, Any, Any]:
+def text_and_output(record: Record, tag_names: Sequence[str] | None) -> tuple[str, object, object]:
     """The key of the text, the text, and the output. Whoever parses them checks their types."""
     text_key = "input" if "input" in record else "text"
     text = unwrapped(record.get(text_key))
@@ -41,9 +41,9 @@ def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> 
     elif (key := _first(record, TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):
         return key, *_from_tokens(record, key, tag_names)
     elif any(name in record for name in (*_SPANS, *_OUTPUT)):
-        output = {name: record[name] for name in _OUTPUT if name in record}
-        output["entities"] = (record[key] or {}) if (key := _first(record, _SPANS)) else None
-        output = output if any(value is not None for value in output.values()) else {"entities": {}}
+        flat = {name: record[name] for name in _OUTPUT if name in record}
+        flat["entities"] = (record[key] or {}) if (key := _first(record, _SPANS)) else None
+        output = flat if any(value is not None for value in flat.values()) else {"entities": {}}
     else:
         output = None
     if text_key not in record or output is None:
@@ -56,11 +56,11 @@ def text_and_output(record: dict[str, Any], tag_names: Sequence[str] | None) -> 
     return text_key, text, output
 
 
-def _first(record: dict[str, Any], keys: Sequence[str]) -> str | None:
+def _first(record: Record, keys: Sequence[str]) -> str | None:
     return next((key for key in keys if record.get(key) is not None), None)
 
 
-def _from_tokens(record: dict[str, Any], key: str, tag_names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> tuple[str, Record]:
     tokens = record[key]
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
         raise RowError(f"'{key}' must be a list of strings, not {brief(tokens)}")
@@ -93,7 +93,7 @@ def _joined(tokens: Sequence[str]) -> tuple[str, list[int]]:
     return "".join(pieces), starts
 
 
-def _tag_name(tag: Any, names: Sequence[str] | None) -> str:
+def _tag_name(tag: object, names: Sequence[str] | None) -> str:
     if isinstance(tag, str) and tag:
         return tag
     if type(tag) is not int:
@@ -119,8 +119,8 @@ def _tagged_spans(tags: Sequence[str]) -> Iterator[_Span]:
             current = None
 
 
-def _read_span(given: Any) -> _Span:
-    span: Any = None
+def _read_span(given: object) -> _Span:
+    span = None
     if isinstance(given, list) and len(given) == 3:
         span = _Span(*given)
     elif isinstance(given, dict) and (key := _first(given, _TYPES)):
@@ -128,15 +128,15 @@ def _read_span(given: Any) -> _Span:
         span = _Span(offsets[0], offsets[1], given[key], given.get("text"))
     if not span or type(span.start) is not int or type(span.end) is not int or type(span.name) not in (str, int):
         raise RowError(f"a span must be [start, end, type], or have 'start', 'end' and 'label', not {brief(given)}")
-    return _Span(*span)
+    return span
 
 
-def _from_spans(text: str, spans: Sequence[_Span], relations: Any) -> dict[str, Any]:
+def _from_spans(text: str, spans: Sequence[_Span], relations: object) -> Record:
     mentions = [
         {"text": text[span.start : span.end] if span.text is None else span.text, "start": span.start, "end": span.end}
         for span in spans
     ]
-    entities: dict[str, list[Any]] = {}
+    entities: dict[str, list[object]] = {}
     for span, mention in zip(spans, mentions, strict=True):
         entities.setdefault(str(span.name), []).append(mention)
     if not isinstance(relations, list):
@@ -144,7 +144,7 @@ def _from_spans(text: str, spans: Sequence[_Span], relations: Any) -> dict[str, 
     return {"entities": entities, "relations": [_relation(each, mentions) for each in relations]}
 
 
-def _relation(given: Any, mentions: Sequence[Any]) -> Any:
+def _relation(given: object, mentions: Sequence[object]) -> object:
     """One that points at two of the row's spans by their number. GLiNER2's own form passes through."""
     if isinstance(given, dict) and "head" not in given:
         return given

@@ -1,33 +1,33 @@
-"""Comparing decoded answers with the gold ones, as counts that add up over rows."""
+"""Comparing decoded answers with the gold ones, as counts that add up over rows and as mistakes."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import product
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from raytrain.tasks.extraction.rows import KINDS, Instance, Kind, Mention, Question
-from raytrain.tasks.metrics import count_outcomes, per_label, precision_recall_f1, summary_names
-from raytrain.tasks.outcome import Counts
+from raytrain.tasks.extraction.questions import KINDS, Answer, Found, Instance, Kind, Mention, Question, spans_in
+from raytrain.tasks.outcome import Counts, Item, Mark, Mistake, Verdict, count_outcomes, per_label, precision_recall_f1
 
 _Value = str | tuple[int, int]
 
 
 class Comparison(NamedTuple):
-    """Each item is a label, followed by its values."""
-
     kind: Kind
-    gold: set[tuple[Any, ...]]
-    found: set[tuple[Any, ...]]
+    gold: set[Item]
+    found: set[Item]
 
 
-def compare_row(questions: Sequence[Question], answers: Sequence[list[Any]]) -> Iterator[Comparison]:
+def compare_row(questions: Sequence[Question], answers: Sequence[Answer]) -> Iterator[Comparison]:
     for question, answer in zip(questions, answers, strict=True):
+        instances = [each for each in answer if isinstance(each, dict)]
         if question.kind == "classification":
-            yield _labelled(question, {(label,) for label in question.true_labels}, {(label,) for label, _ in answer})
+            found = {(each[0],) for each in answer if not isinstance(each, dict)}
+            yield _labelled(question, {(label,) for label in question.true_labels}, found)
         elif question.kind == "relation":
-            yield _compare_relations(question, answer)
+            yield _compare_relations(question, instances)
         else:
-            yield from _compare_instances(question, answer)
+            yield from _compare_instances(question, instances)
 
 
 def count(comparisons: Iterable[Comparison]) -> Counts:
@@ -50,15 +50,10 @@ class _Matcher:
     def gold(self, instance: Instance) -> set[tuple[str, _Value]]:
         return {(field, self._value(field, mention)) for field in instance for mention in instance[field]}
 
-    def found(self, instance: dict[str, Any]) -> set[tuple[str, _Value]]:
+    def found(self, instance: Found) -> set[tuple[str, _Value]]:
         return {
-            (
-                field,
-                self._value(field, Mention(span["text"], (span["start"], span["end"]) if "start" in span else None)),
-            )
-            for field, spans in instance.items()
-            for span in (spans if isinstance(spans, list) else [spans])
-            if span
+            (name, self._value(name, Mention(span["text"], (span["start"], span["end"]) if "start" in span else None)))
+            for name, span in spans_in(instance)
         }
 
     def _value(self, field: str, mention: Mention) -> _Value:
@@ -67,10 +62,10 @@ class _Matcher:
         return mention.offsets if mention.offsets and by_offsets else text
 
 
-def _compare_relations(question: Question, answer: list[dict[str, Any]]) -> Comparison:
+def _compare_relations(question: Question, answer: list[Found]) -> Comparison:
     matcher = _Matcher(question)
 
-    def tuples(instances: Iterable[set[tuple[str, _Value]]]) -> set[tuple[Any, ...]]:
+    def tuples(instances: Iterable[set[tuple[str, _Value]]]) -> set[Item]:
         return {
             (question.name, *values)
             for instance in instances
@@ -82,7 +77,7 @@ def _compare_relations(question: Question, answer: list[dict[str, Any]]) -> Comp
     return Comparison("relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found)))
 
 
-def _compare_instances(question: Question, answer: list[dict[str, Any]]) -> Iterator[Comparison]:
+def _compare_instances(question: Question, answer: list[Found]) -> Iterator[Comparison]:
     """Pairs instances off by most values in common, so a value in the wrong instance is an error."""
     matcher = _Matcher(question)
     gold = [matcher.gold(instance) for instance in question.instances]
@@ -98,22 +93,19 @@ def _compare_instances(question: Question, answer: list[dict[str, Any]]) -> Iter
         yield _labelled(question, set(), spurious)
 
 
-def _labelled(question: Question, gold: set[Any], found: set[Any]) -> Comparison:
+def _labelled(question: Question, gold: Iterable[Item], found: Iterable[Item]) -> Comparison:
     prefix = "" if question.kind == "entity" else f"{question.name}."
-    labelled = [{(prefix + field, *value) for field, *value in values} for values in (gold, found)]
+    labelled = [{(prefix + item[0], *item[1:]) for item in values} for values in (gold, found)]
     return Comparison(question.kind, *labelled)
 
 
 def metric_names(kinds: Collection[str]) -> list[str]:
-    present = [kind for kind in KINDS if kind in kinds]
-    names = [name for kind in present for name in summary_names(f"{kind}_")]
-    names += ["accuracy", "macro_f1"] if "classification" in present else []
-    return ["mean_f1", *names] if len(present) > 1 else names
+    return [name for name in metrics(Counts(), kinds) if name != "per_label"]
 
 
-def metrics(counts: Counts, kinds: Collection[str]) -> dict[str, Any]:
+def metrics(counts: Counts, kinds: Collection[str]) -> dict[str, object]:
     tables = {kind: per_label(counts, kind) for kind in KINDS if kind in kinds}
-    scores: dict[str, Any] = {}
+    scores: dict[str, float] = {}
     for kind, table in tables.items():
         scores |= precision_recall_f1(table, f"{kind}_")
     if "classification" in tables:
@@ -121,4 +113,51 @@ def metrics(counts: Counts, kinds: Collection[str]) -> dict[str, Any]:
         scores |= {"accuracy": right / max(right + wrong, 1), "macro_f1": scores["classification_macro_f1"]}
     if len(tables) > 1:
         scores = {"mean_f1": fmean(scores[f"{kind}_f1"] for kind in tables), **scores}
-    return scores | {"per_label": tables}
+    return {**scores, "per_label": tables}
+
+
+def mistake_in(text: str, comparisons: Sequence[Comparison]) -> Mistake | None:
+    """For the report. The more items are missed or spurious, the worse."""
+    if all(each.gold == each.found for each in comparisons):
+        return None
+    expected, given, confusions, marks = [], [], [], []
+    for kind, gold, found in comparisons:
+        missed, spurious = sorted(gold - found, key=repr), sorted(found - gold, key=repr)
+        expected += [_spelled(item, text) for item in missed]
+        given += [_spelled(item, text) for item in spurious]
+        confusions += list(_confusions(missed, spurious))
+        if kind in ("entity", "structure"):
+            verdicts: dict[Verdict, Iterable[Item]] = {"correct": gold & found, "missed": missed, "spurious": spurious}
+            marks += [
+                Mark(*place, item[0], verdict)
+                for verdict, items in verdicts.items()
+                for item in items
+                for value in item[1:]
+                if (place := _place(value, text))
+            ]
+    return Mistake(len(expected) + len(given), expected, given, confusions, sorted(marks))
+
+
+def _confusions(missed: list[Item], spurious: list[Item]) -> Iterator[tuple[str | None, str | None]]:
+    """Two labels are confused where they are given to the same values."""
+    unpaired: dict[object, list[str]] = {}
+    for item in spurious:
+        unpaired.setdefault(item[1:], []).append(item[0])
+    for item in missed:
+        others = unpaired.get(item[1:])
+        yield item[0], others.pop() if others else None
+    yield from ((None, label) for labels in unpaired.values() for label in labels)
+
+
+def _spelled(item: Item, text: str) -> str:
+    shown = [text[slice(*place)] if (place := _place(value, text)) else str(value) for value in item[1:]]
+    return f"{item[0]}: {' → '.join(shown)}" if shown else item[0]
+
+
+def _place(value: _Value, text: str) -> tuple[int, int] | None:
+    """Of a mention without offsets, the first."""
+    if not isinstance(value, str):
+        return value
+    found = re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text, re.IGNORECASE)
+    found = found or re.search(re.escape(value), text, re.IGNORECASE)
+    return found.span() if found else None

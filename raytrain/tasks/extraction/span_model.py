@@ -1,7 +1,10 @@
-"""The extraction model: gliner2's weights under gliner2's names, with a batched forward pass."""
+"""The extraction model: gliner2's weights under gliner2's names, with heads that run once for a micro-batch.
+
+`decode` turns its scores into answers.
+"""
 
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +12,106 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.job import Extraction
-from raytrain.tasks.contract import move
+from raytrain.models.encoder import Adopting
+from raytrain.models.kernels import linear
+from raytrain.models.packing import move, select
 from raytrain.tasks.encoder_model import EncoderModel
-from raytrain.tasks.extraction.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, Inputs
-from raytrain.tasks.extraction.heads import COUNTERS, SpanScorer
-from raytrain.tasks.extraction.rows import Kind
-from raytrain.tasks.extraction.span_index import Asked, Block, lay_out
+from raytrain.tasks.extraction.collate import (
+    IGNORED,
+    RIGHT,
+    RIGHT_FOR_A_ROLE,
+    Asked,
+    Block,
+    Inputs,
+    Queries,
+    SpanLayout,
+    lay_out,
+    valid_spans,
+)
+from raytrain.tasks.extraction.gliner2_compat import Extractor, decode_labels, decode_spans
+from raytrain.tasks.extraction.questions import Answer, Kind
+from raytrain.tasks.extraction.windows import Example
 
 _FIRST_LOGIT = -6.0
 _FIRST_GAIN = 2.0
+
+
+class SpanScorer(Adopting):
+    def forward(self, words: Tensor, *requests: tuple[Tensor, SpanLayout]) -> list[Tensor]:
+        """For each set of queries with its layout, the logits as [tiles, tile size, queries].
+
+        No span vector is built: the first linear layer is applied to words before they are paired,
+        and the last is folded into the queries.
+        """
+        layer = self.span_rep_layer
+        widen, _, dropout, narrow = layer.out_project
+        start_weight, end_weight = widen.weight.chunk(2, dim=1)
+        as_start = linear(layer.project_start(words).relu(), start_weight, widen.bias)
+        as_end = linear(layer.project_end(words).relu(), end_weight)
+        logits = []
+        for queries, layout in requests:
+            spans = as_start.index_select(0, layout.first_words.flatten())
+            spans = dropout(spans.add_(as_end.index_select(0, layout.last_words.flatten())).relu_())
+            folded = select(linear(queries, narrow.weight.T), layout.tile_queries).transpose(1, 2)
+            bias = select(queries @ narrow.bias, layout.tile_queries)[:, None]
+            logits.append(torch.baddbmm(bias, spans.unflatten(0, layout.first_words.shape), folded))
+        return logits
+
+
+class CountingLayer(Adopting):
+    """Turns each field's state into one query for each instance."""
+
+    @property
+    def output_bias(self) -> Any:
+        return self.projector[-1].bias
+
+    def forward(self, fields: Tensor, queries: Queries) -> Any:
+        fields = state = fields.index_select(0, queries.fields)
+        gru = self.gru
+        steps = self.pos_embedding.weight[: len(queries.per_instance)]
+        states = []
+        step_gates = linear(steps, gru.weight_ih_l0, gru.bias_ih_l0)
+        for gates, size in zip(step_gates, queries.per_instance, strict=True):
+            state = state[:size]
+            step_reset, step_update, step_new = gates.chunk(3)
+            reset, update, new = linear(state, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, dim=1)
+            candidate = torch.tanh(step_new + torch.sigmoid(step_reset + reset) * new)
+            state = candidate + torch.sigmoid(step_update + update) * (state - candidate)
+            states.append(state)
+        return self._project(torch.cat(states), torch.cat([fields[:size] for size in queries.per_instance]), queries)
+
+    def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
+        return self.projector(torch.cat([states, fields], dim=1))
+
+
+class ExpertCountingLayer(CountingLayer):
+    @property
+    def output_bias(self) -> Any:
+        return self.b2
+
+    def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
+        inner = self.dropout(functional.gelu(states @ self.w1 + self.b1[:, None]))
+        return (torch.baddbmm(self.b2[:, None], inner, self.w2) * self.router(states).T[..., None]).sum(0)
+
+
+class AttendingCountingLayer(CountingLayer):
+    @property
+    def output_bias(self) -> Any:
+        return self.transformer.out_projector[-1].bias
+
+    def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
+        block, grid, summed = self.transformer, queries.instances, states + fields
+        attended = grid.pad(block.in_projector(summed))
+        for layer in block.transformer.layers:
+            attended = layer(attended, src_key_padding_mask=~grid.filled)
+        return block.out_projector(torch.cat([grid.unpad(attended), summed], dim=1))
+
+
+_COUNTING_LAYERS = {
+    "count_lstm": CountingLayer,
+    "count_lstm_moe": ExpertCountingLayer,
+    "count_lstm_v2": AttendingCountingLayer,
+}
 
 
 class Scores(NamedTuple):
@@ -30,19 +124,19 @@ class Scores(NamedTuple):
 
 
 class ExtractionModel(EncoderModel):
-    def __init__(self, original: Any, settings: Extraction) -> None:
+    def __init__(self, original: Extractor, settings: Extraction) -> None:
         super().__init__(original.encoder)
         self.span_rep = SpanScorer(original.span_rep)
-        self.classifier: Any = original.classifier
+        self.classifier: nn.Sequential = original.classifier
         self.count_pred = original.count_pred
-        self.count_embed = COUNTERS[original.config.counting_layer](original.count_embed)
+        self.count_embed = _COUNTING_LAYERS[original.config.counting_layer](original.count_embed)
         weights = (1.0, 1.0) if settings.like_gliner2 else (settings.relation_weight, settings.label_weight)
         self._relation_weight, self._label_weight = weights
         self._max_width: int = original.max_width
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
 
     @torch.no_grad()
-    def ready_fresh_heads(self, labels_per_task: float) -> None:
+    def init_heads(self, labels_per_task: float) -> None:
         """As gliner2 makes them, they damp their input to almost nothing, and give every span and label even odds.
 
         A span's score is the product of its vector and a query, so opposite biases in the two shift them all.
@@ -50,11 +144,11 @@ class ExtractionModel(EncoderModel):
         for module in (*self.span_rep.modules(), *getattr(self.count_embed, "projector", nn.Module()).modules()):
             if isinstance(module, nn.Linear):
                 module.weight.mul_(_FIRST_GAIN)
-        of_spans, of_queries = self.span_rep.output_bias, self.count_embed.output_bias
+        of_spans, of_queries = self.span_rep.span_rep_layer.out_project[-1].bias, self.count_embed.output_bias
         size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
         of_spans.fill_(size)
         of_queries.fill_(-size)
-        self.classifier[-1].bias.fill_(-math.log(max(labels_per_task - 1, 1)))
+        self.classifier[-1].get_parameter("bias").fill_(-math.log(max(labels_per_task - 1, 1)))
 
     def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
         """A head that the corpus never trains would only be worn down by weight decay."""
@@ -73,7 +167,8 @@ class ExtractionModel(EncoderModel):
 
         layouts = [inputs.layout]
         if predict:
-            asked = _with_predicted_counts(inputs.asked, count_logits)
+            predicted = torch.argmax(count_logits, dim=1).tolist()
+            asked = [each._replace(instances=count) for each, count in zip(inputs.asked, predicted, strict=True)]
             predicted_layout, blocks = lay_out(asked, inputs.word_counts, self._max_width)
             layouts.append(move(predicted_layout, words.device))
         span_logits = self.span_rep(words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts))
@@ -92,6 +187,24 @@ def _binary_loss(logits: Tensor, targets: Tensor, weights: Tensor | None = None)
     return functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
 
-def _with_predicted_counts(asked: list[Asked], count_logits: Tensor) -> list[Asked]:
-    counts = torch.argmax(count_logits, dim=1).tolist()
-    return [question._replace(instances=count) for question, count in zip(asked, counts, strict=True)]
+def decode(examples: Sequence[Example], scores: Scores, max_width: int, threshold: float) -> Iterator[list[Answer]]:
+    """From a micro-batch's scores to each row's answers."""
+    label_logits = scores.label_logits.cpu()
+    probabilities = scores.span_logits.float().sigmoid().cpu()
+    span_questions = zip(scores.asked, scores.blocks, strict=True)
+    for example in examples:
+        valid = torch.from_numpy(valid_spans(example.word_count, max_width))
+        answers: list[Answer] = []
+        for question in example.questions:
+            if question.kind == "classification":
+                answers.append(decode_labels(question, label_logits[: len(question.fields)], threshold))
+                label_logits = label_logits[len(question.fields) :]
+                continue
+            (_, fields, instances), block = next(span_questions)
+            dense = torch.zeros(*valid.shape, instances, fields)
+            if instances:
+                dense[valid] = probabilities[block].unflatten(1, (instances, fields))
+            answers.append(
+                decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words, threshold)
+            )
+        yield answers

@@ -1,17 +1,129 @@
-"""Cutting a long row into overlapping windows, and putting their answers together again."""
+"""A row as tokens, cut into overlapping windows if it is long, and the windows' answers put together again."""
 
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from raytrain.tasks.extraction.example import CUT, Example
-from raytrain.tasks.extraction.parse import distinct_instances
-from raytrain.tasks.extraction.rows import Instance, Mention, Question, Row, with_spans_changed
+from raytrain.tasks.extraction.gliner2_compat import Prompt, Prompter, Words
+from raytrain.tasks.extraction.questions import (
+    MAX_INSTANCES,
+    Answer,
+    Found,
+    Instance,
+    Mention,
+    Question,
+    Row,
+    Span,
+    distinct_instances,
+    spans_in,
+    with_spans_changed,
+)
+from raytrain.tasks.fields import Record
 
+CUT = "cut by model.max_length"
+OFF_BOUNDARIES = "not on word boundaries"
+TOO_WIDE = "wider than extraction.max_width"
+TOO_MANY = f"past the limit of {MAX_INSTANCES} instances"
 SPREAD = "spread over more than one window"
 STORED = "raytrain_window"
 """The only key of a window that is stored in a row's place."""
+
+_Held = tuple[int, int, str, Mention]
+"""One of a row's mentions, after the numbers of its question and instance, and its field."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row as tokens, cut to the model's length, and where its answers lie among its words."""
+
+    text: str
+    questions: list[Question]
+    prompt: Prompt
+    choice_words: list[str]
+    words: Words
+    """The words that fit, which may be none."""
+    uncut: Words
+    prompter: Prompter
+
+    @classmethod
+    def encode(
+        cls, prompter: Prompter, text: str, questions: list[Question], choice_words: list[str], max_length: int
+    ) -> "Example":
+        uncut = prompter.words(text)
+        prompt = prompter.prompt(questions, choice_words + uncut.tokens[:max_length])
+        bounds = [*prompt.word_positions, len(prompt.token_ids)]
+        kept = max(bisect_right(bounds, max_length) - 1, 0)
+        # A word can have no token at all, and borrows the next word's; so it cannot be the last.
+        kept = bisect_left(bounds, bounds[kept])
+        prompt = Prompt(prompt.token_ids[: bounds[kept]], prompt.markers, bounds[:kept])
+        count = max(kept - len(choice_words), 0)
+        words = Words(uncut.text, uncut.tokens[:count], uncut.starts[:count], uncut.ends[:count])
+        return cls(text, questions, prompt, choice_words, words, uncut, prompter)
+
+    @property
+    def truncated(self) -> bool:
+        return len(self.words.tokens) < len(self.uncut.tokens)
+
+    @property
+    def word_count(self) -> int:
+        """The choice words count: spans are scored over them too."""
+        return len(self.prompt.word_positions)
+
+    def mentions(self) -> Iterator[tuple[Question, _Held]]:
+        for index, question in enumerate(self.questions):
+            for number, instance in enumerate(question.instances):
+                yield from ((question, (index, number, *each)) for each in _mentions(instance))
+
+    def spans(self, question: Question, field: str, mention: Mention) -> list[tuple[int, int]]:
+        """The first and last word of each place where the mention stands, in the uncut text."""
+        if field in question.choices:
+            return [(at, at) for at, word in enumerate(self.choice_words) if word.lower() == mention.text.lower()]
+        shift = len(self.choice_words)
+        if mention.offsets:
+            start, end = mention.offsets
+            # Offsets inside a word are rounded outward, as gliner2 rounds them.
+            return [(shift + bisect_right(self.uncut.ends, start), shift + bisect_left(self.uncut.starts, end) - 1)]
+        wanted = self.prompter.split(mention.text)
+        words, places = self._index
+        return [
+            (at, at + len(wanted) - 1) for at in places.get(wanted[0], ()) if words[at : at + len(wanted)] == wanted
+        ]
+
+    @cached_property
+    def _index(self) -> tuple[list[str], dict[str, list[int]]]:
+        words, places = self.choice_words + self.uncut.tokens, defaultdict(list)
+        for at, word in enumerate(words):
+            places[word].append(at)
+        return words, places
+
+    def lost_labels(self, max_width: int) -> Iterator[tuple[str, str]]:
+        """The reason and the label, for each mention that the model can never give exactly."""
+        for question, (_, number, field, mention) in self.mentions():
+            if reason := self.obstacle(question, number + 1, field, mention, max_width):
+                yield reason, f"{question.name}.{field}: {mention.text}"
+
+    def obstacle(self, question: Question, number: int, field: str, mention: Mention, max_width: int) -> str | None:
+        spans = self.spans(question, field, mention)
+        inside_word = mention.offsets and not all(map(_holds, (self.uncut.starts, self.uncut.ends), mention.offsets))
+        if not spans or inside_word:
+            return OFF_BOUNDARIES
+        first, last = spans[0]
+        if last - first >= max_width:
+            return TOO_WIDE
+        if last >= self.word_count:
+            return CUT
+        if number > MAX_INSTANCES:
+            return TOO_MANY
+        if question.kind == "relation" and len(question.fields) != 2:
+            return "in a relation without exactly two roles"
+        return None
+
+
+def _holds(ordered: list[int], value: int) -> bool:
+    return bisect_left(ordered, value) < bisect_right(ordered, value)
 
 
 class Window(NamedTuple):
@@ -20,13 +132,16 @@ class Window(NamedTuple):
     """Where its text starts in the row's."""
     own: range
     """The characters of the row's text that lie nearer to its middle than to its neighbours'."""
-    held: frozenset[tuple[int, int, str, Mention]] = frozenset()
-    """The row's mentions that it has, each after the numbers of its question and instance, and its field."""
+    held: frozenset[_Held] = frozenset()
 
 
 class Document(NamedTuple):
     whole: Example
     windows: list[Window]
+
+    @classmethod
+    def uncut(cls, example: Example) -> "Document":
+        return cls(example, [Window(example, 0, range(len(example.text)))])
 
     def lost_labels(self, max_width: int) -> Iterator[tuple[str, str]]:
         if self.windows[0].example is self.whole:
@@ -34,17 +149,15 @@ class Document(NamedTuple):
             return
         held = frozenset().union(*(window.held for window in self.windows))
         crowded = {label: reason for window in self.windows for reason, label in window.example.lost_labels(max_width)}
-        for index, question in enumerate(self.whole.questions):
-            for number, instance in enumerate(question.instances):
-                for field, mention in _mentions(instance):
-                    label = f"{question.name}.{field}: {mention.text}"
-                    reason = self.whole.obstacle(question, 1, field, mention, max_width)
-                    if reason in (None, CUT):
-                        reason = crowded.get(label) if (index, number, field, mention) in held else SPREAD
-                    if reason:
-                        yield reason, label
+        for question, (index, number, field, mention) in self.whole.mentions():
+            label = f"{question.name}.{field}: {mention.text}"
+            reason = self.whole.obstacle(question, 1, field, mention, max_width)
+            if reason in (None, CUT):
+                reason = crowded.get(label) if (index, number, field, mention) in held else SPREAD
+            if reason:
+                yield reason, label
 
-    def merge(self, answers: Sequence[list[list[Any]]]) -> list[list[Any]]:
+    def merge(self, answers: Sequence[list[Answer]]) -> list[Answer]:
         """The answer to each question, from those of each window."""
         if self.windows[0].example is self.whole:
             return answers[0]
@@ -54,20 +167,12 @@ class Document(NamedTuple):
         ]
 
 
-def uncut(example: Example) -> Document:
-    return Document(example, [Window(example, 0, range(len(example.text)))])
-
-
 def cut(whole: Example, encode: Callable[[str, list[Question]], Example], overlap: int, most_words: int) -> Document:
     words, shift = whole.uncut, len(whole.choice_words)
     count = len(words.tokens) - (words.starts[-1] >= len(whole.text))  # Without the full stop that gliner2 adds.
     places = {
-        (index, number, field, mention): [
-            (first - shift, last - shift) for first, last in whole.spans(question, field, mention)
-        ]
-        for index, question in enumerate(whole.questions)
-        for number, instance in enumerate(question.instances)
-        for field, mention in _mentions(instance)
+        key: [(first - shift, last - shift) for first, last in whole.spans(question, *key[2:])]
+        for question, key in whole.mentions()
     }
     windows: list[Window] = []
     first = stop = own_start = 0
@@ -90,7 +195,7 @@ def _mentions(instance: Instance) -> Iterator[tuple[str, Mention]]:
     return ((field, mention) for field, mentions in instance.items() for mention in mentions)
 
 
-def _restrict(questions: list[Question], inside: set[Any], shift: int) -> tuple[list[Question], frozenset[Any]]:
+def _restrict(questions: list[Question], inside: set[_Held], shift: int) -> tuple[list[Question], frozenset[_Held]]:
     """A structure keeps the fields that are inside, and a relation stays only if all its roles are."""
     restricted, held = [], set()
     for index, question in enumerate(questions):
@@ -114,9 +219,10 @@ def _restrict(questions: list[Question], inside: set[Any], shift: int) -> tuple[
     return restricted, frozenset(held)
 
 
-def _merge(question: Question, windows: Sequence[Window], parts: Sequence[list[Any]]) -> list[Any]:
+def _merge(question: Question, windows: Sequence[Window], parts: Sequence[Answer]) -> Answer:
     if question.kind == "classification":
-        surest = dict(sorted((each for part in parts for each in part), key=lambda each: each[1]))
+        labels = (each for part in parts for each in part if not isinstance(each, dict))
+        surest = dict(sorted(labels, key=lambda each: each[1]))
         return sorted(surest.items(), key=lambda each: -each[1])[: None if question.multi_label else 1]
     found = [
         (window, with_spans_changed(each, partial(_shifted, window.shift)))
@@ -125,28 +231,23 @@ def _merge(question: Question, windows: Sequence[Window], parts: Sequence[list[A
     ]
     if question.kind != "entity":
         return list({_identity(instance): instance for _, instance in found}.values())
-    merged: dict[str, list[Any]] = {field: [] for field in question.fields}
+    merged: dict[str, list[Span]] = {field: [] for field in question.fields}
     for window, instance in found:
-        for field, spans in instance.items():
-            merged[field] += [span for span in _spans(spans) if span["start"] in window.own]
-    return [merged]
+        for field, span in spans_in(instance):
+            if span["start"] in window.own:
+                merged[field].append(span)
+    return [{**merged}]
 
 
-def _spans(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+def _identity(instance: Found) -> frozenset[object]:
+    return frozenset((field, span.get("start"), span["text"]) for field, span in spans_in(instance))
 
 
-def _identity(instance: dict[str, Any]) -> frozenset[Any]:
-    return frozenset(
-        (field, span.get("start"), span["text"]) for field, spans in instance.items() for span in _spans(spans)
-    )
-
-
-def _shifted(shift: int, span: dict[str, Any]) -> dict[str, Any]:
+def _shifted(shift: int, span: Span) -> Span:
     return span | {"start": span["start"] + shift, "end": span["end"] + shift}
 
 
-def to_record(window: Window, row: Row) -> dict[str, Any]:
+def to_record(window: Window, row: Row) -> Record:
     questions = [
         asdict(question)
         | {"instances": [{field: list(map(list, own)) for field, own in each.items()} for each in question.instances]}
@@ -156,8 +257,8 @@ def to_record(window: Window, row: Row) -> dict[str, Any]:
 
 
 def from_record(record: dict[str, Any]) -> Row:
-    def mentions(stored: list[Any]) -> list[Mention]:
-        return [Mention(text, offsets and tuple(offsets)) for text, offsets in stored]
+    def mentions(stored: list[tuple[str, list[int] | None]]) -> list[Mention]:
+        return [Mention(text, (offsets[0], offsets[1]) if offsets else None) for text, offsets in stored]
 
     text, questions, labelled = record[STORED]
     for question in questions:

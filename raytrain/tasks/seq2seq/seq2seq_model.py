@@ -1,17 +1,111 @@
-"""An encoder-decoder under its own weight names, with a loss for the real target tokens alone."""
+"""The encoder-decoder that a job names, new or stored, with its loss and the batches that it takes."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig, MarianConfig
 
-from raytrain.models.packing import Packed
+from raytrain.data.passes import Measure
+from raytrain.errors import RowError, UserError
+from raytrain.job import Job
+from raytrain.models.lstm import Lstm
+from raytrain.models.packing import Packed, pack
+from raytrain.models.pretrained import ModelError, read_config, refuse_own_code
 from raytrain.models.t5 import packed_logits
-from raytrain.tasks.contract import TaskModel, largest_stack
+from raytrain.models.torch_compat import share_members
+from raytrain.tasks.contract import Batch, Collator, TaskModel, largest_stack
+from raytrain.tasks.fields import clip_text
+from raytrain.tasks.seq2seq.source_code import cannot_parse, vary
+from raytrain.tasks.seq2seq.vocabulary import Side, Vocabulary
 
+_DROPOUT = 0.1
+_TOKEN_IDS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
 NO_TOKEN = -100
 _START_WITH_LANGUAGE = ("mbart", "plbart")
+
+
+def create_network(job: Job, vocabulary: Vocabulary) -> Any:
+    size, pad_ids = job.seq2seq, vocabulary.pad_ids
+    common: dict[str, Any] = {
+        "vocab_size": vocabulary.sizes["source"],
+        "decoder_vocab_size": vocabulary.sizes["target"],
+        "encoder_layers": size.encoder_layers,
+        "decoder_layers": size.decoder_layers,
+        "dropout": _DROPOUT if job.model.dropout is None else job.model.dropout,
+        "decoder_start_token_id": pad_ids["target"],
+        "eos_token_id": vocabulary.end_id,
+    }
+    if job.model.name == "lstm":
+        return Lstm(model_type="lstm", width=size.width, **common)
+    feed_forward = size.feed_forward or 4 * size.width
+    # Marian is the original Transformer, and can have a vocabulary for each side.
+    config = MarianConfig(
+        d_model=size.width,
+        encoder_attention_heads=size.heads,
+        decoder_attention_heads=size.heads,
+        encoder_ffn_dim=feed_forward,
+        decoder_ffn_dim=feed_forward,
+        activation_function="relu",
+        scale_embedding=True,
+        init_std=size.width**-0.5 / 2,
+        max_position_embeddings=job.model.max_length + 1,
+        share_encoder_decoder_embeddings=False,
+        # The model takes one id for both sides, and never trains that row.
+        pad_token_id=pad_ids["target"] if pad_ids["source"] == pad_ids["target"] else None,
+        forced_eos_token_id=None,
+        **common,
+    )
+    network = AutoModelForSeq2SeqLM.from_config(config)
+    network.generation_config.pad_token_id = pad_ids["target"]
+    return network
+
+
+def check_stored(job: Job, name: str) -> None:
+    stored = read_config(name)
+    if not job.model.trust_remote_code:
+        refuse_own_code(job.model.name, stored)
+    if stored.get("model_type") != "lstm" and not stored.get("is_encoder_decoder", "decoder_start_token_id" in stored):
+        raise ModelError(
+            f"'{job.model.name}' is not an encoder-decoder; name one, such as google-t5/t5-small, "
+            "or start from scratch with transformer or lstm"
+        )
+    if job.model.max_length > (positions := stored.get("max_position_embeddings") or job.model.max_length):
+        raise UserError(f"model.max_length: {job.model.max_length} is more than the model's {positions} positions")
+
+
+def load_network(job: Job, name: str | Path) -> Any:
+    if read_config(str(name)).get("model_type") == "lstm":
+        return Lstm.from_pretrained(name)
+    try:
+        network = AutoModelForSeq2SeqLM.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot load '{job.model.name}': {str(error).splitlines()[0]}") from None
+    for module in network.modules():
+        if hasattr(module, "layerdrop"):  # Every worker must run the same layers.
+            module.layerdrop = 0.0
+    return network
+
+
+def set_search(network: Any, job: Job, most_tokens: int) -> None:
+    """In place of the stored model's own settings, which are those of whatever it was trained for."""
+    settings = job.seq2seq
+    search: dict[str, float] = {"num_beams": settings.beams, "max_length": most_tokens + 1}
+    network.config.source_prefix = settings.prefix
+    if isinstance(network, Lstm):
+        vars(network.config).update(search, length_penalty=settings.length_penalty)
+        return
+    search |= {"length_penalty": settings.length_penalty} if settings.beams > 1 else {}
+    token_ids = {name: getattr(network.generation_config, name, None) for name in _TOKEN_IDS}
+    network.generation_config = GenerationConfig(**search, **token_ids, use_cache=True)
 
 
 class Inputs(NamedTuple):
@@ -27,15 +121,19 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     loss: Tensor
-    surprise: Tensor
+    nll: Tensor
     """The summed negative log-likelihood: the loss without label smoothing."""
     generated: Tensor
 
 
 class Seq2SeqModel(TaskModel):
+    """An encoder-decoder under its own weight names, with a loss for the real target tokens alone."""
+
+    network: Any
+
     def __init__(self, network: Any, label_smoothing: float) -> None:
         super().__init__()
-        self._modules, self._buffers = network._modules, network._buffers
+        share_members(self, network, "modules", "buffers")
         # Past `__setattr__`, or their weights would be listed twice.
         vars(self).update(network=network, encoder=network.get_encoder(), classifier=network.get_output_embeddings())
         self._label_smoothing = label_smoothing
@@ -45,39 +143,109 @@ class Seq2SeqModel(TaskModel):
         return {}
 
     def blocks(self) -> list[nn.Module]:
-        decoder = self.network.get_decoder() if hasattr(self.network, "get_decoder") else nn.Module()  # type: ignore[operator]
+        decoder = self.network.get_decoder() if hasattr(self.network, "get_decoder") else nn.Module()
         return [*self.layers(), *largest_stack(decoder)]
 
     def train(self, mode: bool = True) -> Self:
-        self.network.training = mode  # type: ignore[union-attr]
+        self.network.training = mode
         return super().train(mode)
 
     def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Outputs:
-        network: Any = self.network
         source = {"input_ids": inputs.source_ids, "attention_mask": inputs.source_mask}
-        chances = self._logits(inputs, source).float().log_softmax(-1)
-        loss = surprise = functional.nll_loss(chances, inputs.target_ids.take(inputs.scored), reduction="sum")
+        log_probs = self._logits(inputs, source).float().log_softmax(-1)
+        loss = nll = functional.nll_loss(log_probs, inputs.target_ids.take(inputs.scored), reduction="sum")
         if self._label_smoothing:
-            loss = (1 - self._label_smoothing) * surprise - self._label_smoothing / chances.shape[1] * chances.sum()
-        return Outputs(loss, surprise, network.generate(**source, synced_gpus=self.sharded)) if predict else loss
+            loss = (1 - self._label_smoothing) * nll - self._label_smoothing / log_probs.shape[1] * log_probs.sum()
+        return Outputs(loss, nll, self.network.generate(**source, synced_gpus=self.sharded)) if predict else loss
 
     def _logits(self, inputs: Inputs, source: dict[str, Tensor]) -> Any:
         """[len(inputs.scored), vocabulary]"""
-        network: Any = self.network
         decoder_ids = self._shifted(inputs.target_ids)
         if inputs.packed:
-            return packed_logits(network, *inputs.packed, inputs.packed[1].grid.unpad(decoder_ids))
+            return packed_logits(self.network, *inputs.packed, inputs.packed[1].grid.unpad(decoder_ids))
 
         def only_scored(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             return arguments[0].flatten(0, 1).index_select(0, inputs.scored)[None]
 
         # The vocabulary's logits are the dearest part of a small model, and padding needs none.
         with self.classifier.register_forward_pre_hook(only_scored):
-            return network(**source, decoder_input_ids=decoder_ids, use_cache=False).logits[0]
+            return self.network(**source, decoder_input_ids=decoder_ids, use_cache=False).logits[0]
 
     def _shifted(self, target_ids: Tensor) -> Any:
-        network: Any = self.network
-        if network.config.model_type in _START_WITH_LANGUAGE:
-            return network.prepare_decoder_input_ids_from_labels(target_ids)
-        start = torch.full_like(target_ids[:, :1], network.config.decoder_start_token_id)
+        if self.network.config.model_type in _START_WITH_LANGUAGE:
+            return self.network.prepare_decoder_input_ids_from_labels(target_ids)
+        start = torch.full_like(target_ids[:, :1], self.network.config.decoder_start_token_id)
         return torch.cat([start, target_ids[:, :-1].clamp(min=0)], dim=1)  # No real token looks at the padding.
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str | None
+    """None in a row that is only to be predicted."""
+    language: str | None = None
+
+
+class PairCollator(Collator[Pair]):
+    def __init__(self, job: Job, vocabulary: Vocabulary, most_tokens: int, *, packs: bool, training: bool) -> None:
+        self._settings = job.seq2seq
+        self._max_length = job.model.max_length
+        self._vocabulary = vocabulary
+        self._most_tokens = most_tokens
+        self._packs = packs
+        self._training = training
+
+    def measure(self, row: Pair) -> Measure:
+        longer = self._max_length + 1
+        source = self._encode(self._settings.prefix + row.source, "source", longer)
+        target = [] if row.target is None else self._encode(row.target, "target", longer)
+        if not source:
+            raise RowError("the source has no token")
+        obstacles = {
+            "cut by model.max_length": len(target) == longer,
+            "longer than seq2seq.max_new_tokens": len(target) > self._most_tokens,
+            "with a token outside the vocabulary": self._vocabulary.unknown_id in target,
+        }
+        unparsed = self._training and cannot_parse(row.source, row.language, self._settings.augment)
+        return Measure(
+            tokens=min(len(source), self._max_length) + min(len(target), self._max_length),
+            truncated=longer in (len(source), len(target)),
+            labels=["target"] * bool(target),
+            lost_labels=[(reason, (row.target or "")[:200]) for reason, applies in obstacles.items() if applies][:1],
+            remarks=["not augmented, as they do not parse as JavaScript"] * unparsed,
+        )
+
+    def collate(self, rows: Sequence[Pair], randoms: Sequence[Random] = ()) -> Batch:
+        sources, targets = [], []
+        for row, random in zip_longest(rows, randoms):
+            varied = vary(row.source, row.language, self._settings.augment, random) if random else row.source
+            prefix = self._settings.prefix
+            sources.append(self._sample(prefix + varied, prefix + row.source, "source", random))
+            targets.append([] if row.target is None else self._sample(row.target, row.target, "target", random))
+        source_ids, target_ids = _padded(sources, NO_TOKEN), _padded(targets, NO_TOKEN)
+        real, scored = source_ids != NO_TOKEN, (target_ids.flatten() != NO_TOKEN).nonzero()[:, 0]
+        source_ids = source_ids.masked_fill(~real, self._vocabulary.pad_ids["source"])
+        inputs = Inputs(source_ids, real.long(), target_ids, scored, _packed(sources, targets) if self._packs else None)
+        tokens = int(real.sum()) + len(scored)
+        units = len(scored) if self._settings.loss == "token" else sum(map(bool, targets))
+        padding = 0 if self._packs else source_ids.numel() + target_ids.numel() - tokens
+        return Batch(inputs, len(rows), units, tokens, padding, () if self._training else (rows, self._vocabulary))
+
+    def _sample(self, varied: str, plain: str, side: Side, random: Random | None) -> list[int]:
+        """Augmentation must not cut more of a text than preparation has reported."""
+        token_ids = self._encode(varied, side, self._max_length + 1, random)
+        return token_ids if len(token_ids) <= self._max_length else self._encode(plain, side, self._max_length)
+
+    def _encode(self, text: str, side: Side, limit: int, random: Random | None = None) -> list[int]:
+        return self._vocabulary.encode(clip_text(text, limit), side, limit, random)
+
+
+def _packed(sources: list[list[int]], targets: list[list[int]]) -> tuple[Packed, Packed]:
+    filled = [target or [NO_TOKEN] for target in targets]
+    return pack(sources, []), pack(filled, np.flatnonzero(np.concatenate(filled) != NO_TOKEN))
+
+
+def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:
+    grid = np.full((len(rows), max(1, *map(len, rows))), filler, np.int64)
+    for cells, row in zip(grid, rows, strict=True):
+        cells[: len(row)] = row
+    return torch.from_numpy(grid)

@@ -7,37 +7,56 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import orjson
 from torch import Tensor, nn
 
-from raytrain.errors import RowError, UserError
+from raytrain.errors import RowError
 from raytrain.job import FROM_SCRATCH, Job
 from raytrain.models import t5
-from raytrain.models.dropout import configure_dropout
-from raytrain.models.linear import use_fast_linear
-from raytrain.models.pretrained import read_config, vocabulary_digest
+from raytrain.models.kernels import configure_dropout, use_fast_linear
+from raytrain.models.pretrained import ModelError, read_config, vocabulary_digest
 from raytrain.tasks.contract import Batch, Card, Task
-from raytrain.tasks.fields import read_optional_text, read_text, within_reach
+from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
 from raytrain.tasks.outcome import Counts, Outcome
-from raytrain.tasks.seq2seq import networks, vocabulary_fitting
-from raytrain.tasks.seq2seq.code_rows import read_function
-from raytrain.tasks.seq2seq.pair_collator import Pair, PairCollator
-from raytrain.tasks.seq2seq.seq2seq_model import Seq2SeqModel
+from raytrain.tasks.seq2seq import seq2seq_model, vocabulary
+from raytrain.tasks.seq2seq.seq2seq_model import Pair, PairCollator, Seq2SeqModel
+from raytrain.tasks.seq2seq.source_code import read_function
 from raytrain.tasks.seq2seq.text_scores import NAMES, Scorer
-from raytrain.tasks.seq2seq.usage import card_of
-from raytrain.tasks.seq2seq.vocabulary import Tokenizers, Vocabulary
+from raytrain.tasks.seq2seq.vocabulary import SIDES, TARGET_FOLDER, Side, Tokenizers, Vocabulary
 
 _LONGEST_KEPT = 256
 """Of the targets, by characters. They are tokenized once there is a vocabulary."""
 _MOST_WORDS = 1_000_000
 _LEAST_LIMIT = 8
+_FROM_TRANSFORMERS = """
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+model = AutoModelForSeq2SeqLM.from_pretrained(folder)"""
+_FROM_ITS_FILE = """
+import runpy
+
+from transformers import AutoTokenizer
+
+model = runpy.run_path(f"{folder}/lstm.py")["Lstm"].from_pretrained(folder)"""
+_LSTM_REMARK = "transformers has no such LSTM, so its code lies beside the weights. It needs torch and safetensors."
 
 
-class Seq2SeqTask(Task[Pair]):
-    """Its labels are the longest training target's length and, from scratch, the vocabulary."""
+class Seq2SeqSummary(TypedDict):
+    words: dict[Side, Counter[str]]
+    targets: list[str]
 
+
+class Seq2SeqLabels(TypedDict, total=False):
+    vocabulary: dict[str, str] | None
+    """Only of a model that starts from scratch."""
+    digest: str
+    longest: int
+    """The tokens of the longest training target."""
+
+
+class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     remedies = Task.remedies | {
         "cut by model.max_length": "raise model.max_length",
         "longer than seq2seq.max_new_tokens": "raise seq2seq.max_new_tokens",
@@ -47,15 +66,15 @@ class Seq2SeqTask(Task[Pair]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._from_scratch = job.model.name in FROM_SCRATCH
-        self._restored: dict[Any, Vocabulary] = {}
+        self._restored: dict[tuple[str, float | None], Vocabulary] = {}
 
     @cached_property
     def _stored_vocabulary(self) -> Tokenizers:
-        networks.check_stored(self.job, self.model_name)
+        seq2seq_model.check_stored(self.job, self.model_name)
         try:
             return Tokenizers.load(self.model_name, trust_remote_code=self.job.model.trust_remote_code)
         except (OSError, ValueError) as error:
-            raise UserError(f"model.name: cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+            raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
 
     @cached_property
     def _packs(self) -> bool:
@@ -65,36 +84,30 @@ class Seq2SeqTask(Task[Pair]):
     def pads(self) -> bool:
         return not self._packs
 
-    def _vocabulary(self, labels: Any) -> Vocabulary:
+    def _vocabulary(self, labels: Seq2SeqLabels) -> Vocabulary:
         if not self._from_scratch:
             return self._stored_vocabulary
         if (key := (labels["digest"], self.job.seq2seq.tokenizer.alpha)) not in self._restored:
-            self._restored[key] = vocabulary_fitting.restore(labels["vocabulary"], self.job)
+            self._restored[key] = vocabulary.restore(labels["vocabulary"] or {}, self.job)
         return self._restored[key]
 
-    def _most_tokens(self, labels: Any) -> int:
+    def _most_tokens(self, labels: Seq2SeqLabels) -> int:
         given = self.job.seq2seq.max_new_tokens
         return min(max(labels["longest"], _LEAST_LIMIT) if given == "auto" else given, self.job.model.max_length)
 
-    def signature(self) -> Any:
+    def signature(self) -> list[object]:
         settings = self.job.seq2seq
         if self._from_scratch:
-            known = [
-                hashlib.sha256(content).hexdigest() for content in vocabulary_fitting.read_files(self.job).values()
-            ]
+            known = [hashlib.sha256(content).hexdigest() for content in vocabulary.read_files(self.job).values()]
         else:
             known = list(map(vocabulary_digest, self._stored_vocabulary.tokens()))
         measured = settings.model_dump(include={"prefix": True, "max_new_tokens": True, "tokenizer": {"kind", "size"}})
-        return [
-            super().signature(),
-            known,
-            measured,
-            settings.augment.insert_variable + settings.augment.rename_variables > 0,
-        ]
+        parses_code = settings.augment.insert_variable + settings.augment.rename_variables > 0
+        return [super().signature(), known, measured, parses_code]
 
-    def parse(self, record: dict[str, Any]) -> Pair:
+    def parse(self, record: Record) -> Pair:
         data = self.job.data
-        language = record.get("language") if isinstance(record.get("language"), str) else None
+        language = given if isinstance(given := record.get("language"), str) else None
         if data.preset:
             return Pair(*read_function(record, wants_name=data.preset == "code_to_name"), language)
         source = read_text(record, data.fields.source, "data.fields.source")
@@ -111,85 +124,91 @@ class Seq2SeqTask(Task[Pair]):
                 else f"the field '{field}' is missing or empty; data.fields.target names it"
             )
 
-    def input_of(self, row: Pair) -> Any:
+    def input_of(self, row: Pair) -> str:
         return row.source
 
-    def gather_labels(self, rows: Iterable[Pair]) -> Any:
+    def gather_labels(self, rows: Iterable[Pair]) -> Seq2SeqSummary:
         limit, prefix = self.job.model.max_length, self.job.seq2seq.prefix
-        pairs = [(within_reach(prefix + row.source, limit), within_reach(row.target or "", limit)) for row in rows]
+        pairs = [(clip_text(prefix + row.source, limit), clip_text(row.target or "", limit)) for row in rows]
         words = {
             side: Counter(word for pair in pairs if self._from_scratch for word in pair[index].split())
-            for index, side in enumerate(vocabulary_fitting.SIDES)
+            for index, side in enumerate(SIDES)
         }
         return {"words": words, "targets": _longest(target for _, target in pairs)}
 
-    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+    def merge_labels(self, parts: Iterable[Seq2SeqSummary], training: Seq2SeqLabels | None = None) -> Seq2SeqLabels:
         if training:
             return training
-        words, targets = {side: Counter[str]() for side in vocabulary_fitting.SIDES}, list[str]()
+        words, targets = {side: Counter[str]() for side in SIDES}, list[str]()
         for part in parts:
             targets = _longest(chain(targets, part["targets"]))
             for side, counts in words.items():
                 counts.update(part["words"][side])
                 if len(counts) > 2 * _MOST_WORDS:
                     words[side] = Counter(dict(counts.most_common(_MOST_WORDS)))
-        fitted = vocabulary_fitting.fit(self.job, words) if self._from_scratch else None
-        labels = {"vocabulary": fitted, "digest": hashlib.sha256(orjson.dumps(fitted)).hexdigest()[:16]}
+        fitted = vocabulary.fit(self.job, words) if self._from_scratch else None
+        labels: Seq2SeqLabels = {"vocabulary": fitted, "digest": hashlib.sha256(orjson.dumps(fitted)).hexdigest()[:16]}
         return labels | {"longest": max(len(self._vocabulary(labels).encode(text, "target")) for text in targets)}
 
-    def identity(self, labels: Any) -> dict[str, str]:
+    def identity(self, labels: Seq2SeqLabels) -> dict[str, str]:
         return {"vocabulary": labels["digest"]} if self._from_scratch else {}
 
-    def collator(self, labels: Any, *, training: bool) -> PairCollator:
+    def collator(self, labels: Seq2SeqLabels, *, training: bool) -> PairCollator:
         return PairCollator(
             self.job, self._vocabulary(labels), self._most_tokens(labels), packs=self._packs, training=training
         )
 
-    def build_model(self, labels: Any, export: Path | None = None) -> Seq2SeqModel:
+    def build_model(self, labels: Seq2SeqLabels, export: Path | None = None) -> Seq2SeqModel:
         if self._from_scratch and not export:
-            network = networks.create(self.job, self._vocabulary(labels))
+            network = seq2seq_model.create_network(self.job, self._vocabulary(labels))
         else:
-            network = networks.load(self.job, export or self.model_name)
+            network = seq2seq_model.load_network(self.job, export or self.model_name)
             configure_dropout(network, self.job.model.dropout)
         use_fast_linear(network)
-        networks.set_search(network, self.job, self._most_tokens(labels))
+        seq2seq_model.set_search(network, self.job, self._most_tokens(labels))
         if self._packs:
             t5.adapt(network)
         return Seq2SeqModel(network, self.job.seq2seq.label_smoothing)
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
-        loss, surprise, generated = model(batch.inputs, predict=True)
-        rows, vocabulary = batch.references
-        answered = [
-            (row.source, row.target, vocabulary.decode(ids[1:]))
-            for row, ids in zip(rows, generated.tolist(), strict=True)
-        ]
-        return loss, Scorer(self.job.seq2seq.bleu_tokenizer).judge(answered, float(surprise), len(batch.inputs.scored))
+        loss, nll, generated = model(batch.inputs, predict=True)
+        rows, tokens = batch.references
+        found = [tokens.decode(ids[1:]) for ids in generated.tolist()]
+        answered = [(row.source, row.target, text) for row, text in zip(rows, found, strict=True)]
+        return loss, Scorer(self.job.seq2seq.bleu_tokenizer).judge(answered, float(nll), len(batch.inputs.scored))
 
-    def metric_names(self, labels: Any) -> list[str]:
+    def metric_names(self, labels: Seq2SeqLabels) -> list[str]:
         return list(reversed(NAMES) if self.job.data.preset == "code_to_name" else NAMES)
 
-    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+    def metrics(self, counts: Counts, labels: Seq2SeqLabels) -> dict[str, object]:
         return Scorer(self.job.seq2seq.bleu_tokenizer).metrics(counts)
 
-    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
-        model: Any = self.build_model(labels)
+    def export(self, weights: Mapping[str, Tensor], labels: Seq2SeqLabels, folder: Path) -> None:
+        model = self.build_model(labels)
         model.load_weights(weights)
         model.network.save_pretrained(folder)
         self._vocabulary(labels).save(folder)
 
-    def card(self, labels: Any) -> Card:
+    def card(self, labels: Seq2SeqLabels) -> Card:
         stored = {} if self._from_scratch else read_config(self.model_name)
         is_lstm = stored.get("model_type", self.job.model.name) == "lstm"
-        return card_of(self.job.seq2seq.prefix, is_lstm=is_lstm, has_two_sides=self._vocabulary(labels).has_two_sides)
+        prefix, has_two_sides = self.job.seq2seq.prefix, self._vocabulary(labels).has_two_sides
+        decoder = f'AutoTokenizer.from_pretrained(f"{{folder}}/{TARGET_FOLDER}")' if has_two_sides else "tokenizer"
+        code = f"""{_FROM_ITS_FILE if is_lstm else _FROM_TRANSFORMERS}
+tokenizer = AutoTokenizer.from_pretrained(folder)
+source = tokenizer({f"{prefix!r} + " if prefix else ""}text, return_tensors="pt")
+generated = model.generate(input_ids=source.input_ids, attention_mask=source.attention_mask)
+prediction = {decoder}.decode(generated[0], skip_special_tokens=True)
+"""
+        return Card("pytorch" if is_lstm else "transformers", "text-generation", code, _LSTM_REMARK * is_lstm)
 
-    def labels_of_model(self) -> Any:
+    def labels_of_model(self) -> Seq2SeqLabels:
         return {"longest": self.job.model.max_length}
 
-    def record_of(self, text: str) -> dict[str, Any]:
+    def record_of(self, text: str) -> Record:
         return {"code" if self.job.data.preset else self.job.data.fields.source: text}
 
-    def parse_input(self, record: dict[str, Any], labels: Any) -> Pair:
+    def parse_input(self, record: Record, labels: Seq2SeqLabels) -> Pair:
         answer = None if self.job.data.preset else self.job.data.fields.target
         return self.parse({name: value for name, value in record.items() if name != answer})._replace(target=None)
 

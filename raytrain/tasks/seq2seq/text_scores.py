@@ -5,7 +5,6 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
@@ -28,14 +27,14 @@ def subtokens(text: str) -> list[str]:
 class Scorer:
     def __init__(self, bleu_tokenizer: str) -> None:
         # sacrebleu's public calls take a whole corpus at once, so these two private ones are used; a test holds them.
-        self._metrics: dict[str, Any] = {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
+        self._metrics: dict[str, BLEU | CHRF] = {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
 
-    def judge(self, rows: Sequence[tuple[str, str | None, str]], surprise: float = 0, tokens: int = 0) -> list[Outcome]:
+    def judge(self, rows: Sequence[tuple[str, str | None, str]], nll: float = 0, tokens: int = 0) -> list[Outcome]:
         """`rows` holds each row's source, target and prediction. What is known only of them all goes to the first."""
         outcomes = [self._judge(*row) for row in rows]
         shared = outcomes[0].counts
         shared.update({("tokens",): tokens})
-        shared["surprise",] = round(surprise * _UNITS_PER_NAT) if math.isfinite(surprise) else 0
+        shared["surprise",] = round(nll * _UNITS_PER_NAT) if math.isfinite(nll) else 0
         shortened = [[(text or "")[:_SAMPLE_LENGTH] for text in texts] for texts in rows if texts[1] is not None]
         shared.update(("sample", *texts) for texts in _samples(shortened))
         return outcomes
@@ -53,10 +52,10 @@ class Scorer:
         mistake = None if exact else Mistake(1 - 2 * shared / max(both, 1), [target], [prediction])
         return Outcome(source, prediction, counts, mistake=mistake)
 
-    def metrics(self, counts: Counts) -> dict[str, Any]:
+    def metrics(self, counts: Counts) -> dict[str, object]:
         if not counts["rows",]:
             return {}
-        scores = {}
+        scores: dict[str, object] = {}
         for name, metric in self._metrics.items():
             size = len(metric._extract_corpus_statistics(["a"], [["a"]])[0])
             scores[name] = metric._compute_score_from_stats([counts[name, str(index)] for index in range(size)]).score

@@ -1,20 +1,27 @@
-"""Between text and token ids, on the source side and the target side."""
+"""Between text and token ids on each side: a stored model's tokenizer, or one that is fitted to the corpus."""
 
+import base64
+import io
 import json
 import math
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import repeat
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
 import sentencepiece
-from transformers import AutoTokenizer, MarianTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
 from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.storage.paths import locate, reason
 
 Side = Literal["source", "target"]
 
@@ -22,6 +29,9 @@ TARGET_FOLDER = "target_tokenizer"
 PAD, END, UNKNOWN = "<pad>", "</s>", "<unk>"
 _SEGMENTATIONS = 64
 _CACHED_WORDS = 2**15
+SIDES: tuple[Side, Side] = ("source", "target")
+_SPELLINGS = {PAD: (PAD, "[PAD]"), END: (END, "[SEP]", "[EOS]", "<eos>"), UNKNOWN: (UNKNOWN, "[UNK]")}
+_MOST_WORDS_FED = 2_000_000
 
 
 class Vocabulary(ABC):
@@ -55,7 +65,7 @@ class Tokenizers(Vocabulary):
         self.end_id, self.unknown_id = target.eos_token_id, target.unk_token_id
 
     @classmethod
-    def load(cls, name: str, **options: Any) -> "Tokenizers":
+    def load(cls, name: str, **options: bool) -> "Tokenizers":
         source, own = AutoTokenizer.from_pretrained(name, **options), Path(name, TARGET_FOLDER)
         return cls(source, AutoTokenizer.from_pretrained(own, **options) if own.is_dir() else source)
 
@@ -81,6 +91,7 @@ class Pieces(Vocabulary):
     def __init__(self, model: bytes, alpha: float | None) -> None:
         self._model = model
         self._alpha = alpha
+        self._segmentations = lru_cache(_CACHED_WORDS)(self._segment)
         self._processor: Any = sentencepiece.SentencePieceProcessor(model_proto=model)
         if alpha:
             try:
@@ -102,19 +113,13 @@ class Pieces(Vocabulary):
             token_ids = self._processor.encode(text)
         return [*token_ids[: limit and limit - 1], self.end_id]
 
-    @cached_property
-    def _segmentations(self) -> Callable[[str], tuple[list[list[int]], list[float]]]:
+    def _segment(self, word: str) -> tuple[list[list[int]], list[float]]:
         """A word's likeliest segmentations, and their weights."""
+        options = self._processor.nbest_encode_as_ids(word, _SEGMENTATIONS) or [[]]
+        scores = [sum(map(self._processor.get_score, option)) for option in options]
+        return options, [math.exp((self._alpha or 0) * (score - max(scores))) for score in scores]
 
-        @lru_cache(_CACHED_WORDS)
-        def of(word: str) -> tuple[list[list[int]], list[float]]:
-            options = self._processor.nbest_encode_as_ids(word, _SEGMENTATIONS) or [[]]
-            scores = [sum(map(self._processor.get_score, option)) for option in options]
-            return options, [math.exp((self._alpha or 0) * (score - max(scores))) for score in scores]
-
-        return of
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Pieces, (self._model, self._alpha)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -128,3 +133,127 @@ class Pieces(Vocabulary):
             ids.write_text(json.dumps(self._ids))
             unknown = self._processor.id_to_piece(self.unknown_id)
             MarianTokenizer(str(model), str(model), str(ids), unk_token=unknown).save_pretrained(folder)
+
+
+def read_files(job: Job) -> dict[Side, bytes]:
+    contents = {}
+    for side in SIDES:
+        if name := getattr(job.seq2seq.tokenizer, f"{side}_file"):
+            try:
+                contents[side] = locate(name, job.storage_options).read_bytes()
+            except OSError as error:
+                raise UserError(f"seq2seq.tokenizer.{side}_file: cannot read {name}: {reason(error)}") from None
+    return contents
+
+
+def fit(job: Job, words: Mapping[Side, Counter[str]]) -> dict[str, str]:
+    """As JSON, from files or from word counts. The same counts give the same one, or a run could not resume."""
+    settings, files = job.seq2seq.tokenizer, read_files(job)
+    if settings.kind == "sentencepiece":
+        model = files.get("source") or _fit_pieces(words["source"] + words["target"], settings.size)
+        try:
+            Pieces(model, None)
+        except (RuntimeError, ValueError, OSError):
+            raise UserError(
+                f"seq2seq.tokenizer.source_file: {settings.source_file} is no SentencePiece model"
+            ) from None
+        return {"pieces": base64.b64encode(model).decode()}
+    fit_tokens = _commonest if settings.kind == "whitespace" else _fit_word_pieces
+    return {
+        side: (
+            _read(files[side], settings.kind, f"seq2seq.tokenizer.{side}_file")
+            if side in files
+            else _assemble(fit_tokens(words[side], settings.size), settings.kind)
+        ).to_str()
+        for side in SIDES
+    }
+
+
+def restore(fitted: Mapping[str, str], job: Job) -> Vocabulary:
+    if "pieces" in fitted:
+        return Pieces(base64.b64decode(fitted["pieces"]), job.seq2seq.tokenizer.alpha)
+    return Tokenizers(*(_for_transformers(Tokenizer.from_str(fitted[side])) for side in SIDES))
+
+
+def _commonest(words: Counter[str], size: int) -> list[str]:
+    ranked = sorted(words.keys() - _SPELLINGS.keys(), key=lambda word: (-words[word], word))
+    return [*_SPELLINGS, *ranked][:size]
+
+
+def _fit_word_pieces(words: Counter[str], size: int) -> list[str]:
+    # The trainer numbers the inner letters in no fixed order, and breaks ties by number. Here they come numbered.
+    inner = sorted({f"##{letter}" for word in words for letter in word[1:]})
+    trainer = trainers.WordPieceTrainer(vocab_size=size, special_tokens=[*_SPELLINGS, *inner], show_progress=False)
+    tokenizer = _assemble([], "wordpiece")
+    tokenizer.train_from_iterator(_as_text(words), trainer)
+    ids = tokenizer.get_vocab()
+    return sorted(ids, key=ids.__getitem__)
+
+
+def _as_text(words: Counter[str]) -> Iterator[str]:
+    share = min(_MOST_WORDS_FED / max(words.total(), 1), 1)
+    return (" ".join(repeat(word, math.ceil(count * share))) for word, count in words.items())
+
+
+def _fit_pieces(words: Counter[str], size: int) -> bytes:
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(f"{word}\t{words[word]}" for word in sorted(words)),
+            input_format="tsv",
+            model_writer=model,
+            vocab_size=size,
+            hard_vocab_limit=False,
+            character_coverage=0.99995,
+            num_threads=1,
+            minloglevel=2,
+            pad_id=0,
+            eos_id=1,
+            unk_id=2,
+            bos_id=-1,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"seq2seq.tokenizer.size: SentencePiece says: {str(error).rpartition('] ')[2]}") from None
+    return model.getvalue()
+
+
+def _read(content: bytes, kind: str, key: str) -> Tokenizer:
+    try:
+        text = content.decode("utf-8-sig")
+        if text.lstrip().startswith("{") and '"model"' in text:
+            return Tokenizer.from_str(text)
+    except Exception as error:  # noqa: BLE001 - tokenizers raises no narrower class.
+        raise UserError(f"{key}: this is neither a tokenizer.json nor a list of tokens: {error}") from None
+    return _assemble([line.split()[0] for line in text.split("\n") if line.strip()], kind)
+
+
+def _assemble(tokens: list[str], kind: str) -> Tokenizer:
+    ids = {token: index for index, token in enumerate(dict.fromkeys(tokens))}
+    special = _special_tokens(ids)
+    for token in special.values():
+        ids.setdefault(token, len(ids))
+    model = models.WordLevel if kind == "whitespace" else models.WordPiece
+    tokenizer = Tokenizer(model(ids, unk_token=special[UNKNOWN]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()  # Alone, so that decoding gives the very text back.
+    if kind == "wordpiece":
+        tokenizer.decoder = decoders.WordPiece(cleanup=False)
+    return tokenizer
+
+
+def _special_tokens(ids: Mapping[str, int]) -> dict[str, str]:
+    return {role: next((name for name in names if name in ids), role) for role, names in _SPELLINGS.items()}
+
+
+def _for_transformers(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
+    special = _special_tokens(tokenizer.get_vocab())
+    tokenizer.add_special_tokens(list(special.values()))
+    end = special[END]
+    tokenizer.post_processor = processors.TemplateProcessing(f"$A {end}", None, [(end, tokenizer.token_to_id(end))])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=special[PAD],
+        eos_token=end,
+        unk_token=special[UNKNOWN],
+        model_input_names=["input_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+    )

@@ -1,33 +1,41 @@
-"""One label for a text or a pair of texts, or any number of labels."""
+"""One label for a text or a pair of texts, or any number of labels; and the presets that read CLUE's files."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.errors import RowError, UserError, did_you_mean
+from raytrain.errors import RowError, RowLeftOut, UserError, did_you_mean
 from raytrain.tasks.contract import Batch
-from raytrain.tasks.fields import brief, check_label_count, composed
-from raytrain.tasks.metrics import Table, count_outcomes, per_label, precision_recall_f1
-from raytrain.tasks.outcome import Counts, Mistake, Outcome
-from raytrain.tasks.sequence.clue import PRESETS
-from raytrain.tasks.sequence.sequence_model import Inputs, Loss
-from raytrain.tasks.sequence.sequence_rows import Row
-from raytrain.tasks.sequence.sequence_task import SequenceTask
+from raytrain.tasks.fields import Record, brief, check_label_count, composed, read_text
+from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcomes, per_label, precision_recall_f1
+from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
+
+_KEY = "data.preset"
 
 
-class ClassificationTask(SequenceTask):
+class ClassSummary(TypedDict):
+    counts: dict[str, int]
+    rows: int
+    multi_label: bool
+
+
+class ClassLabels(ClassSummary):
+    classes: list[str]
+
+
+class ClassificationTask(SequenceTask[ClassLabels]):
     """A row's label is a name, or a list of names."""
 
     remedies = SequenceTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
 
-    def parse(self, record: dict[str, Any]) -> Row:
+    def parse(self, record: Record) -> Row:
         preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
         texts = PRESETS[preset](record) if preset else self.read_texts(record)
         if isinstance(given, list):
@@ -35,26 +43,23 @@ class ClassificationTask(SequenceTask):
             return self.row_of(texts, list(dict.fromkeys(map(self._name, given))))
         return self.row_of(texts, None if given is None else self._name(given))
 
-    def _name(self, label: Any) -> str:
+    def _name(self, label: object) -> str:
         if isinstance(label, float) and label.is_integer():
             label = int(label)
         if not isinstance(label, str | int) or label == "":
             raise RowError(f"a label should be a name or a whole number, not {brief(label)}")
-        name, allowed = (
-            str(label).lower() if isinstance(label, bool) else composed(str(label)),
-            self.job.classification.labels,
-        )
-        if allowed and name not in allowed:
+        name = str(label).lower() if isinstance(label, bool) else composed(str(label))
+        if (allowed := self.job.classification.labels) and name not in allowed:
             raise RowError(f"the label '{name}' is not in classification.labels; {did_you_mean(name, allowed)}")
         return name
 
-    def gather_labels(self, rows: Iterable[Row]) -> Any:
+    def gather_labels(self, rows: Iterable[Row]) -> ClassSummary:
         labels = [row.label for row in rows]
         counts = Counter(name for label in labels for name in _names(label))
         multi_label = any(isinstance(each, list) and len(each) != 1 for each in labels)
         return {"counts": counts, "rows": len(labels), "multi_label": multi_label}
 
-    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any:
+    def merge_labels(self, parts: Iterable[ClassSummary], training: ClassLabels | None = None) -> ClassLabels:
         if training:  # No other split adds to the labels.
             return training
         parts = list(parts)
@@ -64,12 +69,8 @@ class ClassificationTask(SequenceTask):
         classes = self.job.classification.labels or self._ordered(counts)
         if len(classes) < (1 if multi_label else 2):
             raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
-        return {
-            "classes": classes,
-            "counts": counts,
-            "rows": sum(part["rows"] for part in parts),
-            "multi_label": multi_label,
-        }
+        rows = sum(part["rows"] for part in parts)
+        return {"classes": classes, "counts": counts, "rows": rows, "multi_label": multi_label}
 
     def _ordered(self, names: Iterable[str]) -> list[str]:
         """As the starting model has them, if it has these very labels, so that its head keeps its meaning."""
@@ -78,24 +79,24 @@ class ClassificationTask(SequenceTask):
         return sorted(names, key=lambda name: (len(name) if name.isdigit() else math.inf, name))
 
     def _classes_of_model(self) -> list[str]:
-        return [name for _, name in sorted(self.config.id2label.items())]
+        return [name for _, name in sorted((self.config.id2label or {}).items())]
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)
 
-    def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
+    def lost_labels(self, row: Row, labels: ClassLabels) -> list[tuple[str, str]]:
         if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:
             raise RowError(f"the row has {len(row.label)} labels, but should have one; see classification.multi_label")
         return [("unseen in training", name) for name in _names(row.label) if name not in labels["classes"]]
 
-    def head_settings(self, labels: Any) -> dict[str, Any]:
+    def head_settings(self, labels: ClassLabels) -> HeadSettings:
         return {
             "id2label": dict(enumerate(labels["classes"])),
             "label2id": {name: index for index, name in enumerate(labels["classes"])},
             "problem_type": f"{'multi' if labels['multi_label'] else 'single'}_label_classification",
         }
 
-    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+    def targets(self, rows: Sequence[Row], labels: ClassLabels) -> tuple[Tensor, list[bool]]:
         places = {name: index for index, name in enumerate(labels["classes"])}
         found = [[places[name] for name in _names(row.label) if name in places] for row in rows]
         if not labels["multi_label"]:
@@ -105,11 +106,12 @@ class ClassificationTask(SequenceTask):
             row[own] = 1
         return targets, [row.label is not None for row in rows]
 
-    def loss(self, labels: Any) -> Loss:
-        function = _multi_label_loss if labels["multi_label"] else _single_label_loss
-        return partial(function, self._class_weights(labels), self.job.classification.label_smoothing)
+    def loss(self, labels: ClassLabels) -> Loss:
+        return partial(
+            _loss, labels["multi_label"], self._class_weights(labels), self.job.classification.label_smoothing
+        )
 
-    def _class_weights(self, labels: Any) -> Any:
+    def _class_weights(self, labels: ClassLabels) -> Tensor | None:
         given, classes, rows = self.job.classification.class_weights, labels["classes"], labels["rows"]
         if given is None:
             return None
@@ -120,15 +122,15 @@ class ClassificationTask(SequenceTask):
             raise UserError(f"classification.class_weights: no label is '{name}'; {did_you_mean(name, classes)}")
         return torch.tensor([given.get(name, 1.0) for name in classes])
 
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+    def judge(self, row: Row, logits: Tensor, head: HeadSettings) -> Outcome:
         multi_label = head["problem_type"].startswith("multi")
-        chances = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
-        scores = dict(zip(head["id2label"].values(), chances.tolist(), strict=True))
+        probabilities = logits[0].sigmoid() if multi_label else logits[0].softmax(-1)
+        scores = dict(zip(head["id2label"].values(), probabilities.tolist(), strict=True))
         found = _above(scores, self.job.model.threshold) if multi_label else [max(scores, key=scores.__getitem__)]
         mistake = None if row.label is None else _mistake(_names(row.label), found, scores)
         return Outcome(row.shown, found if multi_label else found[0], _count(row, found), scores, mistake)
 
-    def has_threshold(self, labels: Any) -> bool:
+    def has_threshold(self, labels: ClassLabels) -> bool:
         return bool(labels["multi_label"])
 
     def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
@@ -137,17 +139,17 @@ class ClassificationTask(SequenceTask):
             sum((_count(row, _above(each.scores, least)) for row, each in judged), Counts()) for least in thresholds
         ]
 
-    def labels_of_model(self) -> Any:
+    def labels_of_model(self) -> ClassLabels:
         multi_label = self.config.problem_type == "multi_label_classification"
         return {"classes": self._classes_of_model(), "counts": {}, "rows": 0, "multi_label": multi_label}
 
-    def record_of(self, text: str) -> dict[str, Any]:
+    def record_of(self, text: str) -> Record:
         return {"sentence": text} if self.job.data.preset else super().record_of(text)
 
-    def metric_names(self, labels: Any) -> list[str]:
+    def metric_names(self, labels: ClassLabels) -> list[str]:
         return ["macro_f1", "micro_f1", "accuracy"] if labels["multi_label"] else ["accuracy", "macro_f1", "mcc"]
 
-    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+    def metrics(self, counts: Counts, labels: ClassLabels) -> dict[str, object]:
         right, wrong = counts["accuracy", "right"], counts["accuracy", "wrong"]
         if not right + wrong:
             return {}
@@ -185,13 +187,10 @@ def _mistake(gold: list[str], found: list[str], scores: dict[str, float]) -> Mis
     return Mistake(severity, shown[0], shown[1], list(product(missed or [None], spurious or [None])))  # type: ignore[list-item]
 
 
-def _single_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
+def _loss(multi_label: bool, weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
     weights = None if weights is None else weights.to(logits.device, non_blocking=True)
-    return functional.cross_entropy(logits, inputs.targets, weights, reduction="none", label_smoothing=smoothing)
-
-
-def _multi_label_loss(weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
-    weights = None if weights is None else weights.to(logits.device, non_blocking=True)
+    if not multi_label:
+        return functional.cross_entropy(logits, inputs.targets, weights, reduction="none", label_smoothing=smoothing)
     targets = inputs.targets * (1 - smoothing) + smoothing / 2
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=weights).mean(1)
 
@@ -201,6 +200,50 @@ def _matthews(table: Table) -> float:
     found = [row["correct"] + row["spurious"] for row in table.values()]
     rows, correct = sum(gold), sum(row["correct"] for row in table.values())
     spread = math.prod(rows**2 - sum(count**2 for count in side) for side in (gold, found))
-    return (
-        (correct * rows - sum(a * b for a, b in zip(gold, found, strict=True))) / math.sqrt(spread) if spread else 0.0
-    )
+    by_chance = sum(a * b for a, b in zip(gold, found, strict=True))
+    return (correct * rows - by_chance) / math.sqrt(spread) if spread else 0.0
+
+
+def _sentence(record: Record) -> Texts:
+    return read_text(record, "sentence", _KEY), None
+
+
+def _two_sentences(record: Record) -> Texts:
+    if record.get("label") == "-":
+        raise RowLeftOut("its label is '-': those who labelled it did not agree")
+    return read_text(record, "sentence1", _KEY), read_text(record, "sentence2", _KEY)
+
+
+def _keywords_and_abstract(record: Record) -> Texts:
+    keywords = record.get("keyword")
+    if not isinstance(keywords, list) or not all(isinstance(keyword, str) for keyword in keywords):
+        raise RowError(f"'keyword' should be a list of texts, not {brief(keywords)}")
+    return "; ".join(keywords), read_text(record, "abst", _KEY)
+
+
+def _marked_spans(record: Record) -> Texts:
+    """The noun as `_noun_`, and the pronoun as `[pronoun]`."""
+    text, target = read_text(record, "text", _KEY), record.get("target")
+    if not isinstance(target, dict):
+        raise RowError(f"'target' should hold the two spans, not {brief(target)}")
+    marks = []
+    for name, (opening, closing) in {"span1": ("_", "_"), "span2": ("[", "]")}.items():
+        span, start = read_text(target, f"{name}_text", _KEY), target.get(f"{name}_index")
+        if type(start) is not int or start < 0 or not text.startswith(span, start):
+            raise RowError(f"'{name}_index' is {brief(start)}, where the text does not have {brief(span)}")
+        marks += [(start, 1, opening), (start + len(span), 0, closing)]
+    for position, _, mark in sorted(marks, reverse=True):
+        text = text[:position] + mark + text[position:]
+    return text, None
+
+
+# The classification sets of the CLUE benchmark, in the fields that they are published with.
+PRESETS: dict[str, Callable[[Record], Texts]] = {
+    "afqmc": _two_sentences,
+    "cluewsc2020": _marked_spans,
+    "cmnli": _two_sentences,
+    "csl": _keywords_and_abstract,
+    "iflytek": _sentence,
+    "ocnli": _two_sentences,
+    "tnews": _sentence,
+}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +9,15 @@ from transformers import AutoModelForMultipleChoice
 
 from raytrain.errors import RowError
 from raytrain.tasks.contract import Card
-from raytrain.tasks.fields import brief, composed, read_optional_text, read_text, unwrapped
+from raytrain.tasks.fields import Record, brief, composed, read_optional_text, read_text, unwrapped
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
-from raytrain.tasks.sequence.sequence_model import Inputs, Loss
-from raytrain.tasks.sequence.sequence_rows import Row, Texts
-from raytrain.tasks.sequence.sequence_task import SequenceTask
+from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
 
 
-class MultipleChoiceTask(SequenceTask):
+class MultipleChoiceTask(SequenceTask[None]):
     auto_class = AutoModelForMultipleChoice
 
-    def parse(self, record: dict[str, Any]) -> Row:
+    def parse(self, record: Record) -> Row:
         fields = self.job.data.fields
         question = read_optional_text(record, fields.question, "data.fields.question")
         has_context = question is None or record.get(fields.context) is not None
@@ -42,16 +39,16 @@ class MultipleChoiceTask(SequenceTask):
         sequences: list[Texts] = [(first, lead + choice) for choice in choices]
         return Row(sequences, label, {"context": context, "question": question, "choices": choices})
 
-    def head_settings(self, labels: Any) -> dict[str, Any]:
+    def head_settings(self, labels: None) -> HeadSettings:
         return {}
 
-    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+    def targets(self, rows: Sequence[Row], labels: None) -> tuple[Tensor, list[bool]]:
         return torch.tensor([row.label or 0 for row in rows]), [row.label is not None for row in rows]
 
-    def loss(self, labels: Any) -> Loss:
+    def loss(self, labels: None) -> Loss:
         return partial(_choice_loss, self.job.classification.label_smoothing)
 
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+    def judge(self, row: Row, logits: Tensor, head: HeadSettings) -> Outcome:
         chosen, scores, choices = int(logits[:, 0].argmax()), logits[:, 0].softmax(0).tolist(), row.shown["choices"]
         if row.label is None:
             return Outcome(row.shown, chosen, Counts(), scores)
@@ -59,7 +56,7 @@ class MultipleChoiceTask(SequenceTask):
         counts = Counts([("accuracy", "right" if chosen == row.label else "wrong")])
         return Outcome(row.shown, chosen, counts, scores, None if chosen == row.label else mistake)
 
-    def card(self, labels: Any) -> Card:
+    def card(self, labels: None) -> Card:
         code = """
 from transformers import AutoModelForMultipleChoice, AutoTokenizer
 
@@ -72,15 +69,15 @@ prediction = model(**{name: values[None] for name, values in pairs.items()}).log
 """
         return Card("transformers", "multiple-choice", code)
 
-    def metric_names(self, labels: Any) -> list[str]:
+    def metric_names(self, labels: None) -> list[str]:
         return ["accuracy"]
 
-    def metrics(self, counts: Counts, labels: Any) -> dict[str, Any]:
+    def metrics(self, counts: Counts, labels: None) -> dict[str, object]:
         return {"accuracy": counts["accuracy", "right"] / counts.total()} if counts else {}
 
 
 def _choice_loss(smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
     offered = inputs.rows.filled
-    surprise = -torch.where(offered, inputs.rows.pad(logits[:, 0]), -torch.inf).log_softmax(1)
-    on_average = torch.where(offered, surprise, 0).sum(1) / offered.sum(1)
-    return (1 - smoothing) * surprise.gather(1, inputs.targets[:, None])[:, 0] + smoothing * on_average
+    nll = -torch.where(offered, inputs.rows.pad(logits[:, 0]), -torch.inf).log_softmax(1)
+    on_average = torch.where(offered, nll, 0).sum(1) / offered.sum(1)
+    return (1 - smoothing) * nll.gather(1, inputs.targets[:, None])[:, 0] + smoothing * on_average

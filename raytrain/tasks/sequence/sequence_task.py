@@ -1,64 +1,145 @@
-"""What classification, regression and multiple choice do alike."""
+"""What classification, regression and multiple choice have alike: the row, the model, the task and the collator."""
 
 import copy
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from raytrain.data.passes import Measure
-from raytrain.errors import RowError, UserError
-from raytrain.models.dropout import configure_dropout
-from raytrain.models.encoder import check_max_length, needs_padding
-from raytrain.models.linear import use_fast_linear
-from raytrain.models.packing import Grid, pack
-from raytrain.models.pretrained import encoder_config, read_config, vocabulary_digest
-from raytrain.tasks.contract import Batch, Card, Collator, Task
-from raytrain.tasks.fields import read_optional_text, read_text, within_reach
+from raytrain.errors import RowError
+from raytrain.models.encoder import check_max_length, needs_padding, padded_inputs
+from raytrain.models.kernels import configure_dropout, use_fast_linear
+from raytrain.models.packing import Grid, Packed, pack
+from raytrain.models.pretrained import ModelError, encoder_config, read_config, vocabulary_digest
+from raytrain.tasks.contract import Batch, Card, Collator, LabelsT, Task
+from raytrain.tasks.encoder_model import EncoderModel
+from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
 from raytrain.tasks.outcome import Outcome
-from raytrain.tasks.sequence.sequence_model import Inputs, Loss, SequenceModel, pools_by_mean
-from raytrain.tasks.sequence.sequence_rows import Row, Texts
+
+Texts = tuple[str, str | None]
 
 
-class SequenceTask(Task[Row]):
+class Row(NamedTuple):
+    sequences: list[Texts]
+    """What the encoder reads: one text or pair, or one pair for each choice."""
+    label: Any
+    """None in a row that is only to be predicted."""
+    shown: Any
+    """The input, as it stands beside its prediction."""
+
+
+class HeadSettings(TypedDict, total=False):
+    id2label: dict[int, str]
+    label2id: dict[str, int]
+    problem_type: str
+
+
+class Inputs(NamedTuple):
+    packed: Packed
+    rows: Grid
+    """The sequences of each row."""
+    targets: Tensor
+    scored: Tensor
+    """[rows]: false for a row without a target, whose entry in `targets` is a stand-in."""
+
+
+Loss = Callable[[Tensor, Inputs], Tensor]
+"""From the logits of each sequence to the loss of each row."""
+
+
+def pools_by_mean(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "classifier_pooling", None) == "mean")
+
+
+class SequenceModel(EncoderModel):
+    """A Hugging Face model with its own head and its own weight names, run on packed tokens."""
+
+    def __init__(self, original: Any, loss: Loss, *, takes_choices: bool) -> None:
+        super().__init__(original.base_model, original.base_model_prefix)
+        for name, child in original.named_children():
+            self.add_module(name, child)
+        if (pooler := getattr(self.encoder, "pooler", None)) is not None:
+            pooler.requires_grad_(True)
+            self.grown = [f"{original.base_model_prefix}.pooler"]  # A pretrained encoder may come without one.
+        if not needs_padding(self.encoder.config):
+            setattr(original, original.base_model_prefix, _Encoded(pooler))
+        self._original = (original,)  # In a tuple, or its weights would be listed twice.
+        self._loss = loss
+        self._takes_choices = takes_choices
+
+    def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        arguments = self._arguments(inputs.packed)
+        if self._takes_choices:  # Each as a question of its own, since rows may differ in their number of choices.
+            arguments = {name: tensor[:, None] for name, tensor in arguments.items()}
+        logits = self._original[0](**arguments, return_dict=True).logits.float()
+        loss = torch.where(inputs.scored, self._loss(logits, inputs), 0).sum()
+        return (loss, logits) if predict else loss
+
+    def _arguments(self, packed: Packed) -> dict[str, Tensor]:
+        """Of a packed encoder, the head is shown only the one state that it would have picked, or averaged."""
+        config, grid = self.encoder.config, packed.grid
+        if needs_padding(config):
+            return padded_inputs(config, packed)
+        states = self.encode(packed)
+        if pools_by_mean(config):
+            filled = grid.filled[..., None]
+            states = (grid.pad(states) * filled).sum(1) / filled.sum(1)
+        return {"inputs_embeds": states[:, None], "attention_mask": grid.filled[:, :1].long()}
+
+
+class _Encoded(nn.Module):
+    """Stands in for the encoder, and hands on the states that it is given."""
+
+    def __init__(self, pooler: nn.Module | None) -> None:
+        super().__init__()
+        self.pooler = pooler
+
+    def forward(self, *_: object, inputs_embeds: torch.FloatTensor, **__: object) -> BaseModelOutputWithPooling:
+        return BaseModelOutputWithPooling(inputs_embeds, self.pooler(inputs_embeds) if self.pooler else None)
+
+
+class SequenceTask(Task[Row, LabelsT]):
     auto_class: ClassVar[Any] = AutoModelForSequenceClassification
 
     @abstractmethod
-    def head_settings(self, labels: Any) -> dict[str, Any]:
+    def head_settings(self, labels: LabelsT) -> HeadSettings:
         """For the model's config."""
 
     @abstractmethod
-    def targets(self, rows: Sequence[Row], labels: Any) -> tuple[Tensor, list[bool]]:
+    def targets(self, rows: Sequence[Row], labels: LabelsT) -> tuple[Tensor, list[bool]]:
         """And whether each row has one."""
 
     @abstractmethod
-    def loss(self, labels: Any) -> Loss: ...
+    def loss(self, labels: LabelsT) -> Loss: ...
 
     @abstractmethod
-    def judge(self, row: Row, logits: Tensor, head: dict[str, Any]) -> Outcome:
+    def judge(self, row: Row, logits: Tensor, head: HeadSettings) -> Outcome:
         """From the logits of the row's sequences."""
 
     def label_names(self, row: Row) -> Sequence[str]:
         return ["label"] * (row.label is not None)
 
-    def lost_labels(self, row: Row, labels: Any) -> list[tuple[str, str]]:
+    def lost_labels(self, row: Row, labels: LabelsT) -> list[tuple[str, str]]:
         return []
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         if self.job.model.trust_remote_code:
-            return AutoConfig.from_pretrained(self.model_name, **self._trust)
+            own: PreTrainedConfig = AutoConfig.from_pretrained(self.model_name, **self._trust)
+            return own
         return encoder_config(self.job.model.name, read_config(self.model_name))
 
     @property
-    def _trust(self) -> dict[str, Any]:
+    def _trust(self) -> dict[str, bool]:
         return {"trust_remote_code": self.job.model.trust_remote_code}
 
     @cached_property
@@ -66,13 +147,13 @@ class SequenceTask(Task[Row]):
         try:
             return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
         except (OSError, ValueError) as error:
-            raise UserError(f"model.name: cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+            raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
 
     @property
     def pads(self) -> bool:
         return needs_padding(self.config)
 
-    def signature(self) -> Any:
+    def signature(self) -> list[object]:
         job = self.job
         check_max_length(self.config, job.model.max_length)
         return [
@@ -81,25 +162,25 @@ class SequenceTask(Task[Row]):
             vocabulary_digest(self.tokenizer.get_vocab()),
         ]
 
-    def read_texts(self, record: dict[str, Any]) -> Texts:
+    def read_texts(self, record: Record) -> Texts:
         fields = self.job.data.fields
         text = read_text(record, fields.text, "data.fields.text")
         return text, read_optional_text(record, fields.text_pair, "data.fields.text_pair")
 
-    def row_of(self, texts: Texts, label: Any) -> Row:
+    def row_of(self, texts: Texts, label: object) -> Row:
         return Row([texts], label, texts[0] if texts[1] is None else list(texts))
 
     def check_row(self, row: Row, split: str) -> None:
         if row.label is None and split != "test":
             raise RowError(f"the field '{self.job.data.fields.label}' is missing or null; data.fields.label names it")
 
-    def input_of(self, row: Row) -> Any:
+    def input_of(self, row: Row) -> list[Texts]:
         return row.sequences
 
-    def collator(self, labels: Any, *, training: bool) -> Collator[Row]:
+    def collator(self, labels: LabelsT, *, training: bool) -> Collator[Row]:
         return _Collator(self, labels, training=training)
 
-    def build_model(self, labels: Any, export: Path | None = None) -> SequenceModel:
+    def build_model(self, labels: LabelsT, export: Path | None = None) -> SequenceModel:
         options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **self._trust}
         try:
             original = self.auto_class.from_pretrained(
@@ -107,7 +188,7 @@ class SequenceTask(Task[Row]):
             )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
-            raise UserError(f"model.name: cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
+            raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
         configure_dropout(original, self.job.model.dropout)
         use_fast_linear(original)
         takes_choices = self.auto_class is not AutoModelForSequenceClassification
@@ -119,10 +200,10 @@ class SequenceTask(Task[Row]):
         parts = logits.cpu().split([len(row.sequences) for row in rows])
         return loss, [self.judge(row, own, head) for row, own in zip(rows, parts, strict=True)]
 
-    def parse_input(self, record: dict[str, Any], labels: Any) -> Row:
+    def parse_input(self, record: Record, labels: LabelsT) -> Row:
         return self.parse({name: value for name, value in record.items() if name != self.job.data.fields.label})
 
-    def card(self, labels: Any) -> Card:
+    def card(self, labels: LabelsT) -> Card:
         options = ", top_k=None" if self.has_threshold(labels) else ""
         code = f"""
 from transformers import pipeline
@@ -131,21 +212,21 @@ prediction = pipeline("text-classification", folder)(text, truncation=True{optio
 """
         return Card("transformers", "text-classification", code)
 
-    def export(self, weights: Mapping[str, Tensor], labels: Any, folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], labels: LabelsT, folder: Path) -> None:
         model = self.auto_class.from_config(self._head_config(labels), dtype=torch.float32, **self._trust)
         model.load_state_dict(weights)
         model.save_pretrained(folder)
         limit = {"model_max_length": self.job.model.max_length}  # So that `truncation=True` cuts as training did.
         AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)
 
-    def _head_config(self, labels: Any) -> Any:
+    def _head_config(self, labels: LabelsT) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)
-        config.update(self.head_settings(labels))
+        config.update(dict(self.head_settings(labels)))
         return config
 
 
-class _Collator(Collator[Row]):
-    def __init__(self, task: SequenceTask, labels: Any, *, training: bool) -> None:
+class _Collator(Collator[Row], Generic[LabelsT]):
+    def __init__(self, task: SequenceTask[LabelsT], labels: LabelsT, *, training: bool) -> None:
         self._task = task
         self._labels = labels
         self._training = training
@@ -173,7 +254,7 @@ class _Collator(Collator[Row]):
 
     def _encode(self, rows: Sequence[Row], limit: int) -> Any:
         inputs = [
-            (within_reach(first, limit), within_reach(second, limit)) if second else within_reach(first, limit)
+            (clip_text(first, limit), clip_text(second, limit)) if second else clip_text(first, limit)
             for row in rows
             for first, second in row.sequences
         ]

@@ -1,4 +1,4 @@
-"""Changes to a JavaScript function that leave what it does as it is, found on a tree-sitter parse."""
+"""Rows of source code: hiding the answer in a function, and varying it for training."""
 
 import re
 import string
@@ -12,6 +12,17 @@ from typing import NamedTuple
 import tree_sitter_javascript
 from tree_sitter import Language, Node, Parser
 
+from raytrain.errors import RowLeftOut
+from raytrain.job import CodeAugment
+from raytrain.tasks.fields import Record, read_optional_text, read_text
+
+HIDDEN_NAME = "_NAME_"
+
+# As the original files name them, then as the Hugging Face copy does.
+_CODE = ("code", "original_string", "func_code_string", "whole_func_string")
+_DOCSTRING = ("docstring", "func_documentation_string")
+_REMARK = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'|/\*.*?\*/|(?:^[ \t]*(?://|#)[^\n]*\n)+', re.DOTALL | re.MULTILINE)
+_KEY = "data.preset"
 # A row may hold a declaration, an expression, or a method cut out of its class.
 _SURROUNDINGS = ((b"", b""), (b"(", b"\n)"), (b"class _ {", b"\n}"), (b"({", b"\n})"))
 _FUNCTIONS = {
@@ -22,6 +33,31 @@ _BLOCKS = {"statement_block", "for_statement", "for_in_statement", "switch_body"
 _SHORTHANDS = {"shorthand_property_identifier", "shorthand_property_identifier_pattern"}
 _TAGS = {"jsx_opening_element", "jsx_closing_element", "jsx_self_closing_element"}
 _LITERALS = (b"0", b"1", b"null", b"true", b"false", b'""', b"[]", b"{}")
+
+
+def read_function(record: Record, *, wants_name: bool) -> tuple[str, str | None]:
+    """Of a CodeSearchNet row: the code with its name and docstring hidden, and the answer if the row has one."""
+    code = read_text(record, _field(record, _CODE), _KEY)
+    name = read_optional_text(record, "func_name", _KEY)
+    name = name and re.split(r"[.:#]", name)[-1]
+    docstring = read_optional_text(record, _field(record, _DOCSTRING), _KEY)
+    summary = docstring and " ".join(re.split(r"\n\s*(?:\n|@|:\w)", docstring.strip())[0].split())
+    answer = name if wants_name else summary
+    if answer == "":
+        raise RowLeftOut(f"the function has no {'name' if wants_name else 'docstring'}")
+    if gist := _letters(summary or docstring or ""):
+        code = _REMARK.sub(lambda remark: "" if gist in _letters(remark[0]) else remark[0], code)
+    if name:
+        code = re.sub(rf"(?<![\w$]){re.escape(name)}(?![\w$])", HIDDEN_NAME, code)
+    return code.strip(), answer
+
+
+def _field(record: Record, names: tuple[str, ...]) -> str:
+    return next((name for name in names if name in record), names[0])
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W+", "", text)
 
 
 class Edit(NamedTuple):
@@ -36,6 +72,8 @@ def _parser() -> Parser:
 
 
 class Function:
+    """Finds changes to a JavaScript function that leave what it does as it is, on a tree-sitter parse."""
+
     def __init__(self, code: str, root: Node, shift: int) -> None:
         self._code = code.encode()
         self._shift = shift
@@ -144,3 +182,25 @@ def _bound_in(pattern: Node) -> Iterator[Node]:
     elif pattern.type in ("formal_parameters", "object_pattern", "array_pattern", "rest_pattern"):
         for child in pattern.named_children:
             yield from _bound_in(child)
+
+
+def cannot_parse(code: str, language: str | None, rates: CodeAugment) -> bool:
+    """Whether an augmentation that needs a parse is on, and must pass this code by."""
+    return bool(rates.insert_variable or rates.rename_variables) and not _parse(code, language)
+
+
+def vary(code: str, language: str | None, rates: CodeAugment, random: Random) -> str:
+    inserts, renames, samples = (
+        random.random() < rate for rate in (rates.insert_variable, rates.rename_variables, rates.sample_lines)
+    )
+    if (inserts or renames) and (function := _parse(code, language)):
+        edits = function.declaration(random) if inserts else []
+        code = function.edited(edits + (function.renamings(random) if renames else []))
+    if samples:  # Last, as what is left need not parse.
+        first, *others = code.split("\n")
+        code = "\n".join([first, *(line for line in others if random.random() < rates.lines_kept)])
+    return code
+
+
+def _parse(code: str, language: str | None) -> Function | None:
+    return Function.parse(code) if (language or "javascript").lower() in ("javascript", "js") else None

@@ -1,0 +1,191 @@
+"""Dropout, linear layers and attention within packed rows, each by the fastest way on its device.
+
+On a CPU, torch spends longer on dropout's masks than on the products they thin. It multiplies fp32 matrices with MKL,
+which leaves an AMD's AVX-512 unused, and so half its speed; oneDNN uses it.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raytrain.models.packing import Packed
+from raytrain.models.torch_compat import flash_attention, onednn_product
+
+_LEVELS = 2**16
+_LEAST_ROWS, _LEAST_WEIGHTS = 64, 2**16
+_SIZES_PER_DOUBLING, _LEAST_STEP = 16, 32
+_SCORES_WORTH_A_TURN = 32_768
+"""Roughly how many attention scores a CPU computes in the time that Python takes for one turn of a loop."""
+
+
+def runs_eagerly_on_cpu(values: Tensor) -> bool:
+    """Only then do the CPU's own kernels apply: `torch.compile` can trace neither NumPy's generator nor their loops."""
+    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
+    if not dropped:
+        return values
+    if not runs_eagerly_on_cpu(values):
+        return functional.dropout(values, rate)
+    # Seeded from torch, so that `manual_seed` and gradient checkpointing replay the mask.
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = generator.random_raw(-(-values.numel() // 4)).view(np.int16)[: values.numel()]
+    kept = torch.from_numpy((draws >= dropped - _LEVELS // 2).view(np.uint8)).view(values.shape)
+    return values * kept.to(values.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p if self.training else 0.0)
+
+
+def configure_dropout(model: nn.Module, rate: float | None) -> None:
+    """Put the cheap dropout in place of torch's, and set every rate to `rate` if one is given."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is nn.Dropout:
+                setattr(module, name, Dropout(child.p if rate is None else rate))
+        for name, value in list(vars(module).items()):
+            # Attention modules tend to keep their rate as a plain number.
+            if rate is not None and "dropout" in name and isinstance(value, float):
+                setattr(module, name, rate)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Decided by the CPU's make and not by a timing, so that every run on a machine rounds alike."""
+    cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+
+
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not (
+        runs_eagerly_on_cpu(values)
+        and weight.numel() >= _LEAST_WEIGHTS
+        and values.numel() >= _LEAST_ROWS * values.shape[-1]
+        and values.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.enabled
+        and onednn_is_faster()
+    ):
+        return functional.linear(values, weight, bias)
+    return _OneDnnLinear.apply(values, weight, bias)  # type: ignore[no-untyped-call]
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Any:
+        return linear(input, self.weight, self.bias)
+
+
+def use_fast_linear(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(values, weight)
+        # Detached, since the output may not be changed in place if it is a view.
+        return _cut(onednn_product(_filled_up(values), weight, bias), values).detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight = context.saved_tensors
+        gradient, (to_values, to_weight, to_bias) = _filled_up(gradients[0]), context.needs_input_grad
+        return (
+            _cut(onednn_product(gradient, weight.T), values) if to_values else None,
+            onednn_product(gradient.T, _filled_up(values).T) if to_weight else None,
+            gradient.sum(0) if to_bias else None,
+        )
+
+
+def _filled_up(values: Tensor) -> Tensor:
+    """As a matrix, with rows of zeros up to one of a few sizes: oneDNN compiles and keeps a kernel for each."""
+    matrix = values.flatten(0, -2)
+    step = max(_LEAST_STEP, (1 << (len(matrix).bit_length() - 1)) // _SIZES_PER_DOUBLING)
+    missing = -len(matrix) % step
+    return torch.cat([matrix, matrix.new_zeros(missing, matrix.shape[1])]) if missing else matrix.contiguous()
+
+
+def _cut(matrix: Tensor, like: Tensor) -> Tensor:
+    return matrix[: like.shape[:-1].numel()].view(*like.shape[:-1], -1)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None = None
+) -> Tensor:
+    """All tensors are [tokens, heads, head size]. `reach` is how far to each side a token may look."""
+    if _has_flash(query):
+        return flash_attention(query, key, value, packed.bounds, packed.grid.items.shape[1], dropout_rate, reach)
+    kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_on_grid
+    return kernel(query, key, value, packed, dropout_rate, reach)
+
+
+def _has_flash(query: Tensor) -> bool:
+    fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
+    return fits and query.is_cuda and _is_ampere_or_newer(query.device)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return _capability(device) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+
+
+_capability = cache(torch.cuda.get_device_capability)
+
+
+def attend_on_grid(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
+) -> Tensor:
+    """One fused call for all rows, padded to one length."""
+    grid = packed.grid
+    visible = grid.filled[:, None, None, :]
+    if reach is not None:
+        # Padding looks everywhere, since a cell with nothing in sight may yield NaN.
+        visible = visible & (_near(visible.shape[-1], reach, query) | ~grid.filled[:, None, :, None])
+    query, key, value = (grid.pad(states).transpose(1, 2) for states in (query, key, value))
+    mixed = functional.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
+    return grid.unpad(mixed.transpose(1, 2))
+
+
+def attend_row_by_row(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
+) -> Tensor:
+    """No padding, and each row's scores stay in the CPU's cache. Short rows share a turn, masked from each other."""
+    scaled, grid = query * query.shape[-1] ** -0.5, packed.grid
+    turns = _turns(packed.lengths, math.isqrt(_SCORES_WORTH_A_TURN // query.shape[1]))
+    sizes = list(map(sum, turns))
+    tensors = scaled, key, value, grid.cells // grid.items.shape[1]
+    mixed = []
+    for lengths, *parts, rows in zip(turns, *(each.split(sizes) for each in tensors), strict=True):
+        own_query, own_key, own_value = (states.transpose(0, 1) for states in parts)
+        scores = torch.bmm(own_query, own_key.transpose(1, 2))
+        if len(lengths) > 1:
+            scores = scores.masked_fill(rows[:, None] != rows, -torch.inf)
+        if reach is not None and max(lengths) > reach + 1:
+            scores = scores.masked_fill(~_near(scores.shape[-1], reach, scores), -torch.inf)
+        mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), own_value).transpose(0, 1))
+    return torch.cat(mixed)
+
+
+def _turns(lengths: list[int], most_tokens: int) -> list[list[int]]:
+    turns = [lengths[:1]]
+    for length in lengths[1:]:
+        if sum(turns[-1]) + length > most_tokens:
+            turns.append([])
+        turns[-1].append(length)
+    return turns
+
+
+def _near(length: int, reach: int, like: Tensor) -> Tensor:
+    positions = torch.arange(length, device=like.device)
+    return (positions[:, None] - positions).abs() <= reach

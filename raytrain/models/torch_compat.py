@@ -1,0 +1,59 @@
+"""Every use of torch's private names, so that a new torch needs checking in one place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout_rate: float, reach: int | None
+) -> Tensor:
+    """On packed tokens. torch's public `varlen_attn` has no dropout."""
+    rows = bounds, bounds, longest, longest
+    window = {"window_size_left": reach, "window_size_right": reach}
+    kernel: Callable[..., Sequence[Tensor]] = torch.ops.aten._flash_attention_forward
+    return kernel(query, key, value, *rows, dropout_rate, False, False, **window)[0]
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right.T + bias`. With a gap between the rows of `right`, oneDNN falls back to a very slow loop."""
+    right = right if right.T.is_contiguous() else right.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return product
+
+
+def unflatten_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
+def share_members(wrapper: nn.Module, original: nn.Module, *kinds: Literal["modules", "parameters", "buffers"]) -> None:
+    """The two then keep one list of each kind, so the weights have the same names in both."""
+    vars(wrapper).update({f"_{kind}": vars(original)[f"_{kind}"] for kind in kinds})
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def update_loss_scale(scale: Tensor, growth_tracker: Tensor, found_inf: Tensor, growth_interval: int) -> None:
+    """In place and on the device: halve it after an overflow, and double it after so many steps without one."""
+    torch._amp_update_scale_(scale, growth_tracker, found_inf, 2.0, 0.5, growth_interval)
+
+
+def allow_recompiles(limit: int) -> None:
+    torch._dynamo.config.recompile_limit = limit
+    # Or two sizes that happen to be equal in the first batch are taken to be equal in all.
+    torch.fx.experimental._config.use_duck_shape = False
+
+
+def default_store() -> distributed_c10d.Store:
+    return distributed_c10d._get_default_store()
+
+
+def collectives_entered() -> int:
+    """By this rank, in all its process groups."""
+    groups: list[Any] = list(distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
