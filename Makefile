@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Whole files are handed out, in the order that tests/conftest.py gives them.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test lint docs bench
+.PHONY: install tools minio chromium demo test quick lint docs bench
 
 install: $(INSTALLED)
 
@@ -14,8 +16,28 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/raytrain train jobs/quickstart.yaml
 
+# The programs that the S3 and browser tests need. Unlike the tests, installing them takes the network.
+tools: minio chromium
+
+minio:
+	@if command -v minio >/dev/null || [ -x .tools/bin/minio ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server; \
+	else echo "Installing MinIO takes micromamba. The S3 tests will be skipped."; fi
+
+chromium:
+	@if [ -n "$$CHROMIUM" ] || command -v chromium >/dev/null || command -v google-chrome >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; \
+	else echo "Installing Chromium takes apt and root. The browser tests will be skipped."; fi
+
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	@$(MAKE) --keep-going --no-print-directory tools || echo "The tests that need what is missing will be skipped."
+	$(PYTEST)
+
+quick: $(INSTALLED)
+	$(PYTEST) -m "not ray and not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
+import tempfile
+from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +10,63 @@ from raytrain.cluster.session import connected
 from tests import models
 
 torch.set_num_threads(1)  # The models are tiny, and the other core has tests of its own.
+
+_RAY_FIXTURES = {"cluster", "nodes"}
+_LONGEST_FIRST = ["test_nodes", "test_readme", "test_sweep", "test_cluster", "test_release", "test_report"]
+_CONNECTION = pytest.StashKey[ExitStack]()
+_RAY_FOLDER = pytest.StashKey[Path]()
+
+
+def pytest_configure(config):
+    config.stash[_CONNECTION] = connection = ExitStack()
+    config.add_cleanup(connection.close)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that the workers end together, and tests on `cluster` in a row, so that they share it."""
+    for item in items:
+        if _RAY_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("ray")
+        if (mark := item.get_closest_marker("slow")) and item.name.endswith(f"[{mark.kwargs.get('but')}]"):
+            item.own_markers.remove(mark)
+    sharing = {item.path for item in items if _shares_ray(item)}
+    with_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+
+    def place(item):
+        file = item.path
+        rank = _LONGEST_FIRST.index(file.stem) if file.stem in _LONGEST_FIRST else len(_LONGEST_FIRST)
+        return rank, file not in sharing, file not in with_ray, file not in slow, file, not _shares_ray(item)
+
+    items.sort(key=place)
+
+
+def _shares_ray(item):
+    return item is not None and "cluster" in item.fixturenames
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ray makes a session folder below `RAY_TMPDIR`, which gives away a start in a child process too."""
+    if item.get_closest_marker("ray"):
+        return (yield)
+    # In /tmp, since the paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", folder)
+        item.stash[_RAY_FOLDER] = Path(folder)
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        yield
+    finally:
+        if not _shares_ray(nextitem):  # raytrain acts otherwise in a process that is connected.
+            item.config.stash[_CONNECTION].close()
+    if _RAY_FOLDER in item.stash and any(item.stash[_RAY_FOLDER].glob("ray/session_*")):
+        pytest.fail("This test started Ray. Give it the `cluster` fixture, or mark it `ray`.", pytrace=False)
 
 
 @pytest.fixture(scope="session")
@@ -37,9 +97,9 @@ def checkpoint(encoder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with connected():
-        yield
+def cluster(pytestconfig):
+    """An embedded Ray, which stays up from file to file until a test comes that does not ask for it."""
+    pytestconfig.stash[_CONNECTION].enter_context(connected())
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ def every_kind(name, company, feeling, cup):
     )
 
 
+@pytest.mark.slow
 def test_it_learns_every_kind_and_loads_in_gliner2(tmp_path, checkpoint):
     rows = [every_kind("Kofi", "Quillon", "calm", "small"), every_kind("Vera Silva", "Foxmere", "angry", "tall")]
     values = {"train.max_steps": 120, "train.batch_size": 2, "train.head_lr": 5e-3, "extraction.augment.enabled": False}

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from raytrain.storage.files import read_json
 from tests.samples import MIXED, make_job, row
@@ -31,6 +32,7 @@ def test_a_bad_row_exits_with_2_and_one_message(tmp_path, encoder):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.ray
 def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), {"train.max_steps": 3}, train=MIXED, validation=MIXED, test=MIXED)
     home = tmp_path / "home"

@@ -158,6 +158,7 @@ def test_gradient_checkpointing_keeps_less_and_replays_the_dropout(tmp_path, enc
     assert kept[1] < 0.8 * kept[0]
 
 
+@pytest.mark.slow(but="bert")
 @pytest.mark.parametrize("family", ["bert", "deberta-v2"])
 def test_compiling_does_not_start_again_for_each_length(tmp_path, checkpoint, family):
     values = SHORT | {"model.dropout": 0.0, "train.max_steps": 12}

@@ -27,6 +27,7 @@ def test_the_interval_of_a_share_is_the_binomial_one():
     assert intervals["accuracy"] == pytest.approx([0.8 - reach, 0.8 + reach], abs=0.005)
 
 
+@pytest.mark.slow(but="multi")
 @pytest.mark.parametrize("kind", ["extraction", "multi"])
 def test_the_scores_are_trainings_and_the_threshold_is_chosen_on_validation(tmp_path, checkpoint, encoder, kind):
     rows = ROWS.get(kind, MIXED)

@@ -55,6 +55,7 @@ def watched_training(run, world):
     return watched(lambda: fit_and_finish(run, world), world, run.job.scaling.timeout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_stuck_rank_is_named(tmp_path, encoder, strategy):
     values = {"task": "tests.faulty:Stuck", "scaling.strategy": strategy, "scaling.timeout": 10}

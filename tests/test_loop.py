@@ -18,6 +18,7 @@ def final_weights(run, world):
     return {name: value.numpy() for name, value in fit(run, world).strategy.model.state_dict().items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
 def test_workers_and_micro_batches_do_not_change_the_training(tmp_path, encoder, family):
     # With 17 rows, the last step of an epoch has one row, so a rank has none.
@@ -83,6 +84,7 @@ def test_without_validation_the_last_step_is_exported(tmp_path, checkpoint):
     assert all(torch.equal(exported[name], trained[name]) for name in trained)
 
 
+@pytest.mark.slow
 def test_the_model_learns_and_predicts_the_same_in_gliner2(tmp_path, encoder):
     rows = example_rows("train", 64)
     for each in rows:

@@ -44,6 +44,7 @@ def pair(tmp_path_factory):
     sys.path.remove(str(folder))
 
 
+@pytest.mark.slow(but="multi")
 @pytest.mark.parametrize("case", CASES)
 def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     strategy, rows, values = CASES[case]

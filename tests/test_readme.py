@@ -12,6 +12,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from raytrain.storage.files import read_json
 from tests.samples import ROOT, read_jsonl
 
@@ -57,6 +59,7 @@ def readme_commands():
             yield line
 
 
+@pytest.mark.ray
 def test_the_readmes_commands_run_from_a_wheel(tmp_path, encoder):
     commands, work = list(readme_commands()), tmp_path / "work"
     assert {line.split()[1] for line in commands} >= {"init", "check", "train", "tune", "predict", "evaluate"}

@@ -52,6 +52,7 @@ def test_a_stop_and_the_clock_each_cause_a_checkpoint(tmp_path, encoder):
     assert Checkpoints(timed.folder).steps() == list(range(1, 10))
 
 
+@pytest.mark.slow
 def test_three_ranks_go_on_from_two_and_resume_bit_for_bit(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), SHORT | {"train.save_every": 100}, train=MIXED, validation=MIXED[:1])
     exact = job.replace({"name": "exact", "model.dropout": 0.0})
@@ -84,6 +85,7 @@ except TrainingError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(tmp_path, encoder):
     private_mounts = ["unshare", "--map-root-user", "--mount"]
     if (

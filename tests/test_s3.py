@@ -61,6 +61,7 @@ def options(tmp_path_factory):
     kill_tree(server)
 
 
+@pytest.mark.ray
 def test_a_run_reads_from_s3_and_resumes_from_it(tmp_path, encoder, options):
     local = make_job(tmp_path, encoder(), SHORT | {"train.save_every": 3}, train=MIXED, test=MIXED[:4])
     for source, name in [

@@ -31,6 +31,7 @@ def run_for(folder, model="transformer", values=None, **splits):
     return make_run(make_job(folder, model, SHORT | size | (values or {}), **{"train": ROWS, **splits}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kind", "beams"),
     [
@@ -57,6 +58,7 @@ def test_a_new_model_learns_and_can_be_trained_further(tmp_path, model, kind, be
     assert fit_and_finish(again)["test"]["samples"] == scores["samples"]
 
 
+@pytest.mark.slow(but="True")
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_transformers_generates_the_same_from_the_export(tmp_path, t5, pretrained):
     run = run_for(tmp_path, t5 if pretrained else "transformer", LEARN | {"train.max_steps": 60}, test=ROWS[:3])

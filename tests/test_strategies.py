@@ -67,6 +67,7 @@ def whole(parameter):
     return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [{}, {"train.freeze": "encoder"}, {"train.lora.rank": 2}], ids=str)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ranks_with_different_heads_train_as_one_worker_does(tmp_path, encoder, pair, strategy, values):
@@ -82,6 +83,7 @@ def test_ranks_with_different_heads_train_as_one_worker_does(tmp_path, encoder, 
     assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "counting_layer"),
     [("deberta-v2", "count_lstm_v2"), ("modernbert", "count_lstm_moe"), ("mpnet", "count_lstm")],
@@ -104,6 +106,7 @@ def test_accumulation_checkpointing_evaluation_and_export(tmp_path, checkpoint, 
     assert predict(run) == approximately(predict(alone))
 
 
+@pytest.mark.slow(but="zero2-True")
 @pytest.mark.parametrize("sharded_first", [True, False])
 @pytest.mark.parametrize("strategy", ["zero2", "zero3", "fsdp"])
 def test_a_checkpoint_resumes_under_another_strategy(tmp_path, encoder, pair, strategy, sharded_first):
@@ -124,6 +127,7 @@ def test_a_checkpoint_resumes_under_another_strategy(tmp_path, encoder, pair, st
     torch.testing.assert_close(ours, expected, rtol=1e-2, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "parameters"), [("zero1", False), ("zero2", False), ("zero3", True)])
 def test_offload(tmp_path, encoder, pair, strategy, parameters):
     job = make_job(tmp_path, encoder(), EXACT | {"train.max_tokens": 1}, train=MIXED)
@@ -134,6 +138,7 @@ def test_offload(tmp_path, encoder, pair, strategy, parameters):
     assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half_weights", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_bf16_follows_fp32_and_keeps_full_weights(tmp_path, encoder, pair, strategy, half_weights):
@@ -157,6 +162,7 @@ def test_bf16_follows_fp32_and_keeps_full_weights(tmp_path, encoder, pair, strat
     assert 0 < (exported[trained] - initial[trained]).abs().max() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "half_weights"), [("ddp", False), ("ddp", True), ("fsdp", False)])
 def test_fp16_skips_overflows_on_all_ranks_and_resumes_its_scale(tmp_path, encoder, pair, strategy, half_weights):
     values = EXACT | {"train.precision": "fp16", "train.half_weights": half_weights, "train.loss_scale": 2.0**13}
@@ -175,6 +181,7 @@ def test_fp16_skips_overflows_on_all_ranks_and_resumes_its_scale(tmp_path, encod
     assert curve(broken.folder, *names) == curve(run.folder, *names)
 
 
+@pytest.mark.slow
 def test_fp16_without_overflow_follows_fp32(tmp_path, encoder, pair):
     job = make_job(tmp_path, encoder(), EXACT | {"train.max_steps": 4}, train=MIXED)
     alone, run = make_run(job), under("ddp", job, {"train.precision": "fp16", "train.loss_scale": 4})
@@ -183,6 +190,7 @@ def test_fp16_without_overflow_follows_fp32(tmp_path, encoder, pair):
     assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_divergence_stops_all_ranks_at_one_step(tmp_path, encoder, pair, strategy):
     run = under(strategy, make_job(tmp_path, encoder(), EXACT | {"train.head_lr": 1e30}, train=MIXED))
@@ -214,6 +222,7 @@ def bucket_size(run, world):
     return fit(run, world).strategy.runner.zero_reduce_bucket_size()
 
 
+@pytest.mark.slow
 def test_a_deepspeed_file_reaches_the_engine(tmp_path, encoder, pair):
     entries = {"zero_optimization": {"stage": 2, "reduce_bucket_size": 1234}, "bf16": {"enabled": "auto"}}
     (tmp_path / "ds.json").write_text(json.dumps(entries))

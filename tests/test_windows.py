@@ -21,6 +21,7 @@ def document(seed, words=150):
     return row(" ".join(tokens), entities={"person": found["Vera Silva"], "city": found["Oslo"]})
 
 
+@pytest.mark.slow
 def test_no_label_is_lost_and_documents_are_scored_whole(tmp_path, encoder):
     rows = list(map(document, range(6)))
     values = {
