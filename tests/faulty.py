@@ -1,8 +1,11 @@
-"""Extraction tasks that really go wrong, on the rows whose text says so."""
+"""Extraction tasks that really go wrong, and one that tells where each of its steps ran."""
 
+import json
 import os
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -68,3 +71,39 @@ class Crashing(ExtractionTask):
         if self.job.train.head_lr == 5e-3:
             os._exit(1)
         raise ValueError("not again")
+
+
+class Witness(ExtractionTask):
+    """Notes each step that a process begins, and each training batch that one collates, for `witnessed`."""
+
+    def build_model(self, labels, export=None):
+        model = super().build_model(labels, export)
+        begin_step = model.begin_step
+
+        def noting(step, steps):
+            workers = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+            self._note("steps", step=step, workers=workers, deepspeed="deepspeed" in sys.modules)
+            self.before(step)
+            begin_step(step, steps)
+
+        model.begin_step = noting
+        return model
+
+    def collator(self, labels, *, training):
+        collator = super().collator(labels, training=training)
+        collate = collator.collate
+        if training:
+            collator.collate = lambda *arguments: (self._note("batches"), collate(*arguments))[1]
+        return collator
+
+    def before(self, step):
+        pass
+
+    def _note(self, what, **fields):
+        with Path(self.job.storage, f"{self.job.name}.{what}").open("a") as file:
+            file.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
+
+
+def witnessed(job, what, field):
+    """A field of each note that a `Witness` took of the job's `steps` or `batches`, in order."""
+    return [json.loads(line)[field] for line in Path(job.storage, f"{job.name}.{what}").read_text().splitlines()]

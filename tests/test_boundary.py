@@ -5,7 +5,7 @@ from gliner2 import AutoExtractor, Schema
 
 from raytrain import UserError
 from raytrain.storage.files import read_json
-from tests.ranks import fit_and_finish, make_run
+from tests.ranks import curve, fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, make_job, mood, row, size
 
 
@@ -31,13 +31,19 @@ def test_it_learns_every_kind_and_loads_in_gliner2(tmp_path, checkpoint):
     model = AutoExtractor.from_pretrained(str(run.folder.model))
     found = model.extract(rows[0]["input"], Schema.from_dict(read_json(run.folder.model / "schema.json")))
     assert found["entities"] == rows[0]["output"]["entities"]
+    assert [tuple(pair) for pair in found["relation_extraction"]["works_for"]] == [("Kofi", "Quillon")]
+    assert (found["drink"], found["mood"]) == ([{"kind": "tea", "size": "small"}], "calm")
 
 
 def test_cut_texts_train_and_are_counted(tmp_path, checkpoint):
     rows = [{"input": "Ada met " + "a man and " * 300 + "Bo", "output": {"entities": {"person": ["Ada", "Bo"]}}}]
     run = make_run(make_job(tmp_path, checkpoint(architecture="boundary"), SHORT, train=rows, test=rows))
     assert run.corpus.splits["train"].findings.lost_labels == {"cut by model.max_length": 1}
+    batch = run.task.collator(run.labels, training=True).collate([run.task.parse(rows[0])])
+    assert run.job.model.max_length - 8 < batch.inputs.input_ids.shape[1] <= run.job.model.max_length
     assert fit_and_finish(run)["test"]["loss"] > 0
+    first, *_, last = curve(run.folder, "loss")
+    assert last < 0.9 * first
 
 
 @pytest.mark.parametrize("values", [{"scaling.strategy": "fsdp"}, {"extraction.max_width": 4}], ids=str)

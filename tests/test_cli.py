@@ -44,7 +44,7 @@ def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_pa
         env={name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
         | {"HOME": str(home)},
     )
-    started, listening, told_where_it_runs = set(), set(), []
+    started, listening, told_where_it_runs, inherited = set(), set(), [], {}
     deadline = time.monotonic() + 400
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(psutil.Error):
@@ -54,6 +54,8 @@ def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_pa
                 listening |= {link.laddr.ip for link in each.net_connections() if link.status == "LISTEN"}
                 if any(word.endswith("dashboard.py") for word in each.cmdline()):
                     told_where_it_runs.append(Path(each.environ()["HOME"], "ray_bootstrap_config.yaml").exists())
+                if each.name() == "raylet":
+                    inherited |= each.environ()
         time.sleep(1)
     with suppress(psutil.NoSuchProcess):
         process.kill()
@@ -64,11 +66,15 @@ def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_pa
     assert json.loads((tmp_path / "out").read_text()) == read_json(run / "result.json")
     assert all(line.startswith(("Rows:", "Warning:", "Training", "step")) for line in terminal.splitlines())
     assert "rows/s" in terminal
+    assert "3 steps on 2 CPU workers" in terminal
     assert "TrainController" in (run / "train.log").read_text()
 
     addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in listening]
     assert addresses
     assert all(address.is_loopback for address in addresses), addresses
+    # On a machine with no other interface, as in a sandbox, the addresses are loopback's whatever raytrain does.
+    assert inherited["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == inherited["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert {inherited.get(f"{backend}_SOCKET_IFNAME") for backend in ("GLOO", "NCCL")} <= {"lo", "lo0"}
     assert told_where_it_runs[0], "without that file, Ray asks cloud metadata services"
     assert not list(home.glob("*ray*"))
     assert len(started) > 5

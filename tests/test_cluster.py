@@ -1,8 +1,10 @@
 """End to end, on one real Ray that the tests share."""
 
+import os
 import time
 from contextlib import closing
-from itertools import starmap
+from itertools import pairwise, starmap
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -15,12 +17,17 @@ from raytrain.cluster.ray_data import starmap_on_ray
 from raytrain.data import prepare
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
+from tests.faulty import witnessed
 from tests.ranks import Killed, curve, fit, kill_at, make_run
 from tests.samples import MIXED, make_job, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 SHORT = {"train.batch_size": 4, "train.max_steps": 20, "train.log_every": 1, "model.dropout": 0.0}
+
+
+def shards(cache):
+    return [file.read_bytes() for file in sorted(cache.rglob("*.arrow"))]
 
 
 def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch):
@@ -36,10 +43,13 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
     assert on_ray.splits == prepare.prepare(job, create_task(job), tmp_path / "b", starmap).splits
     assert len(mapped) == 2
     assert min(mapped) > 2
+    assert shards(tmp_path / "a") == shards(tmp_path / "b") != []
+    assert list(starmap_on_ray(os.getpid, [()])) != [os.getpid()]
 
 
 def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path, encoder):
-    job = make_job(tmp_path, encoder(), SHORT, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
+    values = SHORT | {"task": "tests.faulty:Witness"}
+    job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
     alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
     fit(alone)
     broken.folder.begin("train", job, broken.digests)
@@ -48,6 +58,9 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
 
     result = raytrain.train(job.replace({"scaling.workers": 2, "scaling.collators": 2}))
     assert curve(broken.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
+    assert sorted(witnessed(job, "steps", "step")[6:]) == sorted([*range(5, 21)] * 2)
+    assert set(witnessed(job, "steps", "workers")[6:]) == {2}
+    assert set(witnessed(job, "batches", "pid")) & set(witnessed(job, "steps", "pid")) == {os.getpid()}
     assert "from step 4" in broken.folder.log.read_text()
     assert (result["steps"], result["validation"]["rows"], result["test"]["rows"]) == (20, 1, 5)
     assert ray.is_initialized(), "the caller's connection is left alone"
@@ -63,23 +76,23 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
         raytrain.train(job)
 
 
-def test_ray_datas_scheduler_rests_while_the_collators_are_ahead(tmp_path, encoder, monkeypatch):
-    rounds = []
+def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeypatch):
+    events = []
     monkeypatch.setattr(ray_data, "_BYTES_AHEAD", 2**17)
-    monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: rounds.append(1))
+    monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: events.append("round"))
+    resting = SimpleNamespace(sleep=lambda seconds: (events.append("rest"), time.sleep(seconds)))
+    monkeypatch.setattr(ray_data, "time", resting)
     run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
     with closing(
         ray_data.feed_from_pool(run, 0, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))
     ) as feed:
         next(feed)
-        time.sleep(3)
-        rounds.clear()
-        time.sleep(2)
-        assert 0 < len(rounds) < 50
+        assert events.count("round") > 1
+        assert ("round", "round") not in pairwise(events)
 
 
 def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):
-    with pytest.raises(raytrain.TrainingError, match="diverged at step"):
+    with pytest.raises(raytrain.TrainingError, match=r"^training diverged at step"):
         raytrain.train(make_job(tmp_path, encoder(), SHORT | {"train.head_lr": 1e30}, train=MIXED))
 
 

@@ -57,8 +57,11 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     fit_and_finish(whole)
     with pytest.raises(Killed):
         fit(broken, report=kill_at(5))
+    timings = curve(broken.folder, "step_seconds")
     fit(broken)
+    assert curve(broken.folder, "step_seconds")[:3] == timings[:3], "the saved steps are not trained again"
     assert curve(broken.folder) == curve(whole.folder)
+    assert curve(whole.folder, "step") == list(range(1, 10))
 
     exact = job.replace({"name": "alone", "model.dropout": 0.0, "data.validation": None})
     split = exact.replace({"name": "shared", "train.max_tokens": 1, "scaling.strategy": strategy})
@@ -66,7 +69,12 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     trained = fit(alone).strategy.model.eval()
     expected, (found, _) = fit_and_finish(alone), pair(fit_and_finish, shared)
     if case == "boundary":
+        # gliner2 averages its loss over a micro-batch, so only the workers may differ. And only two steps compare:
+        # after them, each worker draws which gold spans join its candidates.
+        rowwise = make_run(split.replace({"name": "rowwise"}))
+        fit(rowwise)
         assert curve(shared.folder, "step") == curve(alone.folder, "step")
+        assert curve(shared.folder)[: 2 * 3] == pytest.approx(curve(rowwise.folder)[: 2 * 3], rel=1e-3)
     else:
         assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
         assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
@@ -83,6 +91,7 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     assert raytrain.evaluate(alone.folder.model, rows)["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-4)
     predicted = raytrain.predict(alone.folder.model, rows)
     assert [{name: each[name] for name in row} for each, row in zip(predicted, rows, strict=True)] == rows
+    assert all("prediction" in each and "error" not in each for each in predicted)
     if job.task != "extraction":  # There, evaluation asks a row only for its own classifications.
         assert [{name: each[name] for name in outcomes[0].fields()} for each in predicted] == predictions
 

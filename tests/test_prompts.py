@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raytrain.job import Augment
-from raytrain.tasks.extraction.collate import IGNORED, RIGHT_FOR_A_ROLE
+from raytrain.tasks.extraction.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, WRONG
 from raytrain.tasks.extraction.parse import parse_row
 from raytrain.tasks.extraction.questions import Augmenter, Schema, summarise
 from raytrain.tasks.registry import create_task
@@ -15,6 +15,26 @@ from tests.samples import KINDS, MIXED, make_job, mood, row
 ROWS = list(map(parse_row, MIXED))
 LABELS = summarise(question for each in ROWS for question in each.questions)
 RATES = [name for name in Augment.model_fields if name != "enabled"]
+EFFECTS = {
+    "shuffle_tasks": "questions shuffled",
+    "hide_descriptions": "descriptions hidden",
+    "hide_examples": "examples hidden",
+    "drop_entities": "entity dropped",
+    "drop_entity_type": "entity fields dropped",
+    "shuffle_entity_types": "entity fields shuffled",
+    "rename_entity_types": "entity fields renamed",
+    "drop_structure": "structure dropped",
+    "drop_field": "structure fields dropped",
+    "shuffle_fields": "structure fields shuffled",
+    "shuffle_choices": "choices shuffled",
+    "rename_fields": "structure fields renamed",
+    "drop_relation": "relation dropped",
+    "swap_head_tail": "relation fields shuffled",
+    "drop_classification": "classification dropped",
+    "drop_labels": "classification fields dropped",
+    "shuffle_labels": "classification fields shuffled",
+    "rename_labels": "classification fields renamed",
+}
 DESCRIBED = row("Mira", entities={"person": ["Mira"], "city": []}, entity_descriptions={"person": "a", "city": "b"})
 
 
@@ -57,11 +77,40 @@ def test_training_varies_with_the_seed_alone(tmp_path, checkpoint):
     assert not torch.equal(first.packed.token_ids, other.packed.token_ids)
 
 
-@pytest.mark.parametrize("rate", RATES)
-def test_each_probability_has_an_effect(rate):
-    base = {"drop_labels": 1.0} if rate == "keep_true_label" else {}
-    cases = [(record, seed) for record in [*MIXED, DESCRIBED] for seed in range(5)]
-    assert any(varied(*case, **base) != varied(*case, **base | {rate: 0.9}) for case in cases)
+def changes(record, seed, **rates):
+    """What augmentation did to a row's questions, in the words of `EFFECTS`."""
+    before = {question.key: question for question in parse_row(record).questions}
+    after = {question.key: question for question in varied(record, seed, **rates)}
+    found = {f"{kind} dropped" for kind, _ in before.keys() - after.keys()}
+    if list(after) != [key for key in before if key in after]:
+        found.add("questions shuffled")
+    for key, new in after.items():
+        old, kind = before[key], new.kind
+        if set(new.fields) - set(old.fields):
+            found.add(f"{kind} fields renamed")
+            continue
+        happened = {
+            f"{kind} fields dropped": set(new.fields) < set(old.fields),
+            f"{kind} fields shuffled": new.fields != [field for field in old.fields if field in new.fields],
+            "choices shuffled": any(choices != old.choices[field] for field, choices in new.choices.items()),
+            "descriptions hidden": old.descriptions and not new.descriptions,
+            "examples hidden": old.examples and not new.examples,
+        }
+        found |= {change for change, did in happened.items() if did}
+    return found
+
+
+@pytest.mark.parametrize("rate", [rate for rate in RATES if rate != "keep_true_label"])
+def test_each_probability_has_its_own_effect_and_no_other(rate):
+    found = [changes(record, seed, **{rate: 0.9}) for record in [*MIXED, DESCRIBED] for seed in range(5)]
+    emptied = {"drop_entity_type": {"entity dropped"}, "drop_field": {"structure dropped"}}.get(rate, set())
+    assert set().union(*found) - emptied == {EFFECTS[rate]}
+
+
+def test_the_true_label_can_be_kept_from_being_dropped():
+    for rate, expected in [(0.0, {True, False}), (1.0, {True})]:
+        asked = [varied(KINDS["classifications"][0], seed, drop_labels=1.0, keep_true_label=rate) for seed in range(20)]
+        assert {"very glad" in question.fields for [question] in asked} == expected
 
 
 def test_renaming_keeps_the_answers_and_always_explains_the_names():
@@ -85,13 +134,13 @@ def test_a_row_never_loses_all_its_questions():
 
 
 def test_augmentation_cuts_no_more_text_than_was_reported(tmp_path, encoder):
-    record = KINDS["together"][0]
-    plain = collate(tmp_path, encoder(), [record], {"extraction.augment.enabled": False}, training=True)
-    for seed in range(20):
-        values = {"model.max_length": plain.tokens, "extraction.augment.enabled": True}
-        batch = collate(tmp_path, encoder(), [record], values, training=True, seed=seed)
-        assert batch.tokens <= plain.tokens
-        assert batch.inputs.word_counts[0] >= len(record["input"].split()) + 1
+    record = row("Mira met Nils in Oslo. " * 8, entities={"person": ["Mira"]}, classifications=[mood("calm")])
+    lengthening = {"extraction.augment": dict.fromkeys(RATES, 0.0) | {"enabled": True, "rename_labels": 1.0}}
+    plain = collate(tmp_path, encoder(), [record], training=True)
+    assert collate(tmp_path, encoder(), [record], lengthening, training=True).tokens > plain.tokens
+    tight = collate(tmp_path, encoder(), [record], lengthening | {"model.max_length": plain.tokens}, training=True)
+    assert tight.tokens <= plain.tokens
+    assert tight.inputs.word_counts == plain.inputs.word_counts
 
 
 def test_fresh_heads_train_on_the_prompt_of_evaluation(tmp_path, encoder):
@@ -149,5 +198,6 @@ def test_only_negative_spans_are_dropped(tmp_path, encoder):
         ).inputs.span_targets
         for share in (0.0, 0.25)
     )
-    assert torch.equal(whole == 1, thinned == 1)
-    assert (thinned[whole == 0] == IGNORED).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert {RIGHT, RIGHT_FOR_A_ROLE} <= set(whole.unique().tolist())
+    assert torch.equal(whole[whole != WRONG], thinned[whole != WRONG])
+    assert (thinned[whole == WRONG] == IGNORED).float().mean().item() == pytest.approx(0.25, abs=0.03)

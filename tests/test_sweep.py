@@ -14,6 +14,7 @@ from benchmarks.local_cluster import kill_tree
 from raytrain.search.state import Ledger
 from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
+from tests.faulty import witnessed
 from tests.ranks import curve, fit, fit_and_finish, make_run
 from tests.samples import ROOT, example_rows, make_job
 
@@ -40,6 +41,8 @@ def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path
     assert "diverged" in trials[1]["error"]
     assert result["best"]["score"] == min(trial["score"] for trial in trials if trial["status"] == "finished")
     assert (result["validation"]["loss"], result["test"]["rows"]) == (result["best"]["score"], 24)
+    exported = raytrain.evaluate(folder.model, job.data.validation)
+    assert exported["loss"] == pytest.approx(result["best"]["score"], rel=1e-4)
     assert len(list(folder.trials.glob("*/checkpoints/*"))) == 1
     with (folder.path / "trials.csv").open() as file:
         assert [line["status"] for line in csv.DictReader(file)] == [trial["status"] for trial in trials]
@@ -48,10 +51,13 @@ def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path
     for trial in trials[2:5]:
         alone = make_run(job.replace({**trial["values"], "name": f"alone-{trial['number']}"}))
         fit(alone)
-        in_sweep = curve(folder.trial(trial["number"]))
-        assert in_sweep == pytest.approx(curve(alone.folder)[: len(in_sweep)], rel=1e-5)
+        assert trial["steps"] > 0
+        assert curve(folder.trial(trial["number"])) == pytest.approx(
+            curve(alone.folder)[: 3 * trial["steps"]], rel=1e-5
+        )
 
     written = {path: path.stat().st_mtime_ns for path in folder.trials.glob("*/metrics.jsonl")}
+    assert len(written) == 6
     extended = raytrain.tune(job.replace({"tune.trials": 7, "tune.confirm_seeds": 2}))
     assert (extended["trials"][:6], len(extended["trials"])) == (trials, 7)
     assert written == {path: path.stat().st_mtime_ns for path in written}
@@ -86,8 +92,11 @@ def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained
 
 def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, encoder):
     values = BASE | {"scaling": {"workers": 2, "strategy": "zero2"}, "train.warmup": 0.4, "model.dropout": 0.0}
-    job = make_job(tmp_path, encoder(), values | {"tune.space.train.head_lr": {"grid": [1e-6]}}, **SPLITS)
+    values |= {"task": "tests.faulty:Witness", "tune.space.train.head_lr": {"grid": [1e-6]}}
+    job = make_job(tmp_path, encoder(), values, **SPLITS)
     result = raytrain.tune(job)
+    assert witnessed(job, "steps", "workers") == [2] * 2 * (20 + 8)
+    assert all(witnessed(job, "steps", "deepspeed"))
     assert [(trial["status"], trial["steps"]) for trial in result["trials"]] == [("finished", 20), ("stopped", 8)]
     alone = make_run(job.replace({"name": "alone", "scaling": {}}))
     fit(alone)
@@ -123,6 +132,7 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_o
     assert [trial.status for trial in Ledger.read(folder).trials] == ["finished", "running"]
     first, second = (folder.trial(number) for number in (1, 2))
     written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:3]
+    assert len(timings) == 3
 
     trials = raytrain.tune(job)["trials"]
     assert [trial["status"] for trial in trials] == ["finished", "finished", "stopped"]
