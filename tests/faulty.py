@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -107,3 +108,32 @@ class Witness(ExtractionTask):
 def witnessed(job, what, field):
     """A field of each note that a `Witness` took of the job's `steps` or `batches`, in order."""
     return [json.loads(line)[field] for line in Path(job.storage, f"{job.name}.{what}").read_text().splitlines()]
+
+
+class Dying(Witness):
+    """Ends its process the first time that it begins each of the `fatal` steps."""
+
+    fatal = (3, 4)
+
+    def before(self, step):
+        if step in self.fatal and witnessed(self.job, "steps", "step").count(step) == 1:
+            due = step - 1 - (step - 1) % self.job.train.save_every
+            saved, deadline = f"{self.job.name}/**/checkpoints/step-{due:08d}", time.monotonic() + 60
+            while not any(Path(self.job.storage).glob(saved)) and time.monotonic() < deadline:
+                time.sleep(0.05)  # Checkpoints are written in the background.
+            os._exit(1)
+
+
+class DyingThrice(Dying):
+    fatal = (3, 5, 6)
+
+
+class Interrupting(Witness):
+    """While the storage has a file `driver`, sends Ctrl-C to the process that it names, from a sweep's second trial."""
+
+    def before(self, step):
+        driver = Path(self.job.storage, "driver")
+        if driver.exists() and len(witnessed(self.job, "steps", "step")) > self.job.train.max_steps:
+            time.sleep(0.5)  # So that the trial is still running when the wish to stop arrives.
+            if step == 3:
+                os.kill(int(driver.read_text()), signal.SIGINT)

@@ -19,7 +19,7 @@ from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
 from tests.faulty import witnessed
 from tests.ranks import Killed, curve, fit, kill_at, make_run
-from tests.samples import MIXED, make_job, row
+from tests.samples import MIXED, command, make_job, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -107,4 +107,22 @@ def test_out_of_memory_restarts_the_group_with_smaller_micro_batches(tmp_path, e
     [restart] = result["restarts"]
     assert restart["cause"].startswith(f"out of memory at step {restart['step'] + 1},")
     assert restart["step"] > 0
+    assert curve(RunFolder.of(job)) == pytest.approx(curve(alone.folder), rel=1e-4)
+
+
+def test_retries_that_run_out_name_the_cause_and_leave_a_whole_checkpoint(tmp_path, encoder):
+    values = SHORT | {"train.max_steps": 7, "train.save_every": 2, "scaling.workers": 1, "scaling.retries": 1}
+    job = make_job(tmp_path, encoder(), values | {"task": "tests.faulty:DyingThrice"}, train=MIXED)
+    (tmp_path / "job.yaml").write_text(job.to_yaml())
+    done = command("train", tmp_path / "job.yaml")
+    assert done.exit_code == 1
+    assert "Error: worker 0 died, and scaling.retries=1 is used up" in done.stderr
+    assert witnessed(job, "steps", "step") == [1, 2, 3, 3, 4, 5, 5, 6], "the checkpoint of step 4 renews the retries"
+    assert not RunFolder.of(job).result.exists()
+
+    mended = job.replace({"task": "tests.faulty:Witness"})
+    alone = make_run(mended.replace({"name": "alone"}))
+    fit(alone)
+    fit(make_run(mended))
+    assert witnessed(job, "steps", "step")[8:] == [5, 6, 7]
     assert curve(RunFolder.of(job)) == pytest.approx(curve(alone.folder), rel=1e-4)

@@ -16,7 +16,7 @@ from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
 from tests.faulty import witnessed
 from tests.ranks import curve, fit, fit_and_finish, make_run
-from tests.samples import ROOT, example_rows, make_job
+from tests.samples import ROOT, command, example_rows, make_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -138,3 +138,36 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_o
     assert [trial["status"] for trial in trials] == ["finished", "finished", "stopped"]
     assert first.metrics.stat().st_mtime_ns == written
     assert (curve(second, "step_seconds")[:3], curve(second, "step")) == (timings, list(range(1, 21)))
+
+
+def test_a_lost_trial_goes_on_from_its_checkpoint_until_it_is_lost_too_often(tmp_path, encoder):
+    scaling = {"workers": 1, "strategy": "fsdp", "retries": 1}  # The smallest trial that has a worker group to lose.
+    values = {"task": "tests.faulty:Dying", "scaling": scaling, "tune": {"trials": 1, "scheduler": "none"}}
+    job = make_job(tmp_path, encoder(), BASE | values | {"train.save_every": 2}, **SPLITS)
+    with pytest.raises(raytrain.TrainingError, match=r"no trial finished:\s+worker 0 died"):
+        raytrain.tune(job)
+    assert witnessed(job, "steps", "step") == [1, 2, 3, 3, 4]
+    with (RunFolder.of(job).path / "trials.csv").open() as file:
+        assert [line["status"] for line in csv.DictReader(file)] == ["failed"]
+
+
+def test_ctrl_c_saves_the_running_trial_and_the_same_command_finishes_the_sweep(tmp_path, encoder):
+    tune = {"concurrency": 1, "scheduler": "none", "space": {"train.head_lr": {"grid": [1e-4, 1e-5]}}}
+    values = {"task": "tests.faulty:Interrupting", "tune": tune, "train.save_every": 1000, "train.max_steps": 30}
+    job = make_job(tmp_path, encoder(), BASE | values, **SPLITS)
+    folder, driver, steps = RunFolder.of(job), tmp_path / "runs/driver", list(range(1, 31))
+    (tmp_path / "job.yaml").write_text(job.to_yaml())
+    driver.parent.mkdir()
+    driver.write_text(str(os.getpid()))
+
+    assert command("tune", tmp_path / "job.yaml").exit_code == 130
+    *_, last = begun = witnessed(job, "steps", "step")
+    assert begun == steps + steps[:last]
+    assert 3 <= last < 30
+    assert [path.name for path in folder.trial(2).checkpoints.iterdir()] == [f"step-{last:08d}"]
+    assert not folder.result.exists()
+
+    driver.unlink()
+    assert command("tune", tmp_path / "job.yaml").exit_code == 0
+    assert [trial["status"] for trial in read_json(folder.result)["trials"]] == ["finished"] * 3
+    assert witnessed(job, "steps", "step") == steps * 3
