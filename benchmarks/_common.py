@@ -36,14 +36,14 @@ def write_job(job: Job) -> Path:
     return path
 
 
-def prepared(job: Job, workers: int = 1) -> "Run":
+def prepared(job: Job) -> "Run":
     """Without Ray. It imports late, since some commands that are timed import this module."""
     from raytrain.data.prepare import prepare
     from raytrain.tasks.registry import create_task
     from raytrain.training.run import Run
 
     task, folder = create_task(job), RunFolder.of(job)
-    return Run(task, prepare(job, task, folder.cache), folder, workers, on_gpu=False)
+    return Run(task, prepare(job, task, folder.cache), folder)
 
 
 def run_python(*arguments: object) -> float:

@@ -33,9 +33,9 @@ from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import feed_in_process
+from raytrain.training.loop import create_strategy
 from raytrain.training.model_setup import build_model, tune_layers
 from raytrain.training.run import Run
-from raytrain.training.strategies.choice import create_strategy
 from raytrain.training.strategies.strategy import Strategy
 from raytrain.training.world import World
 
@@ -156,7 +156,7 @@ def collated(run: Run, steps: int) -> list[list[Batch]]:
     def pinned(batch: Batch) -> Batch:
         return Batch(**vars(batch) | {"inputs": map_tensors(batch.inputs, Tensor.pin_memory)}) if ON_GPU else batch
 
-    return [list(map(pinned, batches)) for batches in feed_in_process(run, 0)(range(1, steps + 1))]
+    return [list(map(pinned, batches)) for batches in feed_in_process(run, World(DEVICE))(range(1, steps + 1))]
 
 
 def backward(strategy: Strategy, batches: list[Batch]) -> Tensor:
@@ -217,7 +217,7 @@ def make_run(encoder: str, options: argparse.Namespace, folder: Path) -> Run:
         train={"batch_size": options.batch_size, "loss_scale": 4},
     )
     task = create_task(job)
-    return Run(task, prepare(job, task, folder), RunFolder(folder), workers=1, on_gpu=ON_GPU)
+    return Run(task, prepare(job, task, folder), RunFolder(folder))
 
 
 def compare(encoder: str, run: Run, options: argparse.Namespace) -> Iterator[tuple[str, bool]]:

@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
 from raytrain import Job
 from raytrain.cluster.ray_data import starmap_on_ray
@@ -34,6 +35,7 @@ from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import SplitCollator
 from raytrain.training.run import Run
+from raytrain.training.world import World
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = (200_000, 2_000_000)
@@ -115,8 +117,8 @@ def collator_rate(source: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as storage:
         job = Job(storage=storage, model={"name": MODEL}, data={"train": source})
         task, folder = create_task(job), RunFolder.of(job)
-        run = Run(task, prepare(job, task, folder.cache), folder, workers=1, on_gpu=True)
-        collator, start = SplitCollator(run, "train", 0), time.process_time()
+        run = Run(task, prepare(job, task, folder.cache), folder)
+        collator, start = SplitCollator(run, "train", World(torch.device("cuda"))), time.process_time()
         batches = [batch for step in range(1, run.steps + 1) for batch in collator.collate_step(step)]
         seconds = time.process_time() - start
     return {

@@ -53,8 +53,8 @@ def train_under_torchrun(job_file: str) -> None:
     torch.distributed.init_process_group("gloo")
     world = World(torch.device("cpu"), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     world.settle(max(usable_cores() // world.size, 1))
-    run = prepared(Job.load(job_file), world.size)
-    ready = list(feed_in_process(run, world.rank)(range(1, run.steps + 1)))
+    run = prepared(Job.load(job_file))
+    ready = list(feed_in_process(run, world)(range(1, run.steps + 1)))
     Trainer(run, world, lambda line: None).fit(lambda steps: ready)
     torch.distributed.destroy_process_group()
 

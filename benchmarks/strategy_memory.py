@@ -36,7 +36,7 @@ def storages(tensors: Iterable[Any]) -> dict[int, int]:
 
 def mebibytes_held(run: Run, world: World) -> tuple[float, float]:
     trainer = Trainer(run, world, lambda line: None)
-    trainer.fit(feed_in_process(run, world.rank))
+    trainer.fit(feed_in_process(run, world))
     model, state = trainer.strategy.model, trainer.strategy.optimizer.state
     shards = [each.ds_tensor for each in model.parameters() if hasattr(each, "ds_tensor")]
     parameters = storages([*model.parameters(), *shards])
@@ -68,7 +68,7 @@ def measure(rank: int, options: argparse.Namespace, folder: Path) -> None:
                 scaling={"strategy": strategy},
             )
             task = create_task(job)
-            run = Run(task, prepare(job, task, folder), RunFolder.of(job), options.workers, on_gpu=False)
+            run = Run(task, prepare(job, task, folder), RunFolder.of(job))
             figures += map(max, zip(*world.gather(mebibytes_held(run, world)), strict=True))
         table.append(f"| `{strategy}` | " + " | ".join(f"{figure:.0f}" for figure in figures) + " |")
     if world.leads:

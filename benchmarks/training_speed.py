@@ -36,7 +36,7 @@ from raytrain.storage.files import read_json_lines, write_json_lines
 from raytrain.training.batches import feed_in_process
 from raytrain.training.loop import Trainer
 from raytrain.training.model_setup import build_model
-from raytrain.training.world import lone_world
+from raytrain.training.world import World, lone_world
 
 Side = Callable[[Job, Path], None]
 _XSMALL = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "intermediate_size": 1536}
@@ -81,7 +81,8 @@ PEERS: dict[str, dict[str, Side]] = {
 def train_raytrain(job: Job, _: Path, *, onednn: bool = True) -> None:
     torch.backends.mkldnn.enabled = onednn
     run = prepared(job)
-    Trainer(run, lone_world(False, torch.get_num_threads()), lambda line: None).fit(feed_in_process(run, 0))
+    world = lone_world(False, torch.get_num_threads())
+    Trainer(run, world, lambda event: None).fit(feed_in_process(run, world))
 
 
 def take_turns(side: Side, job: Job, steps: int, pipe: Connection) -> None:
@@ -169,7 +170,7 @@ def useful_flops(job: Job, steps: int) -> int:
     run = prepared(job)
     model = build_model(run.task, run.labels).to(meta := torch.device("meta"))
     with FlopCounterMode(display=False) as counter:
-        for batches in feed_in_process(run, 0)(range(1, steps + 1)):
+        for batches in feed_in_process(run, World(torch.device("cpu")))(range(1, steps + 1)):
             for batch in batches:
                 model(batch.to(meta).inputs).backward()
     # A device pads its attention to the longest row, which is no useful work, so attention is left out.

@@ -1,7 +1,11 @@
 """Fine-tune text models on Ray.
 
-The names in `__all__`, and those of `raytrain.job` and `raytrain.tasks`, are the public interface. Modules whose
-names begin with an underscore may change in any release.
+    import raytrain
+
+    result = raytrain.train(raytrain.Job.load("job.yaml"))
+    rows = raytrain.predict(result["model"], [{"text": "Ada Lovelace lived in London."}])
+
+Public are the names in `__all__` here, in `raytrain.job` and in `raytrain.tasks`. All else may change in any release.
 """
 
 from raytrain.api import check, evaluate, predict, report, train, tune

@@ -3,87 +3,81 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, overload
+from typing import TYPE_CHECKING, Union, overload
 
 from raytrain.job import Job
+from raytrain.keys import Values
+from raytrain.results import CheckResult, OutputRows, PredictionSummary, RunResult, Scores
 from raytrain.storage.paths import locate
 from raytrain.storage.run_folder import RunFolder
 
-
-class _Dataset(Protocol):
-    """A `ray.data.Dataset`."""
-
-    def iter_batches(self, *, batch_size: Any, batch_format: Any) -> Any: ...
-
+if TYPE_CHECKING:
+    from raytrain.data.inputs import Dataset
 
 _Path = str | os.PathLike[str]
-_Data = _Path | Sequence[_Path] | Iterable[Mapping[str, Any]] | _Dataset
-_Job = Job | Mapping[str, Any]
-_Values = Mapping[str, Any] | None
+_Data = Union[_Path, Sequence[_Path], Iterable[Mapping[str, object]], "Dataset"]
+_Job = Job | Mapping[str, object]
+_Values = Values | None
 
 
 def train(
     job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
-) -> dict[str, Any]:
+) -> RunResult:
     """Train, select the best checkpoint, export it and test it. Returns what `result.json` holds.
 
     `job` may be a mapping of its keys. Each split may be given as paths, as rows or as a Ray Dataset, and then
     takes the place of the job's own.
     """
-    from raytrain.commands.train import run_training
+    from raytrain.commands import train as command
 
-    return run_training(_with_data(job, train=train, validation=validation, test=test))
+    return command.train(_with_data(job, train=train, validation=validation, test=test), owns_process=False)
 
 
 def tune(
     job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
-) -> dict[str, Any]:
+) -> RunResult:
     """Search `job.tune.space`, then export and test the winner. Takes and returns what `train` does."""
-    from raytrain.cluster.tuner import run_sweep
+    from raytrain.commands import tune as command
 
-    return run_sweep(_with_data(job, train=train, validation=validation, test=test))
+    return command.tune(_with_data(job, train=train, validation=validation, test=test), owns_process=False)
 
 
 def check(
     job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
-) -> dict[str, Any]:
+) -> CheckResult:
     """Validate the job and its data, and train nothing. Returns the findings of each split, and the plan."""
-    from raytrain.commands.check import run_check
+    from raytrain.commands import check as command
 
-    return run_check(_with_data(job, train=train, validation=validation, test=test))
+    return command.check(_with_data(job, train=train, validation=validation, test=test), owns_process=False)
 
 
-def evaluate(
-    model: _Path, data: _Data, *, validation: _Data | None = None, overrides: _Values = None
-) -> dict[str, Any]:
+def evaluate(model: _Path, data: _Data, *, validation: _Data | None = None, overrides: _Values = None) -> Scores:
     """The scores of a run, an export or a hub model, with intervals. `overrides` are dotted job keys.
 
     The best threshold is chosen on `validation`, or on a run's own validation files.
     """
-    from raytrain.commands.evaluate import run_evaluation
-    from raytrain.reporting.terminal import quiet
+    from raytrain.commands import evaluate as command
 
-    with quiet():
-        return run_evaluation(os.fspath(model), data, validation, overrides or {})
+    return command.evaluate(os.fspath(model), data, validation, overrides or {}, owns_process=False)
 
 
 @overload
 def predict(
     model: _Path, data: _Data, output: None = None, *, schema: _Values = None, overrides: _Values = None
-) -> list[dict[str, Any]]: ...
+) -> OutputRows: ...
 @overload
 def predict(
     model: _Path, data: _Data, output: _Path, *, schema: _Values = None, overrides: _Values = None
-) -> dict[str, Any]: ...
+) -> PredictionSummary: ...
 def predict(
     model: _Path, data: _Data, output: _Path | None = None, *, schema: _Values = None, overrides: _Values = None
-) -> Any:
+) -> OutputRows | PredictionSummary:
     """The rows of `data`, each with its `prediction` or an `error`. With `output`, they go there and are counted."""
     from raytrain.commands.predict import predict_rows, predict_to_file
 
     if output is None:
-        return predict_rows(os.fspath(model), data, schema, overrides or {})
-    return predict_to_file(os.fspath(model), data, os.fspath(output), schema, overrides or {})
+        return predict_rows(os.fspath(model), data, schema, overrides or {}, owns_process=False)
+    return predict_to_file(os.fspath(model), data, os.fspath(output), schema, overrides or {}, owns_process=False)
 
 
 def report(run: _Path) -> str:
@@ -95,12 +89,12 @@ def report(run: _Path) -> str:
     return str(folder.report)
 
 
-def _with_data(job: _Job, **splits: Any) -> Job:
+def _with_data(job: _Job, **splits: object) -> Job:
     from raytrain.data.inputs import as_sources
 
     given = {split: data for split, data in splits.items() if data is not None}
     if not isinstance(job, Job):
-        job = Job._build({}, copy.deepcopy(dict(job)) | {f"data.{split}": "-" for split in given})
+        job = Job.build({}, copy.deepcopy(dict(job)) | {f"data.{split}": "-" for split in given})
     folder = RunFolder.of(job).path.parent / ".given"
     sources = {f"data.{split}": as_sources(data, split, folder) for split, data in given.items()}
     return job.replace(sources) if sources else job

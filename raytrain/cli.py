@@ -1,16 +1,17 @@
-"""The command line: arguments in, one result or one message out."""
+"""The command line: arguments in, one result or one message out. A command is imported once its arguments are read."""
 
 import atexit
 import gc
 import glob
 import json
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,8 +19,8 @@ import raytrain
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.job_file import parse_override, read_schema
-from raytrain.keys import dotted_fields
-from raytrain.reporting.printing import printable
+from raytrain.keys import Values, dotted_fields
+from raytrain.reporting.terminal import printable
 from raytrain.storage.run_folder import RunFolder
 
 __all__ = ["main"]
@@ -55,22 +56,25 @@ _Json = Annotated[bool, typer.Option("--json", help="Print the result object, an
 @_app.command("train")
 def _train(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Train, select the best checkpoint, export it and test it."""
-    _run(raytrain.train, arguments or [], as_json)
+    _train_or_tune(_Command.TRAIN, arguments or [], as_json)
 
 
 @_app.command("tune")
 def _tune(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Search the learning rates, then export and test the winner."""
-    _run(raytrain.tune, arguments or [], as_json)
+    _train_or_tune(_Command.TUNE, arguments or [], as_json)
 
 
 @_app.command("check")
 def _check(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Validate the job and its data, and print the plan. Trains nothing."""
-    from raytrain.reporting.data_summary import describe_check
+    from raytrain.reporting.summary import describe_check
 
     with _exiting_on_error():
-        result = raytrain.check(_load(arguments or []))
+        job = _load(arguments or [])
+        from raytrain.commands.check import check
+
+        result = check(job, owns_process=True)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_check(result)))
 
 
@@ -110,7 +114,9 @@ def _evaluate(
         sources, overrides = _sources_and_overrides(arguments)
         if not sources:
             raise UserError("name the data to score, as in: raytrain evaluate runs/run test.jsonl")
-        result = raytrain.evaluate(model, sources, validation=validation, overrides=overrides)
+        from raytrain.commands.evaluate import evaluate
+
+        result = evaluate(model, sources, validation, overrides, owns_process=True)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_evaluation(result)))
 
 
@@ -134,16 +140,17 @@ def _predict(
         if not ((sources and output and not text) or (text and not sources and not output)):
             raise UserError("give INPUT and --output, or --text alone")
         asked = read_schema(schema) if schema else None
+        from raytrain.commands.predict import Texts, predict_rows, predict_to_file
+
         if output:
-            summary = raytrain.predict(model, sources, output, schema=asked, overrides=overrides)
+            summary = predict_to_file(model, sources, output, asked, overrides, owns_process=True)
             _print(json.dumps(summary, indent=2) if as_json else "\n".join(describe_predictions(summary)))
             return
-        from raytrain.commands.predict import predict_texts
-
-        for row in predict_texts(model, text or [], asked, overrides):
+        for row in predict_rows(model, Texts(text or []), asked, overrides, owns_process=True):
             if "error" in row:
                 raise UserError(row["error"])
-            _print(json.dumps(row, ensure_ascii=False))
+            readable = json.dumps(row, ensure_ascii=False)  # The terminal's escapes are not JSON's.
+            print(readable if _for_terminal(readable) == readable else json.dumps(row))
 
 
 @_app.command("report")
@@ -178,25 +185,32 @@ def _submit(
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow it.")] = False,
 ) -> None:
     """Run train or tune on a cluster, through Ray's Jobs API."""
-    from raytrain.cluster.jobs_api import submit
+    from raytrain.commands.submit import submit
 
     with _exiting_on_error():
         status = submit(command, _load(arguments or []), address, runtime_env, detach=detach)
     raise typer.Exit(status)
 
 
-def _run(command: Callable[[Job], dict[str, Any]], arguments: list[str], as_json: bool) -> None:
+def _train_or_tune(command: _Command, arguments: list[str], as_json: bool) -> None:
     from raytrain.reporting.summary import summarise
 
     with _exiting_on_error(" The same command goes on from the last checkpoint."):
         job = _load(arguments)
-        result = command(job)
+        if command == _Command.TRAIN:
+            from raytrain.commands.train import train as run
+        else:
+            from raytrain.commands.tune import tune as run
+        result = run(job, owns_process=True)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job))))
 
 
 def _print(text: str) -> None:
-    encoding = sys.stdout.encoding
-    print(printable(text).encode(encoding, errors="backslashreplace").decode(encoding))
+    print(_for_terminal(text))
+
+
+def _for_terminal(text: str) -> str:
+    return printable(text).encode(sys.stdout.encoding, errors="backslashreplace").decode(sys.stdout.encoding)
 
 
 def _load(arguments: list[str]) -> Job:
@@ -204,9 +218,9 @@ def _load(arguments: list[str]) -> Job:
     return Job.load(arguments[0] if has_file else None, arguments[has_file:])
 
 
-def _sources_and_overrides(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+def _sources_and_overrides(arguments: list[str]) -> tuple[list[str], Values]:
     sources = [each for each in arguments if not _is_override(each)]
-    return sources, dict(map(parse_override, filter(_is_override, arguments)))
+    return sources, dict(parse_override(each, Job) for each in arguments if _is_override(each))
 
 
 def _is_override(argument: str) -> bool:
@@ -232,4 +246,5 @@ def main() -> None:
     # times on the way, and again at exit.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # As Ctrl-C does, it leaves no half-written file.
     _app(prog_name="raytrain")

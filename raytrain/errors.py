@@ -1,6 +1,11 @@
-"""The failures that are reported as one message, with no traceback."""
+"""The failures that are reported as one message, with no traceback.
+
+Code tells them apart by their class and their fields, never by their wording. Fields are given by position, so that an
+error can be pickled on its way from a worker.
+"""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
@@ -10,6 +15,21 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """Training cannot go on, for a known reason. The command exits with status 1."""
+
+
+@dataclass(eq=False)
+class DamagedFile(UserError):
+    """A file that raytrain stored cannot be read back."""
+
+    place: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: the file is damaged or cut short: {self.cause}"
+
+
+class LeaseLost(UserError):
+    """Another run has taken this one's folder, so nothing more may be written there."""
 
 
 class RowError(Exception):

@@ -1,4 +1,4 @@
-"""The typed job: every key, its default and its help text."""
+"""The typed job: every key, with its default, its help text and what it affects (see `Trait`)."""
 
 import os
 import re
@@ -19,6 +19,7 @@ from pydantic import (
 
 from raytrain import job_file, keys
 from raytrain.errors import UserError, did_you_mean
+from raytrain.keys import Trait, Values
 from raytrain.storage.paths import locate
 
 __all__ = [
@@ -43,16 +44,22 @@ __all__ = [
 ]
 
 _TASKS = ("extraction", "classification", "regression", "multiple_choice", "seq2seq")
+TASK_SECTIONS = {
+    "extraction": ("extraction",),
+    "classification": ("classification", "multiple_choice"),
+    "seq2seq": ("seq2seq",),
+}
+"""The built-in tasks that read each section."""
 FROM_SCRATCH = ("transformer", "lstm")
 _SECRET = re.compile(r"secret|token|password|credential|signature|_key|\bsig\b", re.IGNORECASE)
 _SECRET_IN_URI = re.compile(rf"://([^/@]*:[^@]*@|\S*[?&][\w-]*({_SECRET.pattern})[\w-]*=)", re.IGNORECASE)
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     return str(value) if isinstance(value, os.PathLike) or type(value) in (int, float) else value
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
@@ -82,12 +89,12 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _allow_empty(cls, value: Any) -> Any:
+    def _allow_empty(cls, value: object) -> object:
         return {} if value is None else value
 
 
 class WarmStart(_Section):
-    path: _Text | None = None
+    path: Annotated[_Text | None, Trait.FILE] = None
     """A `.safetensors` file or a weights-only `.pth` from another program, to start the encoder from."""
     prefix: str = "auto"
     """How the encoder's keys begin there. `auto`: the best fit of `encoder_q.`, `encoder_k.`, `encoder.` and none."""
@@ -96,15 +103,17 @@ class WarmStart(_Section):
 
 
 class Model(_Section):
-    name: _Text = "fastino/gliner2-base-v1"
+    name: Annotated[_Text, Trait.EXPORTED] = "fastino/gliner2-base-v1"
     """A hub id, a folder or a URI. A plain encoder gets fresh heads. For seq2seq, also `transformer` or `lstm`."""
-    max_length: PositiveInt = 512
+    max_length: Annotated[PositiveInt, Trait.EXPORTED | Trait.INFERENCE] = 512
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
-    dropout: _Share | None = None
+    dropout: Annotated[_Share | None, Trait.SAME_CORPUS | Trait.SAME_LOSS] = None
     """Overrides every dropout, heads included."""
-    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    threshold: Annotated[
+        float, Field(gt=0, lt=1), Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE
+    ] = 0.5
     """The confidence that a span, or one of several labels, needs. `raytrain evaluate` finds the best."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Trait.INFERENCE] = False
     """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
     warm_start: WarmStart = WarmStart()
 
@@ -129,30 +138,32 @@ class Fields(_Section):
 
 
 class Data(_Section):
-    train: _Names
+    train: Annotated[_Names, Trait.DATA]
     """A file, a glob or a folder, as a path or a URI, or a list of them."""
-    weights: list[PositiveFloat] | None = None
+    weights: Annotated[list[PositiveFloat] | None, Trait.READING] = None
     """For each entry of `train`, its share of the rows drawn. Without them, each row is drawn once an epoch."""
-    validation: _Validation | None = None
+    validation: Annotated[_Validation | None, Trait.DATA | Trait.SCORING] = None
     """Files, named sets of them, or a share of `train`. The first set selects the checkpoint to export."""
-    test: _Names | None = None
+    test: Annotated[_Names | None, Trait.DATA | Trait.SCORING] = None
     """Scored once, with the exported model."""
-    limit: PositiveInt | None = None
+    limit: Annotated[PositiveInt | None, Trait.READING] = None
     """Train on the first this many rows."""
-    on_error: Literal["fail", "skip"] = "fail"
+    on_error: Annotated[Literal["fail", "skip"], Trait.READING | Trait.INFERENCE] = "fail"
     """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
-    max_rejected: _Probability = 0.25
+    max_rejected: Annotated[_Probability, Trait.NEUTRAL | Trait.READING | Trait.INFERENCE] = 0.25
     """Even with `skip`, a split with more than this share of bad rows stops the job."""
-    preset: _CluePreset | _CodePreset | None = None
+    preset: Annotated[_CluePreset | _CodePreset | None, Trait.EXPORTED | Trait.INFERENCE] = None
     """Reads a CLUE set for classification, or CodeSearchNet rows for seq2seq, as they are published."""
-    fields: Fields = Fields()
-    parallel: Annotated[list[_Text], Field(min_length=2, max_length=2)] | None = None
+    fields: Annotated[Fields, Trait.READING | Trait.EXPORTED | Trait.INFERENCE] = Fields()
+    parallel: Annotated[
+        Annotated[list[_Text], Field(min_length=2, max_length=2)] | None, Trait.READING | Trait.INFERENCE
+    ] = None
     """The endings of two text files with a source and a target on each line, as in `[.en, .de]`. Name the first."""
 
     @field_validator("validation", mode="wrap")
     @classmethod
-    def _read_share(cls, value: Any, otherwise: Callable[[Any], Any]) -> Any:
-        if type(value) not in (int, float):
+    def _read_share(cls, value: object, otherwise: Callable[[object], object]) -> object:
+        if isinstance(value, bool) or not isinstance(value, int | float):
             return otherwise(value)
         if not 0 < value < 1:
             raise ValueError("a share of the training rows must lie between 0 and 1")
@@ -225,27 +236,27 @@ class Extraction(_Section):
     """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`."""
     unlisted: Literal["absent", "unknown"] = "absent"
     """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
-    drop_negative_spans: _Share = 0.5
+    drop_negative_spans: Annotated[_Share, Trait.SAME_CORPUS] = 0.5
     """The share of wrong spans that the training loss ignores."""
     absent_types: Annotated[int, Field(ge=0)] = 8
     """A training row is also asked for the relation types that it lacks, up to this many. Likewise structures."""
-    relation_weight: PositiveFloat = 4.0
+    relation_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
-    label_weight: PositiveFloat = 4.0
+    label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much classification counts in the loss, beside spans."""
     like_gliner2: bool = False
     """Train as gliner2 does: its sampling, targets and fresh weights, whatever the three keys above say."""
-    augment: Augment = Augment()
+    augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
 
 
 class Classification(_Section):
     labels: _Names | None = None
     """The labels, in the model's order; any other is an error. By default, those in the training data."""
-    multi_label: bool | Literal["auto"] = "auto"
+    multi_label: Annotated[bool | Literal["auto"], Trait.INFERENCE] = "auto"
     """`auto`: if any training row has a list of no label, or of several."""
-    class_weights: Literal["balanced"] | dict[_Text, PositiveFloat] | None = None
+    class_weights: Annotated[Literal["balanced"] | dict[_Text, PositiveFloat] | None, Trait.SAME_CORPUS] = None
     """A weight for the loss of each label, 1 where none is given. `balanced` makes up for how rare each is."""
-    label_smoothing: _Share = 0.0
+    label_smoothing: Annotated[_Share, Trait.SAME_CORPUS] = 0.0
     """The share of each target that is spread over all labels, or all choices."""
 
     @field_validator("labels")
@@ -261,11 +272,11 @@ class Tokenizer(_Section):
     """For a model from scratch. `sentencepiece` has one vocabulary for both sides; the others have one for each."""
     size: Annotated[int, Field(ge=8)] = 8000
     """The most tokens in a vocabulary that is trained from the corpus."""
-    source_file: _Text | None = None
+    source_file: Annotated[_Text | None, Trait.FILE] = None
     """In place of training one: a SentencePiece model, a `tokenizer.json`, or a list of tokens, one a line."""
-    target_file: _Text | None = None
+    target_file: Annotated[_Text | None, Trait.FILE] = None
     """The same for the target side. Not for `sentencepiece`."""
-    alpha: _Factor | None = None
+    alpha: Annotated[_Factor | None, Trait.SAME_CORPUS] = None
     """Turns on SentencePiece's subword regularisation in training. The lower, the more the segmentation varies."""
 
     @model_validator(mode="after")
@@ -293,28 +304,28 @@ class Seq2Seq(_Section):
     """Put before each source, as T5's `'translate English to German: '`."""
     loss: Literal["token", "sequence"] = "token"
     """What a step's summed loss is divided by: its target tokens, or its rows."""
-    label_smoothing: _Share = 0.0
+    label_smoothing: Annotated[_Share, Trait.SAME_CORPUS] = 0.0
     """The share of each target that is spread over the vocabulary."""
-    beams: PositiveInt = 1
+    beams: Annotated[PositiveInt, Trait.SAME_CORPUS] = 1
     """1 is greedy search."""
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, Trait.SAME_CORPUS] = 1.0
     """Beam search divides an output's log-probability by its length to this power."""
     max_new_tokens: PositiveInt | Literal["auto"] = "auto"
     """The longest output. `auto`: as long as the longest training target."""
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    bleu_tokenizer: Annotated[Literal["13a", "intl", "zh", "char", "none"], Trait.SCORING] = "13a"
     """How sacrebleu splits the texts for BLEU."""
-    width: PositiveInt = 256
+    width: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 256
     """For a model from scratch: the size of its states."""
-    heads: PositiveInt = 4
+    heads: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 4
     """A Transformer's attention heads."""
-    encoder_layers: PositiveInt = 3
+    encoder_layers: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 3
     """For a model from scratch."""
-    decoder_layers: PositiveInt = 3
+    decoder_layers: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 3
     """For a model from scratch."""
-    feed_forward: PositiveInt | None = None
+    feed_forward: Annotated[PositiveInt | None, Trait.SAME_CORPUS | Trait.SCRATCH] = None
     """A Transformer's inner width. By default, four times `width`."""
     tokenizer: Tokenizer = Tokenizer()
-    augment: CodeAugment = CodeAugment()
+    augment: Annotated[CodeAugment, Trait.SAME_CORPUS] = CodeAugment()
 
 
 class Lora(_Section):
@@ -351,7 +362,7 @@ class Train(_Section):
     """Optimizer steps, in place of `epochs`. They may span epochs."""
     batch_size: PositiveInt = 32
     """Rows per optimizer step, over all workers."""
-    max_tokens: PositiveInt | Literal["auto"] = "auto"
+    max_tokens: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL | Trait.INFERENCE] = "auto"
     """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 2,048 on CPU, 8,192 on GPU."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
@@ -396,34 +407,34 @@ class Train(_Section):
     """Where fp16's dynamic loss scale starts."""
     tf32: bool = False
     """Let a GPU do fp32 matrix products in TF32."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, Trait.NEUTRAL] = False
     """Compute each encoder layer again in the backward pass, to save memory."""
-    compile: bool = False
+    compile: Annotated[bool, Trait.NEUTRAL] = False
     """Run the encoder's layers through `torch.compile`."""
-    cuda_graphs: bool | Literal["auto"] = "auto"
+    cuda_graphs: Annotated[bool | Literal["auto"], Trait.NEUTRAL] = "auto"
     """Replay the encoder from CUDA graphs, under `ddp` without checkpointing. `auto`: one GPU, in bf16."""
 
-    metric: str = "auto"
+    metric: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "auto"
     """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
     eval_every: PositiveInt | Literal["epoch"] = "epoch"
     """Steps between evaluations. The last step is always evaluated."""
     eval_at_start: bool = True
     """Evaluate at step 0, as the baseline."""
-    eval_rows: PositiveInt | None = None
+    eval_rows: Annotated[PositiveInt | None, Trait.SCORING] = None
     """During training, score at most this many rows of each validation set. The export is scored on all."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row without a new best."""
-    save_every: PositiveInt | Literal["epoch"] = "epoch"
+    save_every: Annotated[PositiveInt | Literal["epoch"], Trait.NEUTRAL] = "epoch"
     """Steps between checkpoints. The last step and each new best are always saved."""
-    save_minutes: PositiveFloat | None = 15.0
+    save_minutes: Annotated[PositiveFloat | None, Trait.NEUTRAL] = 15.0
     """Also save when this long has passed since the last checkpoint."""
-    keep_last: PositiveInt = 2
+    keep_last: Annotated[PositiveInt, Trait.NEUTRAL] = 2
     """How many of the latest checkpoints are kept, beside the best."""
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, Trait.NEUTRAL] = 10
     """Steps between lines of `metrics.jsonl`."""
-    detect_anomaly: bool = False
+    detect_anomaly: Annotated[bool, Trait.NEUTRAL] = False
     """Run in torch's anomaly mode, which is slow, and names the operation that made a NaN."""
-    profile: bool = False
+    profile: Annotated[bool, Trait.NEUTRAL] = False
     """Write each worker's torch profiler trace of three early steps to `profile/`."""
 
     @model_validator(mode="after")
@@ -436,13 +447,15 @@ class Train(_Section):
 
 
 class Scaling(_Section):
-    device: Literal["auto", "cpu", "gpu"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "gpu"], Trait.INFERENCE] = "auto"
     """`auto` takes GPUs if the cluster has any."""
-    accelerator_type: str | None = None
+    accelerator_type: Annotated[str | None, Trait.INFERENCE] = None
     """A Ray accelerator type, such as `A100`, that each worker must have."""
-    resources: dict[str, PositiveFloat] = {}
+    resources: Annotated[dict[str, PositiveFloat], Trait.INFERENCE] = {}
     """Ray resources for each worker, such as `{CPU: 8}`."""
-    workers: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | Literal["auto"] = "auto"
+    workers: Annotated[
+        PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | Literal["auto"], Trait.INFERENCE
+    ] = "auto"
     """`auto`: one per GPU, or per 16 cores of each node, up to `train.batch_size`. `[min, max]` follows the cluster."""
     strategy: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] = "ddp"
     """How the workers share the model. The `zero` strategies need DeepSpeed."""
@@ -450,13 +463,13 @@ class Scaling(_Section):
     """Under a `zero` strategy, keep the optimizer's state in main memory, and update there."""
     offload_parameters: bool = False
     """Under `zero3`, keep the parameters in main memory."""
-    deepspeed: _Text | dict[str, Any] | None = None
+    deepspeed: Annotated[_Text | dict[str, object] | None, Trait.FILE] = None
     """A DeepSpeed JSON file, or its entries, to merge into the configuration of a `zero` strategy."""
     collators: PositiveInt | Literal["auto"] = "auto"
     """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU."""
-    timeout: PositiveFloat = 1800.0
+    timeout: Annotated[PositiveFloat, Trait.INFERENCE] = 1800.0
     """Seconds that a worker waits for another, or a run for nodes, before the run fails."""
-    retries: Annotated[int, Field(ge=0)] = 3
+    retries: Annotated[int, Field(ge=0), Trait.INFERENCE] = 3
     """How often a lost worker or node is recovered from with no new checkpoint in between."""
 
     @model_validator(mode="after")
@@ -476,12 +489,12 @@ class Dimension(_Section):
 
     log_uniform: _Range | None = None
     uniform: _Range | None = None
-    choice: Annotated[list[Any], Field(min_length=1)] | None = None
-    grid: Annotated[list[Any], Field(min_length=1)] | None = None
+    choice: Annotated[list[object], Field(min_length=1)] | None = None
+    grid: Annotated[list[object], Field(min_length=1)] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _check_kind(cls, value: Any) -> Any:
+    def _check_kind(cls, value: object) -> object:
         if isinstance(value, cls):
             return value
         kinds = [kind for kind in value if value[kind] is not None] if isinstance(value, dict) else []
@@ -491,18 +504,21 @@ class Dimension(_Section):
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
-        bounds = self.log_uniform or self.uniform
-        if bounds and bounds[0] >= bounds[1]:
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
             raise ValueError("a range is [low, high], with low below high")
         if self.log_uniform and self.log_uniform[0] <= 0:
             raise ValueError("a log_uniform range lies above 0")
         return self
 
+    @property
+    def bounds(self) -> list[float] | None:
+        return self.log_uniform or self.uniform
+
 
 class Tune(_Section):
-    trials: PositiveInt | None = None
+    trials: Annotated[PositiveInt | None, Trait.BUDGET] = None
     """How many settings to try. By default 12, or the whole grid, or as many as `minutes` allows."""
-    minutes: PositiveFloat | None = None
+    minutes: Annotated[PositiveFloat | None, Trait.BUDGET] = None
     """No trial starts after this long. Those under way are finished."""
     space: dict[str, Dimension] = {}
     """Dotted keys, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning rates."""
@@ -510,11 +526,11 @@ class Tune(_Section):
     """What proposes the settings."""
     scheduler: Literal["asha", "none", "pbt"] = "asha"
     """`asha` stops weak trials early; `pbt` has them go on from a strong one's checkpoint, with new rates."""
-    concurrency: PositiveInt | Literal["auto"] = "auto"
+    concurrency: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL] = "auto"
     """Trials at a time. `auto`: as many as fit, and under `tpe` at most half the trials."""
-    keep: PositiveInt = 1
+    keep: Annotated[PositiveInt, Trait.NEUTRAL] = 1
     """How many of the best finished trials keep their best checkpoint."""
-    confirm_seeds: Annotated[int, Field(ge=2)] | None = None
+    confirm_seeds: Annotated[Annotated[int, Field(ge=2)] | None, Trait.BUDGET] = None
     """Train the top three again on this many new seeds, to tell their differences from noise."""
 
 
@@ -534,29 +550,29 @@ class Track(_Section):
 class Job(_Section):
     """Everything that decides a run."""
 
-    name: _Text = "run"
+    name: Annotated[_Text, Trait.NEUTRAL] = "run"
     """`<storage>/<name>` is the run's folder. The same name resumes it."""
-    storage: _Text = "runs"
+    storage: Annotated[_Text, Trait.NEUTRAL] = "runs"
     """A folder that every node sees, or a URI such as `s3://bucket/runs`."""
-    storage_options: dict[str, _Text] = {}
+    storage_options: Annotated[dict[str, _Text], Trait.NEUTRAL | Trait.INFERENCE] = {}
     """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
-    task: str = "extraction"
+    task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
     """`extraction`, `classification`, `regression`, `multiple_choice`, `seq2seq`, or yours: `my.module:Task`."""
-    task_options: dict[str, Any] = {}
+    task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}
     """Settings for a task of your own, which raytrain only hands on."""
     model: Model = Model()
     data: Data
-    extraction: Extraction = Extraction()
-    classification: Classification = Classification()
-    seq2seq: Seq2Seq = Seq2Seq()
-    train: Train = Train()
-    scaling: Scaling = Scaling()
-    tune: Tune = Tune()
-    track: Track = Track()
+    extraction: Annotated[Extraction, Trait.EXPORTED | Trait.INFERENCE] = Extraction()
+    classification: Annotated[Classification, Trait.EXPORTED] = Classification()
+    seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
+    train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()
+    scaling: Annotated[Scaling, Trait.NEUTRAL] = Scaling()
+    tune: Annotated[Tune, Trait.SCORING] = Tune()
+    track: Annotated[Track, Trait.NEUTRAL] = Track()
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_secrets(cls, value: Any) -> Any:
+    def _refuse_secrets(cls, value: object) -> object:
         """Before all else, so that no other error quotes one."""
         for key, given in keys.flatten(value).items() if isinstance(value, dict) else ():
             if _SECRET_IN_URI.search(str(given)) or (key.startswith("storage_options.") and _SECRET.search(key)):
@@ -617,27 +633,48 @@ class Job(_Section):
             raise ValueError("seq2seq.width: it must be a multiple of seq2seq.heads")
         return self
 
+    @property
+    def has_own_task(self) -> bool:
+        return self.task not in _TASKS
+
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Self:
         """The job in a YAML file, with `key=value` overrides applied. Either is enough by itself."""
-        mapping, places = job_file.read_mapping(locate(os.fspath(path))) if path else ({}, {})
-        return cls._build(mapping, dict(map(job_file.parse_override, overrides)), places)
+        mapping, places = job_file.read_mapping(locate(os.fspath(path)), model=cls) if path else ({}, {})
+        return cls.build(mapping, dict(job_file.parse_override(each, cls) for each in overrides), places)
 
-    def replace(self, values: Mapping[str, Any]) -> Self:
+    @classmethod
+    def build(cls, mapping: dict[str, object], values: Values, places: Mapping[str, str] | None = None) -> Self:
+        """From nested sections, which it changes, and dotted keys. `places` has the `file:line` of each key."""
+        mapping.setdefault("data", {})  # So that the error names `data.train`.
+        for key, value in values.items():
+            keys.assign(mapping, key, value)
+        try:
+            return cls.model_validate(mapping)
+        except ValidationError as error:
+            in_file = {key: place for key, place in (places or {}).items() if key not in values}
+            raise UserError(keys.explain(error, cls, in_file)) from None
+
+    def replace(self, values: Values) -> Self:
         """A copy with dotted keys changed, as in `job.replace({"train.epochs": 1})`."""
-        return self._build(self.model_dump(), values)
+        return self.build(self.model_dump(), values)
 
     def to_yaml(self) -> str:
         return job_file.dump(self.model_dump())
 
-    @classmethod
-    def _build(cls, mapping: dict[str, Any], values: Mapping[str, Any], places: dict[str, str] | None = None) -> Self:
-        places = places or {}
-        mapping.setdefault("data", {})  # So that the error names `data.train`.
-        for key, value in values.items():
-            keys.assign(mapping, key, value)
-            places.pop(key, None)
-        try:
-            return cls.model_validate(mapping)
-        except ValidationError as error:
-            raise UserError(keys.explain(error, cls, places)) from None
+
+def keys_with(trait: Trait) -> list[str]:
+    fields = keys.dotted_fields(Job)
+    return [key for key, field in fields if any(isinstance(each, Trait) and trait in each for each in field.metadata)]
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    return keys.is_within(key, keys_with(trait))
+
+
+def dump_keys_with(trait: Trait, job: Job) -> dict[str, object]:
+    """As nested sections."""
+    wanted: dict[str, Any] = {}
+    for key in keys_with(trait):
+        keys.assign(wanted, key, True)
+    return job.model_dump(include=wanted)

@@ -1,7 +1,8 @@
-"""Dotted keys over nested pydantic models: listing them, setting them, and explaining a bad one."""
+"""Dotted keys over nested pydantic models: their traits, listing and setting them, and explaining a bad one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Flag, auto
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -10,6 +11,36 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from raytrain.errors import did_you_mean
+
+Values = Mapping[str, object]
+"""By dotted job key."""
+
+
+class Trait(Flag):
+    """What a job key affects. It is set on the key's field, or on a section for all the keys in it."""
+
+    NEUTRAL = auto()
+    """Changes how fast or how loudly a run goes, but not what it learns. A resume may change it."""
+    BUDGET = auto()
+    """A sweep goes on under a new value, even a finished one."""
+    DATA = auto()
+    """Names data files. A resume compares their content and not their names, and `submit` sends them."""
+    FILE = auto()
+    """May name one local file, which `submit` sends."""
+    READING = auto()
+    """Changes which rows are read from the files, whatever the task."""
+    SAME_CORPUS = auto()
+    """All its values share one prepared corpus, so a sweep may search a range of them."""
+    SAME_LOSS = auto()
+    """Validation losses compare across its values."""
+    SCORING = auto()
+    """Scores do not compare across its values, so a sweep cannot search it."""
+    SCRATCH = auto()
+    """Sizes a model that starts from scratch."""
+    EXPORTED = auto()
+    """Is stored in the export."""
+    INFERENCE = auto()
+    """`predict` and `evaluate` read it."""
 
 
 def dotted_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -20,8 +51,8 @@ def dotted_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[st
             yield from dotted_fields(field.annotation, f"{prefix}{name}.")
 
 
-def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(mapping: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
     for name, value in mapping.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{name}.")
@@ -39,7 +70,7 @@ def is_within(key: str, sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def assign(mapping: dict[str, Any], key: str, value: Any) -> None:
+def assign(mapping: dict[str, Any], key: str, value: object) -> None:
     # The keys of a search space have dots of their own.
     searched = key.removeprefix("tune.space.")
     *sections, last = key.split(".") if searched == key else ["tune", "space", searched]
@@ -54,7 +85,7 @@ def explain(error: ValidationError, model: type[BaseModel], places: Mapping[str,
     """One line for each faulty key, led by its `file:line` if it came from a file."""
     valid = [key for key, _ in dotted_fields(model)]
     problems: dict[str, list[str]] = defaultdict(list)
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for item in error.errors():
         path = [str(part) for part in item["loc"]]
         key = ".".join(path)
@@ -79,7 +110,7 @@ def explain(error: ValidationError, model: type[BaseModel], places: Mapping[str,
     return "\n".join(lines)
 
 
-def _unknown(key: str, value: Any, valid: list[str]) -> str:
+def _unknown(key: str, value: object, valid: list[str]) -> str:
     if key in valid:
         return "in a job file, write a dotted key as nested sections"
     if isinstance(value, dict) and len(value) == 1:

@@ -1,28 +1,220 @@
-"""Reading the object of scores that an evaluation gives."""
+"""What commands return and store. A `TypedDict` here is a plain dict at run time, and its JSON file has its keys."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NotRequired
 
+from pydantic import BaseModel
+from typing_extensions import TypedDict  # pydantic takes no other before Python 3.12.
+
+Scores = dict[str, Any]
+"""`rows`, `loss`, and whatever the task's `metrics` returns."""
+OutputRows = list[dict[str, Any]]
+"""Rows of input, each with its `prediction` or an `error`."""
+TrialStatus = Literal["running", "finished", "stopped", "failed"]
 _HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity")
 
 
-def headlines(scores: Mapping[str, Any], metric: str) -> list[str]:
+class Validation(TypedDict):
+    validation: Scores
+    validation_sets: NotRequired[dict[str, Scores]]
+
+
+class Figures(TypedDict):
+    """Means over the steps since the last line, and the memory of the fullest worker."""
+
+    loss: float
+    grad_norm: float | None
+    step_seconds: float
+    reader_wait_seconds: float
+    rows_per_step: float
+    rows_per_second: float
+    tokens_per_second: float
+    padding_share: float
+    peak_allocated_bytes: NotRequired[int]
+    peak_reserved_bytes: NotRequired[int]
+    peak_resident_bytes: NotRequired[int]
+    loss_scale: NotRequired[float]
+    skipped_steps: NotRequired[int]
+
+
+class TrainingLine(Figures):
+    """A line of `metrics.jsonl`. Its other kind is a `Validation` with a `step`."""
+
+    step: int
+    total_steps: int
+    epoch: float
+    encoder_lr: float
+    head_lr: float
+
+
+class Progress(BaseModel):
+    """All of a run's state but its tensors. Rows and randomness follow from the step."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    first_loss: float | None = None
+    baseline: Validation | None = None
+    best: Validation | None = None
+    best_step: int | None = None
+    evaluations_since_best: int = 0
+
+    @property
+    def chosen_step(self) -> int:
+        return self.step if self.best_step is None else self.best_step
+
+
+class SplitSummary(TypedDict):
+    """`data.store.Findings` explains the counts."""
+
+    rows: int
+    rejected: int
+    past_limit: int
+    truncated: int
+    windowed: int
+    duplicates: int
+    shared_with_train: int
+    lost_labels: dict[str, int]
+    remarks: dict[str, int]
+    examples: dict[str, list[str]]
+    tokens: dict[str, int]
+    label_counts: dict[str, int]
+    gold_labels: int
+    learnable_labels: int
+    best_recall: float | None
+
+
+class StoredFindings(TypedDict):
+    """`findings.json`"""
+
+    metric: str
+    data: dict[str, SplitSummary]
+    remedies: dict[str, str]
+
+
+class Restart(TypedDict):
+    cause: str
+    step: int
+    time: float
+    max_tokens: NotRequired[int]
+
+
+class TrialSummary(TypedDict):
+    number: int
+    values: dict[str, object]
+    status: TrialStatus
+    error: str | None
+    confirms: int | None
+    start_seconds: float | None
+    steps: int
+    score: float | None
+    curve: list[dict[str, int | float]]
+
+
+class SeedScores(TypedDict):
+    trial: int
+    scores: list[float]
+
+
+class Confirmation(TypedDict):
+    trials: list[SeedScores]
+    rival: int
+    lead: float
+    noise: float
+    exceeds_noise: bool
+
+
+class SweepSummary(TypedDict, total=False):
+    best: TrialSummary
+    at_edge: list[str]
+    confirmation: Confirmation | None
+    trials: list[TrialSummary]
+
+
+class RunResult(SweepSummary):
+    """`result.json`. Only a sweep has the keys of `SweepSummary`."""
+
+    format: int
+    steps: int
+    stopped_early: bool
+    skipped_steps: int
+    restarts: list[Restart]
+    model: str
+    model_step: int
+    metric: str
+    data: dict[str, SplitSummary]
+    baseline: Scores | None
+    validation: Scores | None
+    validation_sets: NotRequired[dict[str, Scores]]
+    test: Scores | None
+
+
+class CorpusDraws(TypedDict):
+    source: str
+    rows: int
+    drawn: int
+
+
+class TrainingPlan(TypedDict):
+    steps: int
+    steps_per_epoch: int
+    batch_size: int
+    workers: int | None
+    device: str | None
+    collators: int | None
+    waits_for: str | None
+    parameters: int
+    disk_bytes: int
+    mixture: list[CorpusDraws] | None
+
+
+class CheckResult(TypedDict):
+    format: int
+    data: dict[str, SplitSummary]
+    remedies: dict[str, str]
+    lists: list[str]
+    plan: TrainingPlan
+
+
+class PredictionSummary(TypedDict):
+    output: str
+    rows: int
+    errors: int
+    truncated: int
+    first_error: str | None
+
+
+class Threshold(TypedDict):
+    """Part of what `evaluate` returns."""
+
+    chosen_on: list[str]
+    best: float
+    validation: list[list[float]]
+    scores: dict[str, float]
+
+
+def headlines(scores: Mapping[str, object], metric: str) -> list[str]:
     """The names of the few scores that are worth a line, `metric` first."""
     shown = [name for name in scores if name in _HEADLINES or (name.endswith("_f1") and "macro" not in name)]
-    return [name for name in dict.fromkeys([metric, *shown]) if name in scores]
+    return [name for name in dict.fromkeys([metric, *shown]) if isinstance(scores.get(name), int | float)]
 
 
-def label_rows(scores: Mapping[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
+def objective(scores: Scores, metric: str) -> float:
+    """The metric, signed so that higher is better."""
+    return float(-scores[metric] if metric == "loss" else scores[metric])
+
+
+def label_rows(scores: Scores) -> dict[tuple[str, str], Scores]:
     """The rows of `per_label`, by kind and label. Only extraction has kinds."""
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for name, entry in scores.get("per_label", {}).items():
-        is_row = isinstance(entry.get("f1"), float)
-        rows |= {("", name): entry} if is_row else {(name, label): row for label, row in entry.items()}
+    rows: dict[tuple[str, str], Scores] = {}
+    for name, entry in scores["per_label"].items() if isinstance(scores.get("per_label"), dict) else ():
+        if isinstance(entry, dict):  # A user's task may mean something else by that name.
+            is_row = isinstance(entry.get("f1"), float)
+            rows |= {("", name): entry} if is_row else {(name, label): row for label, row in entry.items()}
     return rows
 
 
-def scored_splits(result: Mapping[str, Any]) -> dict[str, Any]:
+def scored_splits(result: RunResult) -> dict[str, Scores]:
     """A result's scores, by the title of their split."""
     sets = {f"Validation {name}": scores for name, scores in result.get("validation_sets", {}).items()}
-    splits = {"Before training": result["baseline"], **(sets or {"Validation": result["validation"]})}
-    return {title: scores for title, scores in (splits | {"Test": result["test"]}).items() if scores}
+    splits = {"Before training": result["baseline"], "Validation": None if sets else result["validation"]}
+    return {title: scores for title, scores in (splits | sets | {"Test": result["test"]}).items() if scores}

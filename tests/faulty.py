@@ -74,6 +74,29 @@ class Crashing(ExtractionTask):
         raise ValueError("not again")
 
 
+class Idle(ExtractionTask):
+    """Its model has a layer that is never run."""
+
+    def build_model(self, labels, export=None):
+        model = super().build_model(labels, export)
+        model.idle = torch.nn.Linear(8, 8)
+        return model
+
+
+class Counting(ExtractionTask):
+    """It has a metric with the name under which seq2seq shows its outputs."""
+
+    def metrics(self, counts, labels):
+        return super().metrics(counts, labels) | {"samples": 12}
+
+
+class DyingCollator(ExtractionTask):
+    def collator(self, labels, *, training):
+        collator = super().collator(labels, training=training)
+        collator.collate = lambda *_: os._exit(1)
+        return collator
+
+
 class Witness(ExtractionTask):
     """Notes each step that a process begins, and each training batch that one collates, for `witnessed`."""
 

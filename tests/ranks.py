@@ -11,29 +11,31 @@ from datetime import timedelta
 import torch
 
 from raytrain.data.prepare import prepare
+from raytrain.events import StepsTrained
+from raytrain.reporting.model_card import write_model_card
 from raytrain.storage.files import read_json_lines
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import feed_in_process
-from raytrain.training.export import finish
+from raytrain.training.export import evaluate_export, export_model
 from raytrain.training.loop import Trainer
 from raytrain.training.run import Run
 from raytrain.training.world import World
 
 CPU = torch.device("cpu")
+ALONE = World(CPU)
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tests.ranks"])
 
 
-def make_run(job, workers=1):
+def make_run(job):
     folder, task = RunFolder.of(job), create_task(job)
-    return Run(task, prepare(job, task, folder.cache), folder, workers, on_gpu=False)
+    return Run(task, prepare(job, task, folder.cache), folder)
 
 
-def fit(run, world=None, report=lambda line: None):
-    world = world or World(CPU)
+def fit(run, world=ALONE, report=lambda event: None):
     trainer = Trainer(run, world, report)
-    trainer.fit(feed_in_process(run, world.rank))
+    trainer.fit(feed_in_process(run, world))
     return trainer
 
 
@@ -42,8 +44,8 @@ class Killed(Exception):
 
 
 def kill_at(step):
-    def report(line):
-        if line.get("step") == step:
+    def report(event):
+        if isinstance(event, StepsTrained) and event.line["step"] == step:
             raise Killed
 
     return report
@@ -51,14 +53,18 @@ def kill_at(step):
 
 def fit_until(step, run, world):
     """Stop on every rank after `step`, as if killed."""
-    trainer = Trainer(run, world, lambda line: None)
-    with closing(trainer.fit_in_stages(feed_in_process(run, world.rank), probes=[step])) as stages:
+    trainer = Trainer(run, world, lambda event: None)
+    with closing(trainer.fit_in_stages(feed_in_process(run, world), probes=[step])) as stages:
         next(stages)
 
 
-def fit_and_finish(run, world=None):
-    fit(run, world)
-    return finish(run, world or World(CPU))
+def fit_and_finish(run, world=ALONE):
+    progress = fit(run, world).progress
+    export_model(run, world, progress, run.folder)
+    result = evaluate_export(run, world, progress)
+    if world.leads:
+        write_model_card(run, result)
+    return result
 
 
 class Ranks:
@@ -91,8 +97,8 @@ class Ranks:
         self._folder.cleanup()
 
 
-def on_ranks(function, run):
-    with Ranks(run.workers) as ranks:
+def on_ranks(function, run, size=2):
+    with Ranks(size) as ranks:
         return ranks(function, run)
 
 
@@ -108,6 +114,10 @@ def _join(world, backend, folder):
 
 def _call(function, run):
     return function(run, _world)
+
+
+def trained_steps(events):
+    return [event.line["step"] for event in events if isinstance(event, StepsTrained)]
 
 
 def curve(folder, *names):

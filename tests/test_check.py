@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import raytrain
 from raytrain import Job
 from raytrain.cli import _app
-from raytrain.reporting.data_summary import describe_check
+from raytrain.reporting.summary import describe_check
 from tests.ranks import make_run
 from tests.samples import EXAMPLE, make_job, row, write_jsonl
 
@@ -44,7 +44,7 @@ def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path,
     assert not (tmp_path / "runs" / job.name).exists()
 
     result = CliRunner().invoke(_app, ["check", str(tmp_path / "job.yaml"), "--json"])
-    assert json.loads(result.stdout)["data"] == make_run(job).corpus.counts()
+    assert json.loads(result.stdout)["data"] == make_run(job).corpus.summary()
     refused = CliRunner().invoke(_app, ["check", str(tmp_path / "job.yaml"), "data.on_error=fail"])
     assert refused.exit_code == 2
     assert "train.jsonl:3: the mention 'Mira'" in refused.stderr

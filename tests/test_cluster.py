@@ -15,10 +15,13 @@ from raytrain.cluster import ray_data
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.ray_data import starmap_on_ray
 from raytrain.data import prepare
+from raytrain.events import StepsTrained
+from raytrain.reporting.trackers import Tracking
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
 from tests.faulty import witnessed
-from tests.ranks import Killed, curve, fit, kill_at, make_run
+from tests.ranks import ALONE, Killed, curve, fit, kill_at, make_run
 from tests.samples import MIXED, command, make_job, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -84,11 +87,34 @@ def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeyp
     monkeypatch.setattr(ray_data, "time", resting)
     run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
     with closing(
-        ray_data.feed_from_pool(run, 0, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))
+        ray_data.feed_from_pool(run, ALONE, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))
     ) as feed:
         next(feed)
         assert events.count("round") > 1
         assert ("round", "round") not in pairwise(events)
+
+
+@pytest.mark.parametrize("command", [raytrain.train, raytrain.tune])
+def test_an_error_in_a_listener_saves_the_run_and_stops_it(tmp_path, encoder, monkeypatch, command):
+    def see(tracking, event):
+        if isinstance(event, StepsTrained):
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(Tracking, "see", see)
+    values = SHORT | {"train.max_steps": 10_000, "train.save_every": 10_000, "train.eval_every": 10_000}
+    job = make_job(tmp_path, encoder(), values | {"tune.concurrency": 1}, train=MIXED, validation=MIXED[:1])
+    with pytest.raises(ZeroDivisionError):
+        command(job)
+    folder = RunFolder.of(job).trial(1) if command is raytrain.tune else RunFolder.of(job)
+    assert 0 < Checkpoints(folder).last_step() == curve(folder, "step")[-1] < 1000
+
+
+def test_a_collator_that_keeps_dying_ends_the_run(tmp_path, encoder):
+    job = make_job(
+        tmp_path, encoder(), SHORT | {"task": "tests.faulty:DyingCollator", "scaling.retries": 0}, train=MIXED
+    )
+    with pytest.raises(raytrain.TrainingError, match=r"a collator keeps dying, and scaling.retries=0 is used up"):
+        raytrain.train(job)
 
 
 def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):

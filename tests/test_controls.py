@@ -12,7 +12,7 @@ from raytrain.training.batches import feed_in_process
 from raytrain.training.model_setup import build_model
 from raytrain.training.optimizer import create_optimizer
 from raytrain.training.schedule import learning_rates
-from tests.ranks import curve, fit, fit_and_finish, make_run
+from tests.ranks import ALONE, curve, fit, fit_and_finish, make_run
 from tests.samples import KINDS, MIXED, SHORT, example_rows, make_job
 
 
@@ -44,7 +44,7 @@ def test_a_step_is_that_of_torchs_plain_optimizer(tmp_path, encoder, optimizer):
     model = build_model(run.task, run.labels)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer]
     plain = kind(model.parameters(), lr=0.01, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.3)
-    for [batch] in feed_in_process(run, 0)(range(1, 4)):
+    for [batch] in feed_in_process(run, ALONE)(range(1, 4)):
         (model(batch.inputs) / batch.rows).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         plain.step()

@@ -5,6 +5,7 @@ import io
 import pytest
 
 from raytrain import TrainingError, UserError
+from raytrain.events import StepsTrained
 from raytrain.reporting.terminal import Terminal, plain_console
 from raytrain.training.failures import MicroBatchTooLarge
 from raytrain.training.world import watched
@@ -59,23 +60,32 @@ def watched_training(run, world):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_stuck_rank_is_named(tmp_path, encoder, strategy):
     values = {"task": "tests.faulty:Stuck", "scaling.strategy": strategy, "scaling.timeout": 10}
-    run = make_run(make_job(tmp_path, encoder(), values, train=[MIXED[2], row("stuck", entities={"a": []})]), workers=2)
+    run = make_run(make_job(tmp_path, encoder(), values, train=[MIXED[2], row("stuck", entities={"a": []})]))
     with Ranks(2) as ranks:
         waiting, _ = ranks.start(watched_training, run)
         assert "rank 1 is stuck: rank 0 has waited 10 s" in str(waiting.exception(timeout=55))
 
 
 def test_a_log_line_has_every_figure_and_waiting_is_warned_of_once(tmp_path, encoder):
-    lines = []
-    fit(make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), report=lines.append)
+    events = []
+    fit(make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), report=events.append)
+    lines = [event.line for event in events if isinstance(event, StepsTrained)]
     for share, warnings in [(0.02, 0), (0.5, 1)]:
         screen = io.StringIO()
         with Terminal(plain_console(screen), io.StringIO()).training_progress(9, "loss") as show:
             for line in lines:
-                show(line | {"reader_wait_seconds": share * line["step_seconds"]})
+                show(StepsTrained(line | {"reader_wait_seconds": share * line["step_seconds"]}))
         assert screen.getvalue().count("raise scaling.collators") == warnings
     figures = "1/9, loss, encoder_lr, head_lr, norm, wait, s/step, rows/step, rows/s , tokens/s, padding, GiB resident"
     assert all(figure in screen.getvalue().splitlines()[0] for figure in figures.split(", "))
+
+
+def test_a_users_metric_may_be_named_samples(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), SHORT | {"task": "tests.faulty:Counting"}, train=MIXED, validation=MIXED)
+    screen = io.StringIO()
+    with Terminal(plain_console(screen), io.StringIO()).training_progress(9, "loss") as show:
+        assert fit(make_run(job), report=show).progress.best["validation"]["samples"] == 12
+    assert "step 9/9  validation loss" in screen.getvalue()
 
 
 @pytest.mark.parametrize(

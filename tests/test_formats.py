@@ -99,7 +99,7 @@ def test_cells_with_decimal_commas_and_with_lists(tmp_path, encoder):
 
 def test_an_empty_cell_of_text_is_counted(tmp_path, encoder):
     _, _, run = read(tmp_path, encoder(), "a.csv", "text,label\n,x\nb,y\n")
-    assert run.corpus.counts()["train"]["remarks"] == {"with an empty text": 1}
+    assert run.corpus.summary()["train"]["remarks"] == {"with an empty text": 1}
 
 
 def test_a_list_of_one_is_that_one(tmp_path, encoder):
@@ -204,4 +204,4 @@ def test_unspaced_text_gets_the_character_splitter_and_the_export_keeps_it(tmp_p
     assert fit_and_finish(run)["data"]["train"]["learnable_labels"] == 2
     assert read_json(run.folder.model / "config.json")["word_splitter"] == "char"
     spaced = make_run(run.job.replace({"extraction.word_splitter": "whitespace"}))
-    assert spaced.corpus.counts()["train"]["lost_labels"] == {"not on word boundaries": 2}
+    assert spaced.corpus.summary()["train"]["lost_labels"] == {"not on word boundaries": 2}

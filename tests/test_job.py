@@ -28,6 +28,21 @@ def test_overrides_are_enough_without_a_file():
     assert job.tune.space["train.head_lr"].uniform == [0, 1]
 
 
+@pytest.mark.parametrize("typed", ["2.10", "007", "1e3", "0x1F", "1_000", "12:30", "no", "True"])
+def test_a_key_that_takes_text_keeps_it_as_typed(tmp_path, typed):
+    overridden = Job.load(None, ["data.train=a", f"name={typed}", f"classification.labels=[01, {typed}]"])
+    written = load(tmp_path, f"data: {{train: a}}\nname: {typed}\nclassification:\n  labels: [01, {typed}]")
+    assert (written.name, written.classification.labels) == (typed, ["01", typed])
+    assert overridden == written == load(tmp_path, written.to_yaml())
+
+
+def test_searched_values_and_names_of_sets_are_kept_as_typed_too(tmp_path):
+    job = load(tmp_path, "data: {train: 010, validation: {2024: 1.50}}", "tune.space.seq2seq.prefix={choice: [1.0, 2]}")
+    assert (job.data.train, job.data.validation) == (["010"], {"2024": ["1.50"]})
+    assert job.tune.space["seq2seq.prefix"].choice == ["1.0", "2"]
+    assert load(tmp_path, "data: {train: a, validation: 0.10}").data.validation == 0.1
+
+
 def test_a_job_survives_being_written(tmp_path):
     job = Job.load(ROOT / "jobs" / "sweep.yaml", ["name='1e5'", "train.warmup=20"])
     assert load(tmp_path, job.to_yaml()) == job

@@ -8,9 +8,9 @@ import torch
 from gliner2 import GLiNER2, Schema
 from safetensors.torch import load_file
 
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json
-from raytrain.training.checkpoint import Checkpoints
-from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks
+from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, on_ranks, trained_steps
 from tests.samples import KINDS, MIXED, SHORT, approximately, example_rows, make_job, mood, read_jsonl, write_jsonl
 
 
@@ -31,7 +31,7 @@ def test_workers_and_micro_batches_do_not_change_the_training(tmp_path, encoder,
     assert any(not any("entities" in output for output in batch) for batch in batches)
 
     for name, max_tokens in [("together", "auto"), ("accumulated", 1)]:
-        run = make_run(job.replace({"name": name, "train.max_tokens": max_tokens}), workers=2)
+        run = make_run(job.replace({"name": name, "train.max_tokens": max_tokens}))
         first, second = on_ranks(final_weights, run)
         assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
         assert all((first[name] == second[name]).all() for name in first)
@@ -40,8 +40,8 @@ def test_workers_and_micro_batches_do_not_change_the_training(tmp_path, encoder,
 def test_each_row_is_scored_once_with_fewer_rows_than_workers(tmp_path, encoder):
     values = SHORT | {"model.dropout": 0.0, "train.max_steps": 2}
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:2], test=MIXED)
-    alone, shared = make_run(job), make_run(job.replace({"name": "shared"}), workers=3)
-    expected, results = fit_and_finish(alone), on_ranks(fit_and_finish, shared)
+    alone, shared = make_run(job), make_run(job.replace({"name": "shared"}))
+    expected, results = fit_and_finish(alone), on_ranks(fit_and_finish, shared, size=3)
     for split, rows in [("validation", 2), ("test", len(MIXED))]:
         assert results[0][split]["rows"] == rows
         assert results[0][split]["loss"] == pytest.approx(expected[split]["loss"], rel=1e-4)
@@ -57,7 +57,7 @@ def test_a_resumed_run_ends_exactly_as_an_undisturbed_one(tmp_path, encoder):
         fit(broken, report=kill_at(8))
     seen = []
     resumed = fit(broken, report=seen.append).strategy.model.state_dict()
-    assert seen[0]["step"] == 7
+    assert trained_steps(seen) == [7, 8, 9]
     assert curve(broken.folder) == curve(whole.folder)
     assert all(torch.equal(resumed[name], expected[name]) for name in expected)
 

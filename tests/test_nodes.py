@@ -109,7 +109,7 @@ def test_what_only_the_driver_sees_and_what_cannot_fit(tmp_path, encoder, nodes)
 
 def test_a_run_is_bit_identical_after_kills(tmp_path, encoder, nodes):
     job = fault_job(tmp_path, encoder(), kills=2)
-    undisturbed = make_run(job.replace({"task": "extraction"}), workers=2)
+    undisturbed = make_run(job.replace({"task": "extraction"}))
     on_ranks(fit_and_finish, undisturbed)
     run = LiveRun(nodes, job.replace({"name": "disturbed"}))
     assert len(list(disturb(run, ["collator", "save"], Random(0)))) == 2

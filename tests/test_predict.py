@@ -3,6 +3,9 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
+import time
 import unicodedata
 
 import pytest
@@ -205,3 +208,33 @@ def test_pools_of_one_and_two_actors_give_what_one_process_gives(tmp_path, class
     with pytest.raises(UserError, match="damaged"):
         raytrain.predict(classifier.path, damaged_input(tmp_path), overrides={"scaling.workers": 1})
     assert ray.is_initialized()
+
+
+@pytest.mark.parametrize("output", ["link.jsonl", "linked/rows.jsonl", "new/../rows.jsonl"])
+def test_an_input_is_not_overwritten_under_another_name(classifier, tmp_path, output):
+    before = (source := tmp_path / "rows.jsonl").write_text('{"text": "kept"}\n')
+    (tmp_path / "link.jsonl").symlink_to(source)
+    (tmp_path / "linked").symlink_to(tmp_path)
+    for given, written in [(source, tmp_path / output), (tmp_path / "link.jsonl", source)]:
+        with pytest.raises(UserError, match="is also an input"):
+            raytrain.predict(classifier.path, given, written)
+    assert len(source.read_text()) == before
+
+
+@pytest.mark.parametrize("text", ["it\x92s", "café", "\x7f"])
+def test_a_text_is_answered_in_valid_json(classifier, text):
+    printed = command("predict", classifier.path, "--text", text).stdout
+    assert json.loads(printed)["text"] == text
+    assert (text in printed) == text.isprintable()
+
+
+@pytest.mark.slow
+def test_sigterm_leaves_no_draft_behind(classifier, tmp_path):
+    write_jsonl(source := tmp_path / "rows.jsonl", [{"text": TEXTS[0]}] * 50_000)
+    arguments = [sys.executable, "-m", "raytrain", "predict", classifier.path, source, "-o", tmp_path / "out/a.jsonl"]
+    with subprocess.Popen(arguments) as process:
+        while process.poll() is None and not list(tmp_path.glob("out/*")):
+            time.sleep(0.05)
+        process.terminate()
+    assert process.returncode == 130
+    assert not list(tmp_path.glob("out/*"))

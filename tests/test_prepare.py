@@ -109,7 +109,7 @@ def test_many_bad_rows_are_counted_or_skipped(tmp_path, encoder):
     with pytest.raises(UserError, match=r"88.9% of data.train, which is more than data.max_rejected=0.25"):
         make_run(job.replace({"data.on_error": "skip"}))
     corpus = make_run(job.replace({"data.on_error": "skip", "data.max_rejected": 0.9})).corpus
-    assert [corpus.counts()["train"][key] for key in ("rows", "rejected", "truncated", "lost_labels")] == [1, 8, 0, {}]
+    assert [corpus.summary()["train"][key] for key in ("rows", "rejected", "truncated", "lost_labels")] == [1, 8, 0, {}]
     rejected = read_jsonl(corpus.folder / "rejected.jsonl")
     assert [(bad["at"][-13:], bad["row"]) for bad in rejected] == [(f"train.jsonl:{n}", "{") for n in range(2, 10)]
 
@@ -137,8 +137,8 @@ def test_labels_that_cannot_be_learnt_are_counted_and_placed(tmp_path, encoder):
         row("a " * 80 + "Oslo", entities={"x": ["Oslo", "a"]}),
     ]
     run = make_run(make_job(tmp_path, encoder(), {"model.max_length": 40, "extraction.max_width": 3}, train=rows))
-    assert run.corpus.counts()["train"]["truncated"] == 1
-    assert sum(run.corpus.counts()["train"]["lost_labels"].values()) == 3
+    assert run.corpus.summary()["train"]["truncated"] == 1
+    assert sum(run.corpus.summary()["train"]["lost_labels"].values()) == 3
     assert [(loss["at"][-1], loss["reason"]) for loss in read_jsonl(run.corpus.folder / "losses.jsonl")] == [
         ("1", "not on word boundaries"),
         ("2", "wider than extraction.max_width"),
@@ -183,7 +183,7 @@ def test_a_share_for_validation_is_stable_and_keeps_duplicates_together(tmp_path
 
     def held_out(given):
         run = make_run(make_job(tmp_path, encoder(), {"data.validation": 0.2}, train=given))
-        train, validation = run.corpus.counts().values()
+        train, validation = run.corpus.summary().values()
         assert train["rows"] + validation["rows"] == len(given)
         assert validation["shared_with_train"] == 0
         records = SplitReader(run.corpus, "validation").records(np.arange(validation["rows"]))
@@ -198,5 +198,5 @@ def test_duplicates_are_counted_across_shards_and_buckets(tmp_path, encoder, mon
     monkeypatch.setattr(preparation, "RANGE_BYTES", 600)
     monkeypatch.setattr(duplicates, "_ROWS_PER_BUCKET", 7)
     rows = [row(f"Text {number}", entities={"x": []}) for number in range(50)]
-    counts = make_run(make_job(tmp_path, encoder(), train=rows[:40] + rows[:9], test=rows[36:])).corpus.counts()
+    counts = make_run(make_job(tmp_path, encoder(), train=rows[:40] + rows[:9], test=rows[36:])).corpus.summary()
     assert [(split["duplicates"], split["shared_with_train"]) for split in counts.values()] == [(9, 0), (0, 4)]

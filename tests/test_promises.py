@@ -65,7 +65,7 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
 
     exact = job.replace({"name": "alone", "model.dropout": 0.0, "data.validation": None})
     split = exact.replace({"name": "shared", "train.max_tokens": 1, "scaling.strategy": strategy})
-    alone, shared = make_run(exact), make_run(split, workers=2)
+    alone, shared = make_run(exact), make_run(split)
     trained = fit(alone).strategy.model.eval()
     expected, (found, _) = fit_and_finish(alone), pair(fit_and_finish, shared)
     if case == "boundary":

@@ -7,10 +7,22 @@ from functools import partial
 import pytest
 
 from raytrain import Job, UserError
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.training.batches import feed_in_process
-from raytrain.training.checkpoint import Checkpoints
 from raytrain.training.loop import Stopped, Trainer
-from tests.ranks import CPU, Killed, Ranks, World, curve, fit, fit_and_finish, fit_until, kill_at, make_run, on_ranks
+from tests.ranks import (
+    ALONE,
+    Killed,
+    Ranks,
+    curve,
+    fit,
+    fit_and_finish,
+    fit_until,
+    kill_at,
+    make_run,
+    on_ranks,
+    trained_steps,
+)
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
 
@@ -36,17 +48,17 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(tmp_path, encoder, na
         fit(broken, report=kill_at(8))
     harm(broken.folder.checkpoints / "step-00000006" / name)
     fit(broken, report=seen.append)
-    assert f"step 6 is damaged ({name}" in seen[0]["notice"]
-    assert seen[1]["step"] == 4
+    assert f"step 6 is damaged ({name}" in seen[0].text
+    assert trained_steps(seen)[0] == 4
     assert curve(broken.folder) == curve(whole.folder)
 
 
 def test_a_stop_and_the_clock_each_cause_a_checkpoint(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), SHORT | {"train.save_every": 100, "train.keep_last": 9}, train=MIXED)
     stopped, timed = make_run(job), make_run(job.replace({"name": "timed", "train.save_minutes": 1e-9}))
-    trainer = Trainer(stopped, World(CPU), lambda line: None, should_stop=lambda: trainer.progress.step == 4)
+    trainer = Trainer(stopped, ALONE, lambda event: None, should_stop=lambda: trainer.progress.step == 4)
     with pytest.raises(Stopped):
-        trainer.fit(feed_in_process(stopped, 0))
+        trainer.fit(feed_in_process(stopped, ALONE))
     assert Checkpoints(stopped.folder).steps() == [5]
     fit(timed)
     assert Checkpoints(timed.folder).steps() == list(range(1, 10))
@@ -58,11 +70,11 @@ def test_three_ranks_go_on_from_two_and_resume_bit_for_bit(tmp_path, encoder):
     exact = job.replace({"name": "exact", "model.dropout": 0.0})
     alone = make_run(exact.replace({"name": "alone"}))
     fit(alone)
-    on_ranks(partial(fit_until, 6), make_run(exact, workers=2))
+    on_ranks(partial(fit_until, 6), make_run(exact))
     assert alone.plan.epoch_of(6) == 1
-    whole, broken = (make_run(job.replace({"name": name}), workers=3) for name in ("whole", "broken"))
+    whole, broken = (make_run(job.replace({"name": name})) for name in ("whole", "broken"))
     with Ranks(3) as three:
-        three(fit_and_finish, moved := make_run(exact, workers=3))
+        three(fit_and_finish, moved := make_run(exact))
         three(partial(fit_until, 4), broken)
         for run in (whole, broken):
             three(fit_and_finish, run)
@@ -74,7 +86,7 @@ def test_three_ranks_go_on_from_two_and_resume_bit_for_bit(tmp_path, encoder):
 _ON_A_SMALL_DISK = """
 import sys
 from raytrain import Job, TrainingError
-from raytrain.training.checkpoint import Checkpoints
+from raytrain.storage.checkpoints import Checkpoints
 from tests.ranks import fit, make_run
 run = make_run(Job.load(sys.argv[1]))
 try:

@@ -10,8 +10,9 @@ from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrain
+from raytrain.events import StepsTrained
 from raytrain.reporting.terminal import Terminal
-from raytrain.reporting.trackers.tracking import Tracking
+from raytrain.reporting.trackers import Tracking
 from raytrain.storage.run_folder import RunFolder
 from tests.browser import needs_chromium, opened
 from tests.ranks import curve
@@ -160,9 +161,9 @@ def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{mute.getsockname()[1]}")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        monkeypatch.setattr("raytrain.reporting.trackers.tracking._SECONDS_TO_FINISH", 1)
+        monkeypatch.setattr("raytrain.reporting.trackers._SECONDS_TO_FINISH", 1)
         job, said = make_job(tmp_path, "unused", {"track": {"mlflow": True, "tensorboard": False}}), []
         tracking = Tracking(job, RunFolder.of(job), said.append, is_sweep=False)
-        tracking.see({"step": 1, "loss": 1.0})
+        tracking.see(StepsTrained({"step": 1, "loss": 1.0}))
         tracking.close()
         assert said == ["Warning: mlflow does not answer, and may lack figures. metrics.jsonl has them all."]

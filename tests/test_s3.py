@@ -8,19 +8,22 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import urlencode
 
 import psutil
 import pytest
 
+import raytrain
 from benchmarks.local_cluster import kill_tree
 from raytrain import Job, UserError
 from raytrain.data.sources import find_files
 from raytrain.storage import lease
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import copy, read_json, read_json_lines, write_text
 from raytrain.storage.paths import files_below, locate
 from raytrain.storage.run_folder import RunFolder
-from raytrain.training.checkpoint import Checkpoints
-from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run
+from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, trained_steps
 from tests.samples import MIXED, ROOT, SHORT, make_job
 
 MINIO = shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
@@ -96,6 +99,35 @@ def test_a_run_reads_from_s3_and_resumes_from_it(tmp_path, encoder, options):
     assert b"step 9/9" in folder.log.read_bytes()
     secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
     assert not any(secret in file.read_bytes() for file in files_below(folder.path))
+
+
+def test_a_run_that_has_lost_its_lease_saves_and_prunes_no_more(tmp_path, encoder, options, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.3)
+    values = SHORT | {"train.save_every": 3, "train.keep_last": 1, "storage_options": options}
+    run = make_run(make_job(tmp_path, encoder(), values, train=MIXED).replace({"storage": "s3://bucket/taken"}))
+
+    def take_over(event):
+        if trained_steps([event]) == [4]:
+            while not Checkpoints(run.folder).steps():
+                time.sleep(0.05)
+            for _ in range(5):  # Past a renewal that is under way.
+                write_text(run.folder.path / ".lease", "another run")
+                time.sleep(0.1)
+
+    with pytest.raises(UserError, match="taken over by another run"), run.folder.locked() as held:
+        fit(replace(run, folder=held), report=take_over)
+    assert Checkpoints(run.folder).steps() == [3]
+    assert max(curve(run.folder, "step")) <= 4
+    assert (run.folder.path / ".lease").read_bytes() == b"another run"
+
+
+def test_a_uris_own_options_reach_given_rows_and_the_results_model(tmp_path, encoder, options):
+    job = make_job(tmp_path, encoder(), SHORT, train=MIXED).replace(
+        {"storage": f"s3://bucket/own?{urlencode(options)}"}
+    )
+    assert raytrain.check(job, train=MIXED[:5])["data"]["train"]["rows"] == 5
+    model = fit_and_finish(make_run(job))["model"]
+    assert "prediction" in raytrain.predict(model, [{"text": "Mira left"}])[0]
 
 
 def test_globs_and_folders(options):

@@ -5,33 +5,33 @@ import math
 import pytest
 
 from raytrain import Job, UserError
-from raytrain.search.noise import confirmation
+from raytrain.reporting.trials import as_csv
+from raytrain.results import Progress
 from raytrain.search.proposals import propose
-from raytrain.search.rungs import judged_shares, judged_steps
+from raytrain.search.rungs import rung_shares, rung_steps
 from raytrain.search.space import Space
-from raytrain.search.state import Ledger, Point
-from raytrain.search.sweep import Sweep, check_sweep
-from raytrain.training.checkpoint import Progress
-from tests.ranks import make_run
-from tests.samples import MIXED, make_job
+from raytrain.search.state import Point, SweepState
+from raytrain.search.sweep import Sweep, check_sweep, confirmation
+from raytrain.storage.files import write_text
+from raytrain.storage.run_folder import RunFolder
 
 
 def job_with(*overrides):
     return Job.load(None, ["data.train=a", "data.validation=b", *overrides])
 
 
-def finish_trial(trial, merit):
-    trial.curve, trial.status = [Point(step=9, share=1, score=merit, merit=merit)], "finished"
+def finish_trial(trial, score):
+    trial.curve, trial.status = [Point(step=9, share=1, score=score, objective=score)], "finished"
     trial.progress = Progress(step=9)
 
 
 def proposals(job, objective=lambda values: 0):
-    space, ledger = Space(job), Ledger()
+    space, state = Space(job), SweepState()
     space.check()
-    while len(ledger.trials) < space.trials:
-        trial = ledger.add(propose(job, space, ledger.trials))
+    while len(state.trials) < space.trials:
+        trial = state.add(propose(job, space, state.trials))
         finish_trial(trial, objective(trial.values))
-    return [trial.values for trial in ledger.trials]
+    return [trial.values for trial in state.trials]
 
 
 def test_the_jobs_own_values_come_first_even_from_outside_the_space():
@@ -101,30 +101,58 @@ def test_a_winner_at_the_edge_is_noticed():
     assert space.edges({"train.head_lr": 1e-4, "model.dropout": 0.199}) == ["model.dropout"]
 
 
-def test_rungs_lie_within_one_epoch_and_after_each_trials_warm_up(tmp_path, encoder):
-    run = make_run(make_job(tmp_path, encoder(), {"train.epochs": 1, "train.batch_size": 1}, train=MIXED * 2))
-    assert list(judged_steps(run, judged_shares(run))) == [5, 13]
-    assert list(judged_steps(run.with_values({"train.warmup": 0.3}), judged_shares(run))) == [13]
+def test_rungs_lie_within_one_epoch_and_after_each_trials_warm_up():
+    shares = rung_shares(job_with(), 32)
+    assert list(rung_steps(job_with(), 32, shares)) == [5, 13]
+    assert list(rung_steps(job_with("train.warmup=0.3"), 32, shares)) == [13]
+
+
+def test_a_sweep_needs_validation_data():
     with pytest.raises(UserError, match="needs validation data"):
-        check_sweep(run)
+        check_sweep(job_with("data.validation=null"))
 
 
-def test_no_trial_starts_once_the_time_is_up(tmp_path, encoder):
-    run = make_run(make_job(tmp_path, encoder(), {"tune.minutes": 1}, train=MIXED, validation=MIXED))
-    sweep = Sweep(run, print)
+def test_a_weight_of_the_loss_can_be_searched_as_a_range_on_one_corpus():
+    job = job_with("tune.space.extraction.label_weight={log_uniform: [1, 16]}")
+    assert len({values["extraction.label_weight"] for values in proposals(job)}) == 12
+    assert Space(job).corpus_variants() == [{}]
+
+
+def test_no_trial_starts_once_the_time_is_up(tmp_path):
+    job, folder = job_with("tune.minutes=1"), RunFolder(tmp_path)
+    sweep = Sweep(job, folder, 100, print)
     assert all(sweep.next_trial() for _ in range(13))
-    sweep.ledger.seconds = 61
-    sweep.ledger.write(run.folder)
-    resumed = Sweep(run, print)
-    assert [trial.number for trial in iter(resumed.next_trial, None)] == list(range(1, 14))
+    sweep.state.seconds = 61
+    sweep.state.write(folder)
+    assert [trial.number for trial in iter(Sweep(job, folder, 100, print).next_trial, None)] == list(range(1, 14))
+
+
+def test_under_pbt_a_trial_that_ran_out_of_patience_is_not_taken_for_the_strongest(tmp_path):
+    job, folder = job_with("tune.scheduler=pbt", "tune.trials=4", "train.patience=1"), RunFolder(tmp_path)
+    sweep, said = Sweep(job, folder, 100, lambda text: said.append(text)), []
+    for trial, score in zip(list(iter(sweep.next_trial, None)), [0.1, 0.5, 0.9, 0.3], strict=True):
+        gave_up = trial.number == 1
+        write_text(folder.trial(trial.number).checkpoints / "owner", str(trial.number))
+        write_text(folder.trial(trial.number).metrics, "")
+        point = Point(step=15, share=1 if gave_up else sweep.rungs[0], score=score, objective=score)
+        sweep.reached(trial.number, point, Progress(step=15) if gave_up else None)
+        sweep.ended(trial.number)
+    assert [trial.number for trial in iter(sweep.next_trial, None)] == [2, 3, 4]
+    assert said == ["trial 4 goes on from trial 3, with new rates"]
+    assert (folder.trial(4).checkpoints / "owner").read_text() == "3"
+
+
+def test_a_value_is_text_in_trials_csv():
+    trial = SweepState().add({"seq2seq.prefix": "\x1b[2Jgo", "model.name": "=1+1"})
+    assert as_csv([trial.summary()], "bleu").splitlines()[1] == r"1,running,0,,\x1b[2Jgo,'=1+1,,"
 
 
 @pytest.mark.parametrize(("rival", "exceeds"), [([0.70, 0.71, 0.72], True), ([0.75, 0.79, 0.83], False)])
 def test_a_lead_is_weighed_against_seed_noise(rival, exceeds):
-    ledger = Ledger()
-    for merit in (0.9, 0.8):
-        finish_trial(ledger.add({}), merit)
-    for number, merits in enumerate([[0.80, 0.81, 0.82], rival], 1):
-        for merit in merits:
-            finish_trial(ledger.add({}, confirms=number), merit)
-    assert confirmation(ledger)["exceeds_noise"] == exceeds
+    state = SweepState()
+    for score in (0.9, 0.8):
+        finish_trial(state.add({}), score)
+    for number, scores in enumerate([[0.80, 0.81, 0.82], rival], 1):
+        for score in scores:
+            finish_trial(state.add({}, confirms=number), score)
+    assert confirmation(state)["exceeds_noise"] == exceeds

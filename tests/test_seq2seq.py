@@ -13,8 +13,7 @@ from raytrain.job import WarmStart
 from raytrain.models import t5 as packed_t5
 from raytrain.tasks.outcome import total
 from raytrain.tasks.seq2seq.text_scores import Scorer
-from raytrain.training.model_setup import build_model
-from raytrain.training.warm_start import warm_start
+from raytrain.training.model_setup import build_model, warm_start
 from tests.models import save_t5
 from tests.ranks import fit, fit_and_finish, make_run
 from tests.samples import SHORT, example_rows, make_job

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from raytrain import UserError
 from raytrain.training.batches import feed_in_process
 from raytrain.training.model_setup import build_model
-from raytrain.training.strategies.zero_config import check_deepspeed_is_installed, with_deepspeed_checked
+from raytrain.training.strategies.zero_config import with_deepspeed_checked
 from tests.ranks import CPU, Ranks, World, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, approximately, make_job, mood, row
 
@@ -31,7 +31,7 @@ def pair():
 
 def under(strategy, job, values=None):
     scaling = {"strategy": strategy, "deepspeed": AS_IF_LARGE if strategy.startswith("zero") else None}
-    return make_run(job.replace({"name": strategy, "scaling": scaling, **(values or {})}), workers=2)
+    return make_run(job.replace({"name": strategy, "scaling": scaling, **(values or {})}))
 
 
 def lopsided_job(folder, model, values):
@@ -47,6 +47,29 @@ def lopsided_job(folder, model, values):
     return make_job(folder, model, values, train=rows)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_users_model_may_have_a_parameter_that_gets_no_gradient(tmp_path, encoder, pair, strategy):
+    job = make_job(tmp_path, encoder(), EXACT | {"train.max_steps": 3}, train=MIXED)
+    expected, shared = make_run(job), under(strategy, job, {"task": "tests.faulty:Idle"})
+    fit(expected)
+    pair(fit_and_stop, shared)
+    assert curve(shared.folder) == pytest.approx(curve(expected.folder), rel=1e-4)
+
+
+@pytest.mark.parametrize("values", [{}, {"train.precision": "bf16", "train.half_weights": True}])
+def test_so_may_it_on_one_worker(tmp_path, encoder, values):
+    job = make_job(tmp_path, encoder(), EXACT | values | {"train.max_steps": 3}, train=MIXED)
+    expected, idle = make_run(job), make_run(job.replace({"name": "idle", "task": "tests.faulty:Idle"}))
+    fit(expected)
+    fit(idle)
+    assert curve(idle.folder) == pytest.approx(curve(expected.folder), rel=1e-5)
+
+
+def fit_and_stop(run, world):
+    fit(run, world)
+
+
 def inspect_training(run, world):
     """What this rank was given, the live optimizer's rates, and whether the live frozen weights are untouched."""
     initial = {
@@ -54,7 +77,7 @@ def inspect_training(run, world):
     }
     strategy = fit(run, world).strategy
     untouched = [torch.equal(whole(strategy.model.get_parameter(name)), each) for name, each in initial.items()]
-    has_spans = [bool(batches[0].inputs.asked) for batches in feed_in_process(run, world.rank)(range(1, 11))]
+    has_spans = [bool(batches[0].inputs.asked) for batches in feed_in_process(run, world)(range(1, 11))]
     return has_spans, {(group["part"], group["lr"]) for group in strategy.optimizer.param_groups}, untouched
 
 
@@ -228,10 +251,10 @@ def test_a_deepspeed_file_reaches_the_engine(tmp_path, encoder, pair):
     (tmp_path / "ds.json").write_text(json.dumps(entries))
     values = {"train.max_steps": 1, "scaling": {"strategy": "zero2", "deepspeed": tmp_path / "ds.json"}}
     job = with_deepspeed_checked(make_job(tmp_path, encoder(), values, train=MIXED))
-    assert pair(bucket_size, make_run(job, workers=2)) == [1234] * 2
+    assert pair(bucket_size, make_run(job)) == [1234] * 2
 
 
 def test_without_deepspeed_the_error_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(UserError, match="pip install 'deepspeed"):
-        check_deepspeed_is_installed(make_job(tmp_path, "any", {"scaling.strategy": "zero1"}))
+        with_deepspeed_checked(make_job(tmp_path, "any", {"scaling.strategy": "zero1"}))

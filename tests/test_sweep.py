@@ -11,7 +11,7 @@ import ray
 
 import raytrain
 from benchmarks.local_cluster import kill_tree
-from raytrain.search.state import Ledger
+from raytrain.search.state import SweepState
 from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
 from tests.faulty import witnessed
@@ -125,11 +125,11 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_o
     folder = RunFolder.of(job)
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     process = psutil.Popen([sys.executable, "-m", "raytrain", "tune", tmp_path / "job.yaml"], cwd=ROOT, env=environment)
-    while not any(trial.number == 2 and trial.curve for trial in Ledger.read(folder).trials):
+    while not any(trial.number == 2 and trial.curve for trial in SweepState.read(folder).trials):
         assert process.poll() is None
         time.sleep(0.02)
     kill_tree(process)
-    assert [trial.status for trial in Ledger.read(folder).trials] == ["finished", "running"]
+    assert [trial.status for trial in SweepState.read(folder).trials] == ["finished", "running"]
     first, second = (folder.trial(number) for number in (1, 2))
     written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:3]
     assert len(timings) == 3

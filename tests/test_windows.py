@@ -31,7 +31,7 @@ def test_no_label_is_lost_and_documents_are_scored_whole(tmp_path, encoder):
         "extraction.augment.enabled": False,
     }
     job = make_job(tmp_path, encoder(), SHORT | WINDOWS | values | {"model.dropout": 0.0}, train=rows, test=rows[:1])
-    assert make_run(job.replace({"extraction.windows": False})).corpus.counts()["train"]["best_recall"] < 0.5
+    assert make_run(job.replace({"extraction.windows": False})).corpus.summary()["train"]["best_recall"] < 0.5
     run = make_run(job)
     result = fit_and_finish(run)
     assert [result["data"]["train"][key] for key in ("rows", "windowed", "truncated", "best_recall")] == [6, 6, 0, 1]

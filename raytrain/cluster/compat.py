@@ -1,70 +1,153 @@
-"""`TorchTrainer`, adjusted for Ctrl-C and for an embedded Ray. Ray's controller imports it, so it stays light."""
+"""Every use of Ray's internals, so that a new Ray needs checking in one place.
+
+Ray Train and Ray Data take seconds to import, so they are imported only by the functions that need them.
+"""
 
 import os
+import pickle
+import tempfile
+import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, TypeVar, cast
 
 import ray
-import torch
-from ray.train.torch import TorchConfig
-from ray.train.torch.config import _TorchBackend
-from ray.train.v2.torch.torch_trainer import TorchTrainer
+from ray._private import ray_constants, ray_logging, state, utils, worker
 
+from raytrain.process import environment
+
+_T = TypeVar("_T")
 _SECONDS_TO_ABORT = 20
+_REST_SECONDS = 0.05
 
 
-class InterruptibleTrainer(TorchTrainer):
-    """Ctrl-C stops the workers and raises `KeyboardInterrupt`. Ray's own handler ends the whole process."""
+def cores_in_container() -> float:
+    return utils.get_num_cpus()
 
-    _controller: Any = None
-    _idle_callbacks: tuple[str, ...] = ("DatasetsCallback",)  # It starts an actor, to serve `datasets=`.
 
-    def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if type(callback).__name__ not in self._idle_callbacks]
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(state.available_resources_per_node())
 
-    def _register_sigint_handler(self, controller: Any) -> None:
-        self._controller = controller
 
-    def fit(self) -> Any:
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+def was_launched() -> bool:
+    """By `ray up` or KubeRay, which name the type of each node that they start."""
+    driver: Any = worker.global_worker
+    return any(node.node_type_name for node in driver.gcs_client.get_all_node_info().values())
+
+
+def node_of_actor(actor_id: str) -> str:
+    return str(state.actors(actor_id)["Address"]["NodeID"])
+
+
+def restarts_of_this_actor() -> int:
+    return int(state.actors(ray.get_runtime_context().get_actor_id())["NumRestarts"])
+
+
+@contextmanager
+def listening_on_loopback() -> Iterator[None]:
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
+    try:
+        with environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):  # Despite its name, it holds on Linux too.
+            yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def send_worker_output_to(log: TextIO) -> None:
+    """In place of this process's stdout and stderr, until Ray is shut down."""
+    dispatcher = ray_logging.global_worker_stdstream_dispatcher
+    dispatcher.remove_handler("ray_print_logs")
+    dispatcher.add_handler("ray_print_logs", partial(worker.print_worker_logs, print_file=log))
+
+
+@cache
+def resting_callback() -> type:
+    """Once Ray Data is as far ahead as it may be, its scheduler spins, and takes a core and the GIL from training."""
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class Rest(ExecutionCallback):
+        def on_execution_step(self, executor: object) -> None:
+            time.sleep(_REST_SECONDS)
+
+    return Rest
+
+
+def error_of_trial(trial: Any) -> BaseException | None:
+    """Tune's `get_pickled_error` looks in the storage, where Tune has yet to copy this file of its own."""
+    return pickle.loads(Path(trial.pickled_error_file).read_bytes()) if trial.pickled_error_file else None
+
+
+def is_startup_timeout(failure: object) -> bool:
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+
+    return isinstance(failure, WorkerGroupStartupTimeoutError)
+
+
+def is_dead_worker(failure: object) -> bool:
+    from ray.train.v2._internal.exceptions import RayTrainError
+
+    return isinstance(failure, RayTrainError)
+
+
+def fit_torch_trainer(work: Callable[[], _T], *, embedded: bool, timeout: int, **configs: Any) -> _T:
+    """What `work` returns on rank 0. Ctrl-C stops the workers and is raised, where Ray would end the whole process."""
+    from ray.train.torch import TorchConfig
+    from ray.train.v2.torch.torch_trainer import TorchTrainer
+
+    # One starts an actor to serve `datasets=`. The other needs the dashboard, and says so in the log every second.
+    idle = {"DatasetsCallback", *(["PlacementGroupCleanerCallback"] if embedded else [])}
+    controllers: list[Any] = []
+
+    class Trainer(TorchTrainer):
+        def _create_default_callbacks(self) -> Any:
+            return [each for each in super()._create_default_callbacks() if type(each).__name__ not in idle]
+
+        def _register_sigint_handler(self, controller: object) -> None:
+            controllers.append(controller)
+
+    unwatched = environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"})  # The driver looks for draining nodes itself.
+    with unwatched, tempfile.TemporaryDirectory(prefix="raytrain-") as private:
+        backend = (_meeting_through(private) if embedded else TorchConfig)(timeout_s=timeout)
         try:
-            return super().fit()
+            result: Any = Trainer(work, torch_config=backend, **configs).fit()
+            return cast(_T, result.return_value)
         except KeyboardInterrupt:
-            if self._controller:
-                ray.wait([self._controller.abort.remote()], timeout=_SECONDS_TO_ABORT)
+            ray.wait([controller.abort.remote() for controller in controllers], timeout=_SECONDS_TO_ABORT)
             raise
         finally:
-            self._controller = None
+            controllers.clear()
 
 
-class LocalTrainer(InterruptibleTrainer):
-    # The cleaner needs the dashboard, and says so in the log every second.
-    _idle_callbacks = (*InterruptibleTrainer._idle_callbacks, "PlacementGroupCleanerCallback")
+def _meeting_through(folder: str) -> type:
+    """A `TorchConfig` whose workers meet through a file, since torch's TCP store listens on every interface."""
+    from ray.train.torch.config import TorchConfig, _TorchBackend
+    from torch.distributed import init_process_group
 
+    class Backend(_TorchBackend):
+        def on_start(self, worker_group: Any, backend_config: Any) -> None:
+            size, timeout = len(worker_group), timedelta(seconds=backend_config.timeout_s)
+            backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+            meeting = f"file://{folder}/{uuid.uuid4().hex}"
 
-@dataclass
-class LocalConfig(TorchConfig):
-    """The workers meet through a file, since torch's TCP store listens on every interface."""
+            def join(rank: int) -> None:
+                os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+                init_process_group(backend, meeting, timeout, size, rank)
 
-    meeting_folder: Path = Path()
+            ray.get([worker_group.execute_single_async(rank, join, rank) for rank in range(size)])
 
-    @property
-    def backend_cls(self) -> type:
-        return _LocalBackend
+    class Config(TorchConfig):
+        @property
+        def backend_cls(self) -> type:
+            return Backend
 
-
-class _LocalBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        size = len(worker_group)
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
-        meeting = f"file://{backend_config.meeting_folder / uuid.uuid4().hex}"
-        timeout = timedelta(seconds=backend_config.timeout_s)
-
-        def join(rank: int) -> None:
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-            torch.distributed.init_process_group(backend, meeting, timeout, size, rank)
-
-        ray.get([worker_group.execute_single_async(rank, join, rank) for rank in range(size)])
+    return Config

@@ -4,48 +4,37 @@ import asyncio
 import logging
 import re
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
-from raytrain.cluster.bundle import JOB_FILE, pack_job
-from raytrain.cluster.session import environment
 from raytrain.errors import TrainingError, UserError
-from raytrain.job import Job
-from raytrain.job_file import read_mapping
+from raytrain.process import environment
 
 _SECONDS_TO_SAVE = "120"
 """`ray job stop` sends SIGTERM, and by default kills three seconds later."""
 
 
-def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, detach: bool) -> int:
+def run_as_job(entrypoint: str, name: str, address: str, runtime_env: dict[str, Any], *, detach: bool) -> int:
     """Prints the job's output as it comes, and returns its exit status."""
-    settings = read_mapping(runtime_env)[0] if runtime_env else {}
-    settings["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": _SECONDS_TO_SAVE, **(settings.get("env_vars") or {})}
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": _SECONDS_TO_SAVE, **(runtime_env.get("env_vars") or {})}
     address = address if "://" in address else f"http://{address}"
     shown = re.sub(r"//[^/]*@", "//", address)
     if not address.startswith(("http://", "https://")):
         raise UserError(f"--address: {shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
-    name = f"raytrain-{re.sub(r'[^a-zA-Z0-9_-]+', '-', job.name)}-{uuid.uuid4().hex[:6]}"
+    name = f"raytrain-{re.sub(r'[^a-zA-Z0-9_-]+', '-', name)}-{uuid.uuid4().hex[:6]}"
     logging.getLogger("ray").setLevel(logging.WARNING)
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder, _explained(shown):
-        pack_job(job, Path(folder))
+    with _explained(shown):
         # Ray would put the address in either variable before the one that it is given.
         with environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}):
             client = JobSubmissionClient(address)
-        client.submit_job(
-            entrypoint=f"python -m raytrain {command} {JOB_FILE}",
-            submission_id=name,
-            runtime_env={**settings, "working_dir": folder},
-        )
+        client.submit_job(entrypoint=entrypoint, submission_id=name, runtime_env=runtime_env | {"env_vars": variables})
     later = f"ray job logs --follow --address {shown} {name}, or ray job stop with the same arguments"
     print(f"Submitted {name}", file=sys.stderr)
     try:
@@ -60,7 +49,7 @@ def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, de
     return 0
 
 
-def _follow(client: Any, name: str) -> int:
+def _follow(client: JobSubmissionClient, name: str) -> int:
     async def print_output() -> None:
         async for text in client.tail_job_logs(name):
             print(text, end="", flush=True)

@@ -1,49 +1,49 @@
-"""Carrying lines from workers to the driver, and a wish to stop the other way, without making a worker wait."""
+"""Carrying events from workers to the driver, and a wish to stop the other way, without making a worker wait."""
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.events import Event, Listener
+
 _POLL_SECONDS = 0.25
 
 
-class _Mailbox:
+class _MailboxActor:
     def __init__(self) -> None:
-        self._lines: list[dict[str, Any]] = []
+        self._events: list[Event] = []
         self._stopping = False
 
-    def post(self, line: dict[str, Any]) -> None:
-        self._lines.append(line)
+    def post(self, event: Event) -> None:
+        self._events.append(event)
 
-    def exchange(self, stopping: bool) -> list[dict[str, Any]]:
-        lines, self._lines, self._stopping = self._lines, [], stopping
-        return lines
+    def exchange(self, stopping: bool) -> list[Event]:
+        events, self._events, self._stopping = self._events, [], stopping
+        return events
 
     def stopping(self) -> bool:
         return self._stopping
 
 
+@dataclass
 class Channel:
     """A worker's end."""
 
-    def __init__(self, mailbox: Any, heading: dict[str, Any] | None = None) -> None:
-        self._mailbox = mailbox
-        self._heading = heading or {}
-        self._question: Any = None
-        self._asked_at = 0.0
+    actor: Any
+    trial: int | None = None
+    _question: "ray.ObjectRef[bool] | None" = field(default=None, init=False)
+    _asked_at: float = field(default=0.0, init=False)
 
-    def headed(self, **heading: Any) -> "Channel":
-        """One that adds these fields to every line."""
-        return Channel(self._mailbox, heading)
+    def for_trial(self, number: int) -> "Channel":
+        return Channel(self.actor, number)
 
-    def report(self, line: dict[str, Any]) -> None:
-        self._mailbox.post.remote(line | self._heading)
+    def report(self, event: Event) -> None:
+        self.actor.post.remote(replace(event, trial=self.trial))
 
     def should_stop(self) -> bool:
         if self._question is not None and ray.wait([self._question], timeout=0)[0]:
@@ -51,32 +51,43 @@ class Channel:
                 return True
             self._question = None
         if self._question is None and time.monotonic() - self._asked_at >= _POLL_SECONDS:
-            self._question, self._asked_at = self._mailbox.stopping.remote(), time.monotonic()
+            self._question, self._asked_at = self.actor.stopping.remote(), time.monotonic()
         return False
 
 
-@contextmanager
-def relayed_to(
-    listeners: Sequence[Callable[[dict[str, Any]], None]], stopping: Callable[[], bool]
-) -> Iterator[Channel]:
-    """The functions are called here, on a thread of their own."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
-    done = threading.Event()
+class Mailbox:
+    """The driver's end. It calls the listeners, and `wants_stop`, on a thread of its own.
 
-    def relay() -> None:
+    If one of them fails, the workers are told to save and stop, and the error is raised when the block ends.
+    """
+
+    def __init__(self, *listeners: Listener, wants_stop: Callable[[], bool]) -> None:
+        self._listeners = listeners
+        self._wants_stop = wants_stop
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._relay, name="relay", daemon=True)
+        self.failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.channel = Channel(ray.remote(_MailboxActor).options(num_cpus=0, scheduling_strategy=here).remote())
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        ray.kill(self.channel.actor)
+        if self.failure:
+            raise self.failure
+
+    def _relay(self) -> None:
         finished = False
         while not finished:
-            finished = done.wait(_POLL_SECONDS)
-            for line in ray.get(mailbox.exchange.remote(stopping())):
-                for listen in listeners:
-                    listen(line)
-
-    with ThreadPoolExecutor(1, "relay") as thread:
-        relaying = thread.submit(relay)
-        try:
-            yield Channel(mailbox)
-        finally:
-            done.set()
-    ray.kill(mailbox)
-    relaying.result()
+            finished = self._done.wait(_POLL_SECONDS)
+            try:
+                for event in ray.get(self.channel.actor.exchange.remote(bool(self.failure) or self._wants_stop())):
+                    for listen in self._listeners:
+                        listen(event)
+            except BaseException as error:  # noqa: BLE001 - `__exit__` raises it again.
+                self.failure = self.failure or error

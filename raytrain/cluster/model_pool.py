@@ -1,7 +1,7 @@
 """Predicting on Ray Data: one task reads on the driver's node, and a pool of actors holds the model."""
 
 import pickle
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
+from raytrain.cluster.compat import restarts_of_this_actor
+from raytrain.cluster.connection import once_there_is_room
 from raytrain.cluster.placement import Placement, place
-from raytrain.cluster.ray_data import ordered
+from raytrain.cluster.ray_data import Block, ordered
 from raytrain.cluster.session import connected
 from raytrain.cluster.sharing import every_node_sees
-from raytrain.cluster.waiting import once_there_is_room
 from raytrain.data.inputs import in_chunks, read_inputs
-from raytrain.errors import UserError
-from raytrain.inference.predictor import Predictor
-from raytrain.inference.trained import Trained
+from raytrain.errors import TrainingError, UserError
+from raytrain.inference.predictor import Predictor, Trained
 from raytrain.job import Job
+from raytrain.reporting.terminal import Terminal
+from raytrain.results import OutputRows
 from raytrain.storage.paths import AnyPath
 from raytrain.training.world import lone_world
 
@@ -27,14 +29,14 @@ _MOST_ACTORS = 2**16
 
 
 def predict_on_pool(
-    trained: Trained, files: Sequence[AnyPath], say: Callable[[str], None]
-) -> Generator[list[dict[str, Any]], None, None]:
+    trained: Trained, files: Sequence[AnyPath], terminal: Terminal
+) -> Generator[OutputRows, None, None]:
     job = trained.task.job.replace({"train.batch_size": _MOST_ACTORS})  # `place` gives no more workers than that.
-    with connected():
-        placement = once_there_is_room(partial(place, job), job.scaling.timeout, say)
+    with connected(terminal.log):
+        placement = once_there_is_room(partial(place, job), job.scaling.timeout, terminal.say)
         if trained.export and not (placement.embedded or every_node_sees([trained.export])):
             raise UserError(f"{trained.export}: not every node sees it; use a shared mount, or a URI")
-        say(f"Predicting on {placement}")
+        terminal.say(f"Predicting on {placement}")
         dataset = ordered(ray.data.from_items([{"start": 0}]))
         dataset.context.target_max_block_size = 1  # Each chunk goes on as soon as it is read.
         options = dataset.context.execution_options
@@ -51,18 +53,16 @@ def predict_on_pool(
             fn_constructor_args=(trained, placement),
             compute=ray.data.ActorPoolStrategy(size=placement.workers),
             batch_size=None,
-            max_restarts=job.scaling.retries,
-            max_task_retries=job.scaling.retries,
             **placement.options,
         )
         for block in predicted.iter_batches(batch_size=None, prefetch_batches=0):
             for chunk in _unpacked(block["chunk"]):
-                if isinstance(chunk, UserError):
+                if isinstance(chunk, Exception):
                     raise chunk
                 yield chunk
 
 
-def _read(_: Any, files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[Any]:
+def _read(_: Block, files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[pa.Table]:
     """A user's error travels as a row, or Ray would wrap it in its own."""
     try:
         yield from map(_packed, in_chunks(read_inputs(files, job, folder)))
@@ -75,20 +75,24 @@ class _ModelActor:
         # One thread here: with a second team of threads, OpenMP would put the working team to sleep between operations.
         self._world = lone_world(placement.on_gpu, threads=1)
         self._threads = placement.threads
-        self._predict: Predictor | UserError
+        self._predict: Predictor | Exception
         try:
+            if restarts_of_this_actor() > (retries := trained.task.job.scaling.retries):
+                raise TrainingError(f"a process that predicts keeps dying, and scaling.retries={retries} is used up")
             self._predict = Predictor(trained, self._world.device)
-        except UserError as error:
+        except (UserError, TrainingError) as error:
             self._predict = error
 
-    def __call__(self, block: dict[str, Any]) -> Iterator[Any]:
+    def __call__(self, block: Block) -> Iterator[pa.Table]:
         self._world.settle(self._threads)  # Ray Data calls this on a thread of its own.
         for chunk in _unpacked(block["chunk"]):
-            failure = next((each for each in (self._predict, chunk) if isinstance(each, UserError)), None)
-            yield _packed(failure or self._predict(chunk))  # type: ignore[operator]
+            if isinstance(self._predict, Exception):
+                yield _packed(self._predict)
+            else:
+                yield _packed(chunk if isinstance(chunk, Exception) else self._predict(chunk))
 
 
-def _packed(chunk: Any) -> Any:
+def _packed(chunk: object) -> pa.Table:
     return pa.table({"chunk": pa.array([pickle.dumps(chunk)], pa.large_binary())})
 
 

@@ -1,17 +1,19 @@
-"""What a cluster has, what of that is free, and what an autoscaler could add."""
+"""What a cluster has, what of that is free, what an autoscaler could add, and asking for more."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ray
 import yaml
-from ray._private import state
+from ray.util.placement_group import placement_group, remove_placement_group
 
+from raytrain.cluster.compat import draining_nodes, free_resources, was_launched
 from raytrain.cluster.session import EMBEDDED_LABEL
 
 Resources = Mapping[str, float]
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,28 @@ def look_at_cluster() -> Cluster:
     total = {node["NodeID"]: node["Resources"] for node in nodes}
     if all(EMBEDDED_LABEL in node.get("Labels", ()) for node in nodes):
         return Cluster(total, total, embedded=True)
-    free, node_types = state.available_resources_per_node(), _node_types()
-    # A launcher names the type of each node that it starts.
-    worker: Any = ray._private.worker.global_worker
-    launched = any(node.node_type_name for node in worker.gcs_client.get_all_node_info().values())
-    return Cluster(total, {node: free.get(node, {}) for node in total}, False, launched or bool(node_types), node_types)
+    free, node_types = free_resources(), _node_types()
+    autoscales = was_launched() or bool(node_types)
+    return Cluster(total, {node: free.get(node, {}) for node in total}, False, autoscales, node_types)
 
 
-def draining_nodes() -> set[str]:
-    return set(state.state.get_draining_nodes())
+def live_nodes() -> set[str]:
+    return set(look_at_cluster().total)
+
+
+def settled_cluster() -> Cluster:
+    """Resources that were just given back take a moment to show as free."""
+    cluster = look_at_cluster()
+    for _ in range(0 if cluster.embedded else 6):
+        time.sleep(POLL_SECONDS)
+        before, cluster = cluster, look_at_cluster()
+        if _free_cores(cluster) == _free_cores(before):
+            break
+    return cluster
+
+
+def _free_cores(cluster: Cluster) -> list[float]:
+    return [offer.get("CPU", 0) for offer in cluster.free.values()]
 
 
 def _node_types() -> list[NodeType]:
@@ -56,3 +71,19 @@ def _node_types() -> list[NodeType]:
         NodeType(kind.get("resources", {}), 1 if name == config.get("head_node_type") else kind.get("max_workers", 0))
         for name, kind in config.get("available_node_types", {}).items()
     ]
+
+
+class ResourceRequest:
+    """Pending placement groups, which an autoscaler acts on. They are given back once their arrival has been seen."""
+
+    def __init__(self, requests: Iterable[list[dict[str, float]]]) -> None:
+        self._groups = [placement_group(bundles) for bundles in requests]
+        self._ready = [group.ready() for group in self._groups]
+
+    def is_met(self, timeout: float = 0) -> bool:
+        """Whether any one of the requests is."""
+        return bool(self._ready and ray.wait(self._ready, timeout=timeout)[0])
+
+    def close(self) -> None:
+        for group in self._groups:
+            remove_placement_group(group)

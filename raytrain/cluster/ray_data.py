@@ -2,31 +2,38 @@
 
 import io
 import pickle
-import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray.data
 import torch
 from ray import cloudpickle
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 
+from raytrain.cluster.compat import restarts_of_this_actor, resting_callback
 from raytrain.cluster.placement import Placement
 from raytrain.tasks.contract import Batch
 from raytrain.training.batches import Feed, SplitCollator
 from raytrain.training.run import Run
+from raytrain.training.world import World
 
 _STEPS_PER_BLOCK = 8
 """Ray Data spends milliseconds of the worker's time on each block, whatever its size."""
 _MOST_BLOCKS = 2048
 _BYTES_AHEAD = 64 * 2**20
-_REST_SECONDS = 0.05
+_T = TypeVar("_T")
+Block = dict[str, Any]
+"""A batch of Ray Data, by column."""
 
 
-def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
-    def call(item: dict[str, Any]) -> dict[str, bytes]:
+class ActorKeepsDying(Exception):
+    """Ray Data itself would start it again without end."""
+
+
+def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ...]]) -> Iterator[_T]:
+    def call(item: dict[str, bytes]) -> dict[str, bytes]:
         return {"result": pickle.dumps(function(*pickle.loads(item["arguments"])))}
 
     items = [{"arguments": cloudpickle.dumps(arguments)} for arguments in calls]
@@ -34,7 +41,7 @@ def starmap_on_ray(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]
     return (pickle.loads(item["result"]) for item in dataset.iter_rows())
 
 
-def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
+def feed_from_pool(run: Run, world: World, placement: Placement) -> Feed:
     """One execution serves all the steps, because Ray Data builds a new pool for each."""
 
     def feed(steps: range) -> Iterator[list[Batch]]:
@@ -47,15 +54,13 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
         options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
         collated = dataset.map_batches(
             _CollatorActor,
-            fn_constructor_args=(run, rank),
+            fn_constructor_args=(run, replace(world)),
             compute=ray.data.ActorPoolStrategy(size=placement.collators),
             batch_size=None,
             # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
             num_cpus=0,
             label_selector={"ray.io/node-id": f"in({','.join(nodes)})"},
             fallback_strategy=[{"label_selector": {}}],  # Should those nodes die.
-            max_restarts=run.job.scaling.retries,
-            max_task_retries=run.job.scaling.retries,
         )
         for block in collated.iter_batches(batch_size=None, batch_format="pyarrow"):
             yield from (pickle.loads(step.as_buffer()) for step in block["step"])
@@ -66,23 +71,19 @@ def feed_from_pool(run: Run, rank: int, placement: Placement) -> Feed:
 def ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
-    dataset.context.custom_execution_callback_classes = [_Rest]
+    dataset.context.custom_execution_callback_classes = [resting_callback()]
     return dataset
 
 
-class _Rest(ExecutionCallback):
-    """Once Ray Data is as far ahead as it may be, its scheduler spins, and takes a core and the GIL from training."""
-
-    def on_execution_step(self, executor: Any) -> None:
-        time.sleep(_REST_SECONDS)
-
-
 class _CollatorActor:
-    def __init__(self, run: Run, rank: int) -> None:
-        print(f"a collator of worker {rank} is on node {ray.get_runtime_context().get_node_id()}")
-        self._collator = SplitCollator(run, "train", rank)
+    def __init__(self, run: Run, world: World) -> None:
+        print(f"a collator of worker {world.rank} is on node {ray.get_runtime_context().get_node_id()}")
+        gives_up = restarts_of_this_actor() > run.job.scaling.retries
+        self._collator = None if gives_up else SplitCollator(run, "train", world)
 
-    def __call__(self, spans: dict[str, Any]) -> Any:
+    def __call__(self, spans: Block) -> pa.Table:
+        if not self._collator:
+            raise ActorKeepsDying("a collator keeps dying")
         steps = chain.from_iterable(map(range, spans["start"], spans["stop"]))
         return pa.table(
             {"step": pa.array([_dumps(self._collator.collate_step(step)) for step in steps], pa.large_binary())}
@@ -90,7 +91,7 @@ class _CollatorActor:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         """Tensors travel as arrays, which unpickle several times faster."""
         return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
 

@@ -5,23 +5,26 @@ import logging
 import math
 import os
 import secrets
+import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.utils import get_num_cpus
 
+from raytrain.cluster.compat import cores_in_container, listening_on_loopback, send_worker_output_to
 from raytrain.errors import UserError
+from raytrain.job import Job
+from raytrain.process import environment
+from raytrain.storage.paths import locate
 
 EMBEDDED_LABEL = "raytrain/embedded"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EMBEDDED_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, binds to loopback on Linux too.
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,26 +43,41 @@ def cluster_is_given() -> bool:
     return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") not in ("local", "")
 
 
-def in_temporary_job_folder(path: Path) -> bool:
-    return "runtime_resources" in path.resolve().parts
+def check_storage_lasts(job: Job, *, submitting: bool = False) -> None:
+    if not isinstance(storage := locate(job.storage), Path):
+        return
+    if not Path(job.storage).is_absolute() if submitting else "runtime_resources" in storage.resolve().parts:
+        raise UserError(
+            f"storage: '{job.storage}' lies in the Ray job's working folder, which is deleted when the job ends. Give "
+            "storage that lasts: a URI, as in storage=s3://bucket/runs, or a path on a mount that all nodes share."
+        )
 
 
 @contextmanager
-def connected() -> Iterator[None]:
+def connected(log: TextIO | None = None) -> Iterator[None]:
+    """What workers print goes to `log`, unless the connection is the caller's, whose settings then hold."""
     if ray.is_initialized():
         yield
-    elif cluster_is_given():
-        if "://" in os.environ["RAY_ADDRESS"]:
-            raise UserError("RAY_ADDRESS: a run's driver must be on the cluster; from outside, use raytrain submit")
-        try:
-            connection = ray.init()
-        except ConnectionError as error:
-            raise UserError(f"RAY_ADDRESS: {error}") from None
-        with connection:
-            yield
-    else:
-        with _embedded():
-            yield
+        return
+    on_termination = signal.getsignal(signal.SIGTERM)
+    with _joined() if cluster_is_given() else _embedded():
+        if on_termination is not None and signal.getsignal(signal.SIGTERM) != on_termination:
+            signal.signal(signal.SIGTERM, on_termination)  # Ray sets its own, and never takes it back.
+        if log:
+            send_worker_output_to(log)
+        yield
+
+
+@contextmanager
+def _joined() -> Iterator[None]:
+    if "://" in os.environ["RAY_ADDRESS"]:
+        raise UserError("RAY_ADDRESS: a run's driver must be on the cluster; from outside, use raytrain submit")
+    try:
+        connection = ray.init(logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise UserError(f"RAY_ADDRESS: {error}") from None
+    with connection:
+        yield
 
 
 @contextmanager
@@ -72,8 +90,7 @@ def _embedded() -> Iterator[None]:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         stack.enter_context(environment(_EMBEDDED_ENVIRONMENT))
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
+        stack.enter_context(listening_on_loopback())
         stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         stack.callback(_shut_down, started)
         with environment({"HOME": str(home)}), ExitStack() as starting:
@@ -84,7 +101,7 @@ def _embedded() -> Iterator[None]:
                 num_cpus=usable_cores(),
                 include_dashboard=False,
                 labels={EMBEDDED_LABEL: "true"},
-                logging_level=logging.INFO,
+                logging_level=logging.WARNING,
                 runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": _setup_hook()},
             )
         yield
@@ -99,7 +116,7 @@ def _setup_hook() -> Callable[[], None]:
 def usable_cores() -> int:
     """Ray knows of a container's limit, but not of `taskset` or a Slurm allocation."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return max(int(min(get_num_cpus(), allowed)), 1)
+    return max(int(min(cores_in_container(), allowed)), 1)
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
@@ -110,17 +127,3 @@ def _shut_down(started: set[psutil.Process]) -> None:
     for process in started:  # Workers outlive `shutdown` by some seconds.
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -2,21 +2,25 @@
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.errors import UserError
-from raytrain.storage.files import copy, remove, write_text
+from raytrain.storage.files import copy, remove, write_text, writing_to
 from raytrain.storage.paths import AnyPath, files_below, reason
+
+_A = TypeVar("_A")
+_T = TypeVar("_T")
 
 
 def check_storage_is_shared(folder: AnyPath) -> None:
     marker = folder / f".probe-{uuid.uuid4().hex[:8]}"
-    write_text(marker / "driver", "")
+    with writing_to(folder):
+        write_text(marker / "driver", "")
     try:
         faults = {node: fault for node, fault in _on_every_node(_probe, marker).items() if fault}
     finally:
@@ -47,7 +51,7 @@ def _all_exist(files: Sequence[Path]) -> bool:
     return all(file.exists() for file in files)
 
 
-def _on_every_node(function: Any, argument: Any) -> dict[str, Any]:
+def _on_every_node(function: Callable[[_A], _T], argument: _A) -> dict[str, _T]:
     """A node that dies meanwhile is left out."""
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     calls = {

@@ -6,18 +6,22 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import ray.tune
+from pydantic import BaseModel
 
 from raytrain.cluster.mailbox import Channel
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import feed_from_pool
 from raytrain.cluster.workers import GroupLost, GroupNotPlaced, run_on_group
 from raytrain.errors import TrainingError, UserError
-from raytrain.search.rungs import REDUCTION, judged_steps, stages
+from raytrain.keys import Values
+from raytrain.results import Progress
+from raytrain.search.rungs import REDUCTION, judge, rung_steps
 from raytrain.search.state import Point
-from raytrain.training.batches import feed_in_process
+from raytrain.training.batches import Feed, feed_in_process
+from raytrain.training.failures import Diverged
 from raytrain.training.loop import Stopped, Trainer
 from raytrain.training.model_setup import StartingPoints
 from raytrain.training.run import Run
@@ -27,33 +31,63 @@ _LOSS_GROWTH_LIMIT = 100
 """With clipping and Adam, a rate that is far too high gives a huge loss, and seldom a NaN."""
 
 
+class Variants(NamedTuple):
+    """A run for each combination of the searched values that change the corpus or the model."""
+
+    runs: list[tuple[Values, Run]]
+
+    def run_with(self, values: Values) -> Run:
+        base = next(run for fixed, run in self.runs if all(values[key] == fixed[key] for key in fixed))
+        return base.with_values(values)
+
+
 @dataclass(frozen=True)
 class TrialSetting:
-    variants: list[tuple[dict[str, Any], Run]]
-    """A run for each combination of the values that change the corpus or the model."""
-    shares: list[float]
+    """What all trials share."""
+
+    variants: Variants
+    rungs: list[float]
     placement: Placement
     channel: Channel
 
-    def run_with(self, values: dict[str, Any]) -> Run:
-        base = next(run for fixed, run in self.variants if all(values[key] == fixed[key] for key in fixed))
-        return replace(base.with_values(values), workers=self.placement.workers, on_gpu=self.placement.on_gpu)
+
+class Assignment(BaseModel):
+    """What a trial's actor is to do. Like `Stage` it travels as JSON, since Tune takes mappings apart."""
+
+    number: int
+    values: dict[str, object]
+    rungs: list[float]
+    """Those that are still ahead."""
 
 
-def as_judged(point: Point, shares: list[float]) -> dict[str, float]:
-    """What ASHA is told. It spaces its rungs by the reduction factor, so each is given the time that it expects."""
-    return {"rung": REDUCTION ** shares.index(point.share), "merit": point.merit} if point.share in shares else {}
+class Stage(BaseModel):
+    """How a trial's training up to its next rung, or to its end, went."""
+
+    point: Point | None = None
+    progress: Progress | None = None
+    """Only at its end."""
+    paused: bool = False
+    """It goes on later, from its checkpoint."""
+    lost: str | None = None
+    """The cause, if its workers failed through no fault of the job."""
+    failure: str | None = None
+    is_user_error: bool = False
+
+
+def for_asha(point: Point, rungs: list[float]) -> dict[str, float]:
+    """ASHA spaces its rungs by the reduction factor, so each is given the time that it expects."""
+    return {"rung": REDUCTION ** rungs.index(point.share), "objective": point.objective} if point.share in rungs else {}
 
 
 class TrialActor(ray.tune.Trainable):
     """A one-device trial trains in this process. A larger one starts a worker group for each of its stages."""
 
-    def setup(self, config: dict[str, Any], setting: TrialSetting) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, str], setting: TrialSetting) -> None:  # type: ignore[override]
         self._setting = setting
-        self._kept = StartingPoints()
+        self._starting_points = StartingPoints()
         self._stages = self._train(config)
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
+    def reset_config(self, new_config: dict[str, str]) -> bool:
         self._stages.close()
         if self._setting.placement.on_gpu:  # The last model lies in reference cycles, and would keep its memory.
             gc.collect()
@@ -63,47 +97,53 @@ class TrialActor(ray.tune.Trainable):
     def cleanup(self) -> None:
         self._stages.close()
 
-    def step(self) -> dict[str, Any]:
-        """Train up to the next step of judgement."""
+    def step(self) -> dict[str, object]:
+        """A failure is a result too, since Tune discards an actor that raises."""
         try:
-            point, progress = next(self._stages)
+            stage = next(self._stages)
         except Stopped:
-            return {"paused": True, "done": True}
+            stage = Stage(paused=True)
         except GroupLost as error:
-            return {"lost": str(error), "done": True}
-        except (TrainingError, UserError) as error:  # As a result, since Tune discards an actor that raises.
-            return {
-                "failure": str(error).partition(" That step")[0],
-                "by_user": isinstance(error, UserError),
-                "done": True,
-            }
-        judged = as_judged(point, self._setting.shares)
-        pauses = self.config["pauses"] and not progress
+            stage = Stage(lost=str(error))
+        except Diverged as error:
+            stage = Stage(failure=error.cause)
+        except (TrainingError, UserError) as error:
+            stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
+        judged = for_asha(stage.point, self._setting.rungs) if stage.point else {}
         return {
-            "reached": [point.model_dump_json(), progress and progress.model_dump_json()],
+            "stage": stage.model_dump_json(),
             **judged,
-            "paused": pauses,
-            "done": pauses or bool(progress),
+            "done": bool(stage.paused or stage.progress or not stage.point),
         }
 
-    def _train(self, config: dict[str, Any]) -> Generator[Any, None, None]:
-        placement, channel = self._setting.placement, self._setting.channel.headed(trial=config["number"])
-        run = self._setting.run_with(dict(config["values"]) | {"train.eval_at_start": False, "train.keep_last": 1})
-        run = replace(run, folder=run.folder.trial(config["number"]), loss_growth_limit=_LOSS_GROWTH_LIMIT)
-        steps = judged_steps(run, config["shares"])
+    def _train(self, config: dict[str, str]) -> Generator[Stage, None, None]:
+        trial = Assignment.model_validate_json(config["assignment"])
+        placement, channel = self._setting.placement, self._setting.channel.for_trial(trial.number)
+        run = self._setting.variants.run_with(trial.values | {"train.eval_at_start": False, "train.keep_last": 1})
+        run = replace(run, folder=run.folder.trial(trial.number), loss_growth_limit=_LOSS_GROWTH_LIMIT)
+        rungs = rung_steps(run.job, run.steps, trial.rungs)
         if not runs_as_group(run.job):
-            trainer = Trainer(
-                run, lone_world(placement.on_gpu, placement.threads), channel.report, _timing_start(channel), self._kept
-            )
-            yield from stages(trainer, feed_in_process(run, rank=0), run, steps)
+            world = lone_world(placement.on_gpu, placement.threads)
+            trainer = Trainer(run, world, channel.report, channel.should_stop, self._starting_points)
+            yield from _stages(trainer, feed_in_process(run, world), run, rungs)
             return
         while True:  # Between stages the group holds nothing, so a trial that is stopped there cannot leak.
-            point, progress = _once_placed(partial(_one_stage, run, placement, channel, steps), run, placement)
-            steps = {step: share for step, share in steps.items() if step > point.step}
-            yield point, progress
+            stage = _once_placed(partial(_one_stage, run, placement, channel, rungs), run, placement)
+            rungs = {step: share for step, share in rungs.items() if stage.point and step > stage.point.step}
+            yield stage
 
 
-def _once_placed(work: Callable[[World], Any], run: Run, placement: Placement) -> Any:
+def _stages(trainer: Trainer, feed: Feed, run: Run, rungs: dict[int, float]) -> Generator[Stage, None, None]:
+    job, metric, progress = run.job, run.selection_metric(), trainer.progress
+    with closing(trainer.fit_in_stages(feed, rungs)) as probes:
+        for scores in probes:
+            point = judge(job, scores, metric, progress.step, rungs[progress.step])
+            yield Stage(point=point, paused=job.tune.scheduler == "pbt")
+    assert progress.best, "a sweep has validation data, and the last step is evaluated"
+    yield Stage(point=judge(job, progress.best["validation"], metric, progress.step, 1.0), progress=progress)
+
+
+def _once_placed(work: Callable[[World], Stage], run: Run, placement: Placement) -> Stage:
     deadline = time.monotonic() + run.job.scaling.timeout
     while True:
         try:
@@ -113,21 +153,7 @@ def _once_placed(work: Callable[[World], Any], run: Run, placement: Placement) -
                 raise
 
 
-def _one_stage(run: Run, placement: Placement, channel: Channel, steps: dict[int, float], world: World) -> Any:
-    trainer = Trainer(run, world, channel.report, _timing_start(channel))
-    with closing(stages(trainer, feed_from_pool(run, world.rank, placement), run, steps)) as remaining:
+def _one_stage(run: Run, placement: Placement, channel: Channel, rungs: dict[int, float], world: World) -> Stage:
+    trainer = Trainer(run, world, channel.report, channel.should_stop)
+    with closing(_stages(trainer, feed_from_pool(run, world, placement), run, rungs)) as remaining:
         return next(remaining)
-
-
-def _timing_start(channel: Channel) -> Any:
-    """The loop asks whether to stop before each step, so its first question marks the start of training."""
-    started = False
-
-    def should_stop() -> bool:
-        nonlocal started
-        if not started:
-            channel.report({"started": True})
-        started = True
-        return channel.should_stop()
-
-    return should_stop

@@ -1,27 +1,30 @@
-"""One attempt at a piece of work on a Ray Train worker group, and what it means if that fails."""
+"""One attempt at a piece of work on a Ray Train worker group: when it should stop, and what it means if it fails."""
 
 import math
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray.train
-from ray.train.torch import TorchConfig, get_device
-from ray.train.v2._internal.exceptions import RayTrainError, WorkerGroupStartupTimeoutError
-from ray.train.v2.api.config import FailureConfig
+import torch
+from ray.train.torch import get_device
 from torch import distributed
 
-from raytrain.cluster.compat import InterruptibleTrainer, LocalConfig, LocalTrainer
+from raytrain.cluster.compat import draining_nodes, fit_torch_trainer, is_dead_worker, is_startup_timeout
+from raytrain.cluster.mailbox import Channel
+from raytrain.cluster.nodes import ResourceRequest
 from raytrain.cluster.placement import Placement
-from raytrain.cluster.session import environment
+from raytrain.cluster.ray_data import ActorKeepsDying
 from raytrain.errors import TrainingError, UserError
+from raytrain.events import Event, Listener, Notice, WorkersStarted
+from raytrain.job import Job
+from raytrain.process import Interruption
 from raytrain.storage.paths import RemotePath
 from raytrain.training.loop import Stopped
 from raytrain.training.run import Run
-from raytrain.training.world import BACKEND_GRACE, World, watched
+from raytrain.training.world import BACKEND_GRACE, World, lone_world, watched
 
+_T = TypeVar("_T")
 _SECONDS_TO_MEET = 120
 
 
@@ -33,42 +36,53 @@ class GroupNotPlaced(GroupLost):
     """The room that was seen had gone by the time it was asked for."""
 
 
-def run_on_group(work: Callable[[World], Any], run: Run, placement: Placement) -> Any:
+def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement) -> _T:
     """What `work` returns on the leader."""
 
-    def on_worker() -> Any:
+    def on_worker() -> _T:
         context = ray.train.get_context()
         world = World(get_device(), context.get_world_rank(), context.get_world_size())
 
-        def settled_work() -> Any:
+        def settled_work() -> _T:
             world.settle(placement.threads)
             return work(world)
 
         return watched(settled_work, world, run.job.scaling.timeout)
 
-    timeout = math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET))
-    # The driver looks for draining nodes itself.
-    unwatched = environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"})
-    with unwatched, tempfile.TemporaryDirectory(prefix="raytrain-") as private:
-        trainer_class: Any = LocalTrainer if placement.embedded else InterruptibleTrainer
-        local = LocalConfig(timeout_s=timeout, meeting_folder=Path(private))
-        trainer = trainer_class(
+    try:
+        return fit_torch_trainer(
             on_worker,
-            torch_config=local if placement.embedded else TorchConfig(timeout_s=timeout),
+            embedded=placement.embedded,
+            timeout=math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET)),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=placement.workers, use_gpu=placement.on_gpu, resources_per_worker=placement.resources
             ),
             run_config=ray.train.RunConfig(
                 name=f"{run.job.name}-{uuid.uuid4().hex[:8]}",
                 # Ray would retry any error alike, and on the same number of workers.
-                failure_config=FailureConfig(0, controller_failure_limit=0, max_preemption_failures=0),
+                failure_config=ray.train.FailureConfig(0, controller_failure_limit=0, max_preemption_failures=0),  # type: ignore[call-arg]
                 **scratch_storage(run),
             ),
         )
-        try:
-            return trainer.fit().return_value
-        except ray.train.TrainingFailedError as error:
-            raise _meaning(error) from None
+    except ray.train.TrainingFailedError as error:
+        raise _meaning(error) from None
+
+
+def run_alone(work: Callable[[World], _T], placement: Placement) -> _T:
+    """On one device, with no process group."""
+    if placement.embedded and not placement.on_gpu:  # This process has the same cores, and has imported all it needs.
+        return work(World(torch.device("cpu")))
+    task = ray.remote(lambda: work(lone_world(placement.on_gpu, placement.threads)))
+    return ray.get(task.options(**placement.options).remote())
+
+
+def announce_workers(world: World, channel: Channel, resumed_step: int) -> None:
+    """All ranks call this together."""
+    node = ray.get_runtime_context().get_node_id()
+    print(f"worker {world.rank} is on node {node}")
+    nodes = world.gather(node)
+    if world.leads:
+        channel.report(WorkersStarted(nodes, resumed_step))
 
 
 def scratch_storage(run: Run) -> dict[str, Any]:
@@ -79,16 +93,16 @@ def scratch_storage(run: Run) -> dict[str, Any]:
     return {"storage_path": str(scratch)}
 
 
-def _meaning(error: Any) -> BaseException:
-    if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
+def _meaning(error: Exception) -> BaseException:
+    if is_startup_timeout(getattr(error, "controller_failure", None)):
         return GroupNotPlaced("the room for the workers was taken before they could start")
-    failures: dict[int, Any] = getattr(error, "worker_failures", {})
+    failures: dict[int, BaseException] = getattr(error, "worker_failures", {})
     for failure in failures.values():
         if isinstance(failure, UserError | TrainingError | Stopped):
             return failure
     if not all(map(_is_transient, failures.values())):
         return TrainingError(f"the run's code failed, so it is not tried again. {error}")
-    dead = [rank for rank, failure in failures.items() if isinstance(failure, RayTrainError)]
+    dead = [rank for rank, failure in failures.items() if is_dead_worker(failure)]
     return GroupLost(f"worker {', '.join(map(str, dead))} died" if dead else _brief(failures.values(), error))
 
 
@@ -98,11 +112,51 @@ def _is_transient(failure: BaseException) -> bool:
     if isinstance(failure, OSError):  # A plain one is how pyarrow reports a network error.
         return type(failure) is OSError or isinstance(failure, ConnectionError | TimeoutError)
     lost_peer = isinstance(failure, RuntimeError) and "gloo/transport" in str(failure)
-    return lost_peer or isinstance(failure, RayTrainError | ray.exceptions.RayError | distributed.DistError)
+    lost_actor = is_dead_worker(failure) or isinstance(failure, ray.exceptions.RayError | ActorKeepsDying)
+    return lost_peer or lost_actor or isinstance(failure, distributed.DistError)
 
 
-def _brief(failures: Iterable[BaseException], error: Any) -> str:
+def _brief(failures: Iterable[BaseException], error: Exception) -> str:
     first = next(iter(failures), getattr(error, "controller_failure", error))
+    if isinstance(first, ActorKeepsDying):
+        return "a collator keeps dying"
     if "gloo/transport" in str(first):
         return "a worker lost its connection to another"
     return f"{type(first).__name__}: {str(first).strip().partition(chr(10))[0]}"
+
+
+class GroupWatch:
+    """Follows a live group from the driver, and knows when it should save and stop."""
+
+    def __init__(self, job: Job, placement: Placement, interruption: Interruption, show: Listener) -> None:
+        self._placement = placement
+        self._interruption = interruption
+        self._show = show
+        wanted = job.scaling.workers
+        self._missing = min(wanted[1], job.train.batch_size) - placement.workers if isinstance(wanted, list) else 0
+        self._nodes: set[str] = set()
+        self._more_workers = ResourceRequest(())
+        self.cause = ""
+        """Why the group was asked to stop."""
+
+    def see(self, event: Event) -> None:
+        if isinstance(event, WorkersStarted):  # Not before, or the request could take the group's own room.
+            self._nodes = set(event.nodes)
+            self._more_workers = ResourceRequest([self._placement.resources] for _ in range(self._missing))
+            self._interruption.worth_waiting = True
+
+    def wants_stop(self) -> bool:
+        if self.cause:
+            return True
+        if self._interruption.asked:
+            self.cause = "interrupted"
+            self._show(Notice("Saving a checkpoint. Interrupt again to stop without one."))
+        elif self._more_workers.is_met():
+            self.cause = "the cluster has room for more workers"
+        elif not self._placement.embedded and self._nodes & draining_nodes():
+            self.cause = "a worker's node is about to leave"
+        return bool(self.cause)
+
+    def close(self) -> None:
+        self._interruption.worth_waiting = False
+        self._more_workers.close()

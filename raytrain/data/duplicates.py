@@ -4,13 +4,12 @@ import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
-from raytrain.data.findings import DUPLICATE, EXAMPLES_KEPT, SHARED
-from raytrain.data.store import Split, place
+from raytrain.data.store import DUPLICATE, EXAMPLES_KEPT, SHARED, Split, place
 from raytrain.storage.files import atomic
 from raytrain.storage.paths import AnyPath
 
@@ -20,7 +19,7 @@ _ROWS_PER_BUCKET = 100_000
 _MOST_BUCKETS = 512
 
 
-def hash_input(value: Any) -> int:
+def hash_input(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(orjson.dumps(value), digest_size=8).digest())
 
 
@@ -39,7 +38,7 @@ def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
         for name, split in splits.items():
             _spill(folder, split, files[name])
         for bucket in range(buckets):
-            training: Any = np.fromfile(files["train"][bucket], _ENTRY)["hash"] if "train" in files else []
+            training = np.fromfile(files["train"][bucket], _ENTRY)["hash"] if "train" in files else ()
             for name, split in splits.items():
                 entries = np.fromfile(files[name][bucket], _ENTRY)
                 repeats = np.delete(entries, np.unique(entries["hash"], return_index=True)[1])
@@ -60,7 +59,7 @@ def _spill(folder: AnyPath, split: Split, files: Sequence[Path]) -> None:
                 file.write(entries[buckets == bucket].tobytes())
 
 
-def _note(split: Split, reason: str, entries: Any) -> int:
+def _note(split: Split, reason: str, entries: NDArray[np.void]) -> int:
     for _, line, shard in entries[:EXAMPLES_KEPT].tolist():
         split.findings.note(reason, place(split.shards[shard], line))
     return len(entries)

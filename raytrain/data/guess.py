@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from statistics import fmean
-from typing import Any
 
 from raytrain.data.formats.jsonl import decode_line
 from raytrain.data.formats.spool import read_rows
@@ -38,8 +37,8 @@ _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _RATES = {"extraction": ("1e-5", "5e-4"), "seq2seq": ("3e-4", "3e-4")}
 
-_Columns = dict[str, list[Any]]
-_Rows = Sequence[Mapping[str, Any]]
+_Columns = dict[str, list[object]]
+_Rows = Sequence[Mapping[str, object]]
 
 
 def guess_job(source: str) -> str:
@@ -94,7 +93,7 @@ def _other_kinds(files: Sequence[AnyPath], task: str, reader: Job) -> Iterator[s
             yield f"# Warning: {_yaml(str(file))} seems to hold the rows of another task."
 
 
-def _yaml(value: Any) -> str:
+def _yaml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -114,7 +113,7 @@ def _sort_files(files: Sequence[AnyPath]) -> dict[str, list[AnyPath]]:
     return splits | {"train": train} if train else {"train": list(files)}
 
 
-def _records(file: AnyPath, reader: Job) -> Iterator[dict[str, Any]]:
+def _records(file: AnyPath, reader: Job) -> Iterator[dict[str, object]]:
     for _, row in read_rows(file, reader):
         with suppress(RowError):  # Bad rows are for `check` to tell of.
             if isinstance(row, str | dict):
@@ -160,11 +159,11 @@ def _has_spans(columns: _Columns) -> bool:
     )
 
 
-def _picks(answer: Any, choices: Any) -> bool:
+def _picks(answer: object, choices: object) -> bool:
     return isinstance(choices, list) and (str(answer).isdecimal() or answer in choices)
 
 
-def _task_for(answers: Sequence[Any]) -> str:
+def _task_for(answers: Sequence[object]) -> str:
     numbers = list(map(_number, answers))
     if fmean(number is not None for number in numbers) > 0.9:
         is_scale = _distinct(answers) > _MOST_WHOLE_CLASSES or any(number % 1 for number in numbers if number)
@@ -177,11 +176,11 @@ def _holding(columns: _Columns, kind: type) -> list[str]:
     return [name for name, values in columns.items() if fmean(isinstance(value, kind) for value in values) > 0.5]
 
 
-def _distinct(values: Sequence[Any]) -> int:
+def _distinct(values: Sequence[object]) -> int:
     return len(set(map(str, values)))
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     try:
         return float(str(value).replace(",", "."))
     except ValueError:

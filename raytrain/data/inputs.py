@@ -1,4 +1,4 @@
-"""The rows that are to be predicted, read in order and a chunk at a time."""
+"""Rows that do not come from a job's files: those to be predicted, and those that a Python caller hands over."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -16,11 +16,18 @@ from raytrain.data.formats.spool import as_line, format_of, read_rows
 from raytrain.data.formats.text import Fault, lines_of
 from raytrain.errors import UserError
 from raytrain.job import Job
-from raytrain.storage.files import copy
-from raytrain.storage.paths import AnyPath
+from raytrain.storage.files import copy, writing_to
+from raytrain.storage.paths import AnyPath, location
 
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """A `ray.data.Dataset`."""
+
+    def iter_batches(self, *, batch_size: None, batch_format: Literal["pyarrow"]) -> Any: ...
 
 
 class Line(NamedTuple):
@@ -57,16 +64,17 @@ def in_chunks(lines: Iterable[Line]) -> Iterator[list[Line]]:
         yield chunk
 
 
-def names_files(data: Any) -> bool:
-    """A list of strings is one of paths."""
-    paths = data if isinstance(data, list | tuple) and data else [data]
-    return all(isinstance(path, str | os.PathLike) for path in paths)
+def paths_in(data: object) -> list[str] | None:
+    """None unless it is a path, or a list of them."""
+    given = data if isinstance(data, list | tuple) and data else [data]
+    paths = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    return paths if len(paths) == len(given) else None
 
 
-def as_sources(data: Any, name: str, folder: AnyPath) -> list[str]:
+def as_sources(data: object, name: str, folder: AnyPath) -> list[str]:
     """Rows are stored in `folder` under a digest, so that every node reads them and a run can resume on them."""
-    if names_files(data):
-        return list(map(os.fspath, data if isinstance(data, list | tuple) else [data]))
+    if paths := paths_in(data):
+        return paths
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         draft, digest = Path(scratch, "rows"), hashlib.sha256()
         with draft.open("wb") as file:
@@ -75,12 +83,13 @@ def as_sources(data: Any, name: str, folder: AnyPath) -> list[str]:
                 digest.update(line)
         if not draft.stat().st_size:
             raise UserError(f"{name}: there are no rows")
-        if not (stored := folder / f"{name}-{digest.hexdigest()[:16]}.jsonl").exists():
-            copy(draft, stored)
-    return [str(stored)]
+        with writing_to(folder):
+            if not (stored := folder / f"{name}-{digest.hexdigest()[:16]}.jsonl").exists():
+                copy(draft, stored)
+    return [location(stored)]
 
 
-def as_lines(data: Any, name: str) -> Iterator[bytes]:
+def as_lines(data: object, name: str) -> Iterator[bytes]:
     for number, row in enumerate(_rows(data, name), 1):
         try:
             yield json.dumps(row, ensure_ascii=False, default=_plain).encode(errors="surrogatepass")
@@ -88,15 +97,15 @@ def as_lines(data: Any, name: str) -> Iterator[bytes]:
             raise UserError(f"{name}:{number}: the row cannot be written as JSON: {error}") from None
 
 
-def _rows(data: Any, name: str) -> Iterable[Any]:
-    if hasattr(data, "iter_batches"):
+def _rows(data: object, name: str) -> Iterable[object]:
+    if isinstance(data, Dataset):
         return _rows_of_dataset(data)
     if isinstance(data, dict) or hasattr(data, "columns") or not isinstance(data, Iterable):
         raise UserError(f"{name}: give paths, a list of rows or a Ray Dataset, not a {type(data).__name__}")
     return data
 
 
-def _rows_of_dataset(dataset: Any) -> Iterator[Any]:
+def _rows_of_dataset(dataset: Any) -> Iterator[object]:
     options = dataset.context.execution_options
     before, options.preserve_order = options.preserve_order, True
     try:
@@ -106,5 +115,5 @@ def _rows_of_dataset(dataset: Any) -> Iterator[Any]:
         options.preserve_order = before
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

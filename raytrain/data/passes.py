@@ -6,16 +6,15 @@ They are two because a row's length depends on the labels of the whole corpus.
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import orjson
 
 from raytrain.data.duplicates import HASH_RANGE, hash_input, write_hashes
-from raytrain.data.findings import TRUNCATED, Findings
 from raytrain.data.formats.jsonl import ByteRange, decode_line, read_lines
 from raytrain.data.formats.spool import read_spool
 from raytrain.data.formats.text import Fault
-from raytrain.data.store import Shard, place, read_rows, write_lengths, write_rows
+from raytrain.data.store import TRUNCATED, Findings, Shard, place, read_rows, write_lengths, write_rows
 from raytrain.errors import LabelNotInText, RowError, RowLeftOut
 from raytrain.storage.files import write_json_lines
 from raytrain.storage.paths import AnyPath
@@ -32,7 +31,7 @@ class Measure(NamedTuple):
     """The name of each of the row's labels, lost or not."""
     remarks: Sequence[str] = ()
     """Whatever else such rows should be counted and listed for."""
-    windows: Sequence[tuple[Any, int]] = ()
+    windows: Sequence[tuple[object, int]] = ()
     """The record and the tokens of each piece that the row is cut into. In training, they take its place."""
 
 
@@ -43,13 +42,20 @@ class Measurer(Protocol):
 class RowFormat(Protocol):
     """The part of a task that preparation needs; see `Task` for each method."""
 
-    def signature(self) -> Any: ...
-    def parse(self, record: dict[str, Any]) -> Any: ...
+    def signature(self) -> object: ...
+    def parse(self, record: dict[str, object]) -> object: ...
     def check_row(self, row: Any, split: str) -> None: ...
-    def input_of(self, row: Any) -> Any: ...
-    def gather_labels(self, rows: Iterable[Any]) -> Any: ...
-    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> Any: ...
+    def input_of(self, row: Any) -> object: ...
+    def gather_labels(self, rows: Iterable[Any]) -> object: ...
+    def merge_labels(self, parts: Iterable[Any], training: Any = None) -> object: ...
     def collator(self, labels: Any, *, training: bool) -> Measurer: ...
+
+
+class _Rejection(TypedDict):
+    line: int
+    reason: str
+    row: str
+    fault: bool
 
 
 class Part(NamedTuple):
@@ -107,7 +113,7 @@ def _numbered(part: Part) -> Iterator[tuple[int, bytes | Fault]]:
     return read_spool(part.lines) if part.is_spool else enumerate(read_lines(part.lines), 1)
 
 
-def _rejection(line: int, error: RowError, row: bytes | Fault) -> dict[str, Any]:
+def _rejection(line: int, error: RowError, row: bytes | Fault) -> _Rejection:
     content = row.text.encode(errors="backslashreplace") if isinstance(row, Fault) else row
     return {
         "line": line,
@@ -117,11 +123,11 @@ def _rejection(line: int, error: RowError, row: bytes | Fault) -> dict[str, Any]
     }
 
 
-def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, training: bool) -> tuple[Shard, Findings]:
+def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, training: bool) -> tuple[Shard, Findings]:
     """Index a shard's lengths, and list what the model's limits cost. If that changes its rows, it gets a new name."""
     collator, findings = task.collator(labels, training=training), Findings()
     records, lines, lengths, hashes, rejections = [], [], [], [], []
-    losses: list[dict[str, Any]] = []
+    lost: list[dict[str, str]] = []
     for stored in read_rows(folder / shard.name).slice(0, shard.rows).to_pylist():
         record, line = stored["record"], stored["line"]
         row = task.parse(orjson.loads(record))
@@ -136,7 +142,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, trainin
             records.append(piece)
             lines.append(line)
             lengths.append(tokens)
-        losses += _count(measured, place(shard, line), findings)
+        lost += _count(measured, place(shard, line), findings)
     findings.rows, findings.rejected = len(hashes), len(rejections)
     findings.faults = sum(bad["fault"] for bad in rejections)
     write_json_lines((folder / shard.name).with_suffix(".unfit"), rejections)
@@ -145,12 +151,12 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: Any, trainin
         write_rows(folder / shard.name, records, lines)
     write_lengths(folder / shard.name, lengths)
     write_hashes(folder / shard.name, hashes)
-    write_json_lines((folder / shard.name).with_suffix(".losses"), losses)
+    write_json_lines((folder / shard.name).with_suffix(".losses"), lost)
     return shard, findings
 
 
-def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, Any]]:
-    """Adds the row to `findings`, and returns its lines for the list of losses."""
+def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, str]]:
+    """Adds the row to `findings`, and returns its lines for the list of lost labels."""
     findings.lengths[measured.tokens] += 1
     for name in measured.labels:
         findings.labels[name] += 1
@@ -160,8 +166,8 @@ def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, 
     findings.windowed += bool(measured.windows)
     findings.lost_labels += Counter(reason for reason, _ in measured.lost_labels)
     findings.remarks.update(measured.remarks)
-    losses = [{"at": where, "reason": reason} for reason in [TRUNCATED] * measured.truncated + [*measured.remarks]]
-    losses += [{"at": where, "reason": reason, "label": label} for reason, label in measured.lost_labels]
-    for loss in losses:
-        findings.note(loss["reason"], where, loss.get("label"))
-    return losses
+    lost = [{"at": where, "reason": reason} for reason in [TRUNCATED] * measured.truncated + [*measured.remarks]]
+    lost += [{"at": where, "reason": reason, "label": label} for reason, label in measured.lost_labels]
+    for line in lost:
+        findings.note(line["reason"], where, line.get("label"))
+    return lost

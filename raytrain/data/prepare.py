@@ -6,33 +6,42 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 
 import orjson
 from filelock import FileLock
+from pydantic import BaseModel
 
 from raytrain.data.duplicates import count_duplicates
-from raytrain.data.findings import NOT_IN_TEXT, Findings
 from raytrain.data.formats.jsonl import split_file
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.formats.spool import format_of, write_spool
 from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan
 from raytrain.data.sources import split_files
-from raytrain.data.store import LOSSES, MANIFEST, REJECTED, Corpus, Shard, Split, place
+from raytrain.data.store import LOST_LABELS, MANIFEST, NOT_IN_TEXT, REJECTED, Corpus, Findings, Shard, Split, place
 from raytrain.errors import UserError
-from raytrain.job import Data, Job
-from raytrain.storage.files import atomic, read_json, remove, write_json, write_json_lines
+from raytrain.job import Data, Job, dump_keys_with
+from raytrain.keys import Trait
+from raytrain.storage.files import atomic, remove, write_json_lines, writing_to
 from raytrain.storage.paths import AnyPath, stamp
+from raytrain.storage.run_folder import FORMAT, read_record, write_record
 
-FORMAT = 1
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
 RANGE_BYTES = 4 * 2**20
 _RANGES_IN_PROCESS = 2
 """So many ranges' worth of rows are done sooner than a cluster's tasks can start."""
 
-Starmap = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterable[Any]]
+_T = TypeVar("_T")
 _Files = Mapping[str, Sequence[tuple[int, AnyPath]]]
 _SHOWN = 5
+
+
+class _Manifest(BaseModel):
+    splits: dict[str, Split]
+
+
+class Starmap(Protocol):
+    def __call__(self, function: Callable[..., _T], calls: Sequence[tuple[object, ...]], /) -> Iterable[_T]: ...
 
 
 def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
@@ -46,22 +55,21 @@ def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = s
         ]
         for split in files
     }
-    settings = job.data.model_dump(include={"limit", "on_error", "max_rejected", "fields", "parallel", "weights"})
+    settings = dump_keys_with(Trait.READING, job)["data"]
     folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, settings, _held_out(job), task.signature()])
     # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
-    with FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
+    with writing_to(cache), FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
         if not (folder / MANIFEST).exists():
             try:
                 splits = _Preparation(job, task, folder, files, parallel_map).run()
             except UserError:
                 remove(folder)
                 raise
-            dumped = {name: split.model_dump(mode="json") for name, split in splits.items()}
-            write_json(folder / MANIFEST, {"format": FORMAT, "splits": dumped})
-    return Corpus(folder, {name: Split(**split) for name, split in read_json(folder / MANIFEST)["splits"].items()})
+            write_record(folder / MANIFEST, _Manifest(splits=splits).model_dump(mode="json"))
+    return Corpus(folder, read_record(folder / MANIFEST, _Manifest).splits)
 
 
-def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: Any) -> Corpus:
+def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: object) -> Corpus:
     """All but the training split, for a model that was trained with these `labels`."""
     files = {split: own for split, own in split_files(job).items() if split != "train"}
     return Corpus(folder, _Preparation(job, task, folder, files, starmap).run(labels))
@@ -71,7 +79,7 @@ def _held_out(job: Job) -> float:
     return job.data.validation if isinstance(job.data.validation, float) else 0.0
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
 
 
@@ -84,7 +92,7 @@ class _Preparation:
         self._parallel_map = parallel_map
         self._rejections = Rejections(folder, job.data)
 
-    def run(self, trained: Any = None) -> dict[str, Split]:
+    def run(self, trained: object = None) -> dict[str, Split]:
         spools = self._write_spools()
         parts, shards = list[Part](), list[Shard]()
         for part, shard in self._parts(spools):
@@ -142,7 +150,7 @@ class _Preparation:
                     shard = Shard(name="", rows=0, source=source, lines_before=0, entry=entry)
                     yield Part(split, lines, str(file) in spools, held_out), shard
 
-    def _split(self, name: str, scanned: Sequence[tuple[Shard, Scanned]], training: Any) -> Split:
+    def _split(self, name: str, scanned: Sequence[tuple[Shard, Scanned]], training: object) -> Split:
         shards = [shard for shard, _ in scanned]
         kept = _first_rows(shards, self._job.data.limit if name == "train" else None)
         self._require_rows(name, kept)
@@ -172,13 +180,13 @@ class _Preparation:
         calls = [(self._task, self._folder, shard, splits[name].labels, name == "train") for name, shard in owned]
         for split in splits.values():
             split.shards = []
-        with atomic(self._folder / LOSSES) as draft, draft.open("wb") as losses:
+        with atomic(self._folder / LOST_LABELS) as draft, draft.open("wb") as listed:
             for (name, scanned), (shard, findings) in zip(owned, run(measure, calls), strict=True):
                 splits[name].shards += [shard] if shard.rows else []
                 splits[name].findings.add(findings)
                 self._rejections.add(name, scanned, ".unfit", findings.rejected, findings.faults)
                 if findings.examples:
-                    losses.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
+                    listed.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
 
 
 def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
@@ -222,7 +230,7 @@ class Rejections:
     def write(self) -> None:
         write_json_lines(self._folder / REJECTED, self._read(None))
 
-    def _read(self, only: str | None) -> Iterator[dict[str, Any]]:
+    def _read(self, only: str | None) -> Iterator[dict[str, object]]:
         for split, shard, suffix in self._lists:
             if only in (None, split):
                 for bad in map(orjson.loads, (self._folder / shard.name).with_suffix(suffix).read_bytes().splitlines()):

@@ -4,7 +4,6 @@ import glob
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from raytrain.errors import UserError
 from raytrain.job import Data, Job
@@ -47,7 +46,7 @@ def named_validation_splits(data: Data) -> dict[str, str]:
     return {name: f"validation.{name}" if index else "validation" for index, name in enumerate(names)}
 
 
-def _matches(path: AnyPath, endings: tuple[str, ...]) -> list[Any]:
+def _matches(path: AnyPath, endings: tuple[str, ...]) -> list[AnyPath]:
     if path.is_dir():
         return [file for file in files_below(path) if file.name.lower().endswith(endings) and file.name[0] != "."]
     if path.exists():  # Before globbing, since a real name may hold brackets.

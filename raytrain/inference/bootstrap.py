@@ -3,12 +3,13 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from raytrain.tasks.outcome import Counts, Outcome
 
+_Name = TypeVar("_Name")
 _QUANTILES = (0.025, 0.975)
 _MOST_RESAMPLES, _LEAST_RESAMPLES, _ROWS_DRAWN = 1000, 200, 5_000_000
 
@@ -27,7 +28,7 @@ class Bootstrap:
                 self._cells.extend((self._rows, self._columns.setdefault(key, len(self._columns)), count))
             self._rows += 1
 
-    def intervals(self, score: Callable[[Counts], Mapping[Any, float]]) -> dict[Any, list[float]]:
+    def intervals(self, score: Callable[[Counts], Mapping[_Name, float]]) -> dict[_Name, list[float]]:
         """The central 95% of each score, over rows drawn with replacement."""
         rows, columns, counts = np.frombuffer(self._cells, np.int64).reshape(-1, 3).T
         random, scores = np.random.default_rng(0), defaultdict(list)

@@ -4,22 +4,31 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 from pyarrow import parquet
 
 from raytrain.errors import UserError
+from raytrain.results import OutputRows
 from raytrain.storage.files import atomic
 from raytrain.storage.paths import AnyPath, reason
 
-Chunks = Iterable[list[dict[str, Any]]]
+Chunks = Iterable[OutputRows]
 _ROWS_PER_GROUP = 16_384
 
 
-def check_output(path: AnyPath) -> None:
+def check_output(path: AnyPath, inputs: Iterable[AnyPath]) -> None:
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".parquet") or path.is_dir():
         raise UserError(f"--output: {path} should be a file whose name ends in .jsonl or .parquet")
+    if any(_is_same_file(path, file) for file in inputs):
+        raise UserError(f"--output: {path} is also an input; name another file")
+
+
+def _is_same_file(output: AnyPath, file: AnyPath) -> bool:
+    if isinstance(output, Path) and isinstance(file, Path):
+        return output.resolve().exists() and output.resolve().samefile(file)
+    return str(output) == str(file)
 
 
 def write_output(path: AnyPath, chunks: Chunks) -> None:
@@ -35,15 +44,15 @@ def write_jsonl(file: IO[bytes], chunks: Chunks) -> None:
         file.writelines(f"{_as_json(row)}\n".encode() for row in chunk)
 
 
-def _as_json(value: Any) -> str:
+def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def _write_parquet(file: IO[bytes], chunks: Chunks) -> None:
     """In two passes, since a column's type is known only after the last row. One without a type is JSON text."""
-    types: dict[str, Any] = {}
+    types: dict[str, pa.DataType | None] = {}
 
-    def typed() -> Iterator[list[dict[str, Any]]]:
+    def typed() -> Iterator[OutputRows]:
         for chunk in chunks:
             for name in dict.fromkeys(name for row in chunk for name in row):
                 types[name] = _widened(types.get(name, pa.null()), [row.get(name) for row in chunk])
@@ -60,7 +69,7 @@ def _write_parquet(file: IO[bytes], chunks: Chunks) -> None:
                 writer.write_table(pa.Table.from_pylist(rows, schema))
 
 
-def _widened(kind: Any, values: list[Any]) -> Any:
+def _widened(kind: pa.DataType | None, values: list[object]) -> pa.DataType | None:
     """The type that holds both, if there is one."""
     if kind is None:
         return None

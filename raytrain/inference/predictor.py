@@ -1,26 +1,134 @@
-"""From lines of input to rows of output, on one device."""
+"""Opening a run, an export or a hub model, and turning lines of input into rows of output on one device."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from pydantic import BaseModel
 
 from raytrain.data.formats.jsonl import decode_line
 from raytrain.data.formats.text import Fault
 from raytrain.data.inputs import Line
-from raytrain.errors import RowError
-from raytrain.inference.trained import Trained
-from raytrain.training.run import dealer_for
+from raytrain.errors import DamagedFile, RowError, UserError
+from raytrain.job import Job, has_trait
+from raytrain.keys import Trait, Values, assign
+from raytrain.models.pretrained import ModelError, read_config
+from raytrain.results import OutputRows
+from raytrain.storage.files import cached
+from raytrain.storage.paths import AnyPath, locate, location
+from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
+from raytrain.tasks.contract import Task, TaskModel
+from raytrain.tasks.registry import create_task
+from raytrain.training.batches import dealer_for
+from raytrain.training.world import World
 
 _SHOWN_OF_A_BAD_ROW = 2**20
 
 
+class _ExportRecord(BaseModel):
+    job: dict[str, object]
+    labels: object
+    fixed_schema: bool = False
+
+
+@dataclass
+class Trained:
+    task: Task
+    labels: object
+    export: AnyPath | None
+    """None for a model on the hub."""
+    run: RunFolder | None
+    is_off_schema: bool
+    """Whether it has seen only one prompt, and is now given another."""
+
+    def load(self, device: torch.device) -> TaskModel:
+        return self.task.build_model(self.labels, cached(self.export) if self.export else None).to(device).eval()
+
+
+def open_trained(name: str, values: Values, schema: object = None) -> Trained:
+    """`schema` takes the place of the one that an extraction model was trained on."""
+    options = Job.build({}, {"data.train": "-"} | {key: values[key] for key in values if "storage_options" in key})
+    export, run = _find(name, options.storage_options)
+    record = _read_record(export, name)
+    settings = record.job if record else {}
+    if not record:
+        settings["task"] = _guess_task(name, str(cached(export)) if export else name)
+    if ":" not in (task_name := str(settings.get("task"))):  # A user's own may load its tokenizer from `model.name`.
+        assign(settings, "model.name", location(export) if export else name)
+        assign(settings, "seq2seq.tokenizer", {})
+    elif not (export or "task" in values):
+        raise UserError(f"{name} names the Python class {task_name}; to import it, say task={task_name}")
+    # Only the user may allow a model's own code to run, whatever its files say.
+    job = Job.build(settings, {"data.train": "-", "model.trust_remote_code": False, **values})
+    if unread := [key for key in values if not has_trait(key, Trait.INFERENCE)]:
+        raise UserError(f"{unread[0]}: this key has no effect on a trained model")
+    task = create_task(job)
+    task.signature()
+    labels = record.labels if record else task.labels_of_model()
+    if schema is None:
+        return Trained(task, labels, export, run, is_off_schema=False)
+    asked, is_its_own = task.with_schema(labels, schema)
+    return Trained(task, asked, export, run, is_off_schema=bool(record and record.fixed_schema and not is_its_own))
+
+
+def _find(name: str, options: Mapping[str, str]) -> tuple[AnyPath | None, RunFolder | None]:
+    place = locate(name, options)
+    if not place.is_dir():
+        if isinstance(place, Path) and name.count("/") < 2 and not (place.exists() or name.startswith((".", "/"))):
+            return None, None
+        raise UserError(f"{name}: there is no such folder; name a run, its model/ folder, or a hub model")
+    run = RunFolder(place.absolute())
+    if not run.is_run:
+        return run.path, None
+    if not (run.model / EXPORT_RECORD).exists():
+        raise UserError(f"{name}: the run has no model yet; its own command finishes it")
+    return run.model, run
+
+
+def _read_record(export: AnyPath | None, name: str) -> _ExportRecord | None:
+    try:
+        path = export / EXPORT_RECORD if export else Path(hf_hub_download(name, EXPORT_RECORD))
+    except EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: it is neither a folder nor a hub model: {str(error).splitlines()[0]}") from None
+    if not path.exists():
+        return None
+    try:
+        return read_record(path, _ExportRecord)
+    except DamagedFile as error:
+        raise UserError(f"{error}. Without the file, the model's config decides") from None
+
+
+def _guess_task(name: str, local_name: str) -> str:
+    try:
+        config = read_config(local_name)
+    except ModelError as error:
+        lack = "it is no run and no model" if Path(local_name).is_dir() else "there is no such folder, nor a hub model"
+        raise UserError(f"{name}: {lack}. {error.cause}") from None
+    kind = "".join(config.get("architectures") or ())
+    if config.get("model_type") == "extractor":
+        return "extraction"
+    if kind.endswith("ForSequenceClassification"):
+        has_one_output = len(config.get("id2label", "01")) == 1 and "label" not in (config.get("problem_type") or "")
+        return "regression" if has_one_output else "classification"
+    if kind.endswith("ForMultipleChoice"):
+        return "multiple_choice"
+    if config.get("is_encoder_decoder", "decoder_start_token_id" in config):
+        return "seq2seq"
+    raise UserError(f"{name}: {kind or 'the model'} has no head for a task that raytrain knows; train it first")
+
+
 class _Read(NamedTuple):
     place: int
-    row: Any
+    row: object
     tokens: int
     truncated: bool
 
@@ -31,13 +139,13 @@ class Predictor:
         self._labels = trained.labels
         self._device = device
         self._collator = trained.task.collator(trained.labels, training=False)
-        self._dealer = dealer_for(trained.task, workers=1, on_gpu=device.type == "cuda")
+        self._dealer = dealer_for(trained.task, World(device))
         self._model = trained.load(device)
 
     @torch.no_grad()
-    def __call__(self, lines: Sequence[Line]) -> list[dict[str, Any]]:
+    def __call__(self, lines: Sequence[Line]) -> OutputRows:
         """One row for each line, in their order."""
-        outputs: list[dict[str, Any]] = []
+        outputs: OutputRows = []
         good = []
         for index, line in enumerate(lines):
             fields = None
@@ -62,7 +170,7 @@ class Predictor:
                 )
         return outputs
 
-    def _decode(self, given: bytes | str | Fault) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _decode(self, given: bytes | str | Fault) -> tuple[dict[str, object], dict[str, object]]:
         """The row as a task reads it, and as it is handed on."""
         if isinstance(given, Fault):
             raise RowError(given.reason)
@@ -74,7 +182,7 @@ class Predictor:
         return record, record
 
 
-def _joined(fields: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+def _joined(fields: dict[str, object], added: dict[str, object]) -> dict[str, object]:
     """A field of the input makes way for one of the output, and is kept under another name."""
     for name in fields.keys() & {*added, "prediction", "error", "truncated"}:
         moved = name

@@ -1,22 +1,116 @@
-"""The lines that end a command: scores, a few predictions, and where the model is."""
+"""A command's result in words: what was found in the data, the scores, and where the model is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Literal, NamedTuple
 
 import orjson
 
-from raytrain.reporting.data_summary import warnings_about
-from raytrain.reporting.printing import shortened
+from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
+from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import format_values
-from raytrain.results import headlines, label_rows, scored_splits
+from raytrain.results import (
+    CheckResult,
+    PredictionSummary,
+    RunResult,
+    Scores,
+    SplitSummary,
+    headlines,
+    label_rows,
+    scored_splits,
+)
+from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
 
+_LABELS_SHOWN = 12
+_FEW_ROWS_TO_SELECT = 30
+_Splits = Mapping[str, SplitSummary]
+_LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
 _PREDICTIONS_SHOWN = 3
 _LABEL_WIDTH = 48
 
 
-def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
+class Finding(NamedTuple):
+    """One line on a split, for the terminal or the report."""
+
+    kind: Literal["title", "fact", "warning", "example"]
+    text: str
+
+    def __str__(self) -> str:
+        return _LEADS[self.kind] + self.text
+
+
+def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
+    """`folder` is where the rows are listed."""
+    yield "Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in data.items())
+    for name, split in data.items():
+        if split["rejected"]:
+            yield f"Warning: {name}: {split['rejected']:,} rows left out" + (
+                f"; see {folder / REJECTED}" if folder else ""
+            )
+        losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
+        losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
+        losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
+        if losses:
+            advice = f"; see {folder / LOST_LABELS}, or raytrain check for what mends it" if folder else ""
+            yield f"Warning: {name}: {', '.join(losses)}{advice}"
+        if shared := split["shared_with_train"]:
+            yield f"Warning: {name}: {shared:,} inputs are also in train, such as {split['examples'][SHARED][0]}"
+    yield from _thin_validation(data)
+
+
+def _thin_validation(data: _Splits) -> Iterator[str]:
+    if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
+        yield f"Warning: validation has too few rows ({rows}) to tell a better checkpoint from a luckier one"
+
+
+def describe_check(result: CheckResult) -> Iterator[str]:
+    for name, split in result["data"].items():
+        yield from map(str, describe_split(name, split, result["remedies"]))
+        yield ""
+    yield from _thin_validation(result["data"])
+    plan = result["plan"]
+    yield "plan"
+    yield f"  {plan['steps']:,} steps of {plan['batch_size']:,} rows; {plan['steps_per_epoch']:,} in an epoch"
+    for corpus in plan["mixture"] or ():
+        yield f"  {corpus['source']}: {corpus['drawn']:,} draws from {corpus['rows']:,} rows"
+    if plan["device"]:
+        yield f"  workers: {plan['workers']} on {plan['device'].upper()}; collators for each: {plan['collators']}"
+    else:
+        yield f"  Warning: this machine or cluster has no room now for {plan['waits_for']}"
+    yield f"  {plan['parameters'] / 1e6:,.1f} M parameters; about {plan['disk_bytes'] / 1e9:,.2f} GB of disk"
+    yield from (f"Listed in full in {path}" for path in result["lists"])
+
+
+def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) -> Iterator[Finding]:
+    def found(count: int, what: str, reason: str, kind: Literal["fact", "warning"] = "warning") -> Iterator[Finding]:
+        if count:
+            yield Finding(kind, what + (f": {remedies[reason]}" if reason in remedies else ""))
+            yield from (Finding("example", each.replace("\n", " ")) for each in split["examples"].get(reason, ()))
+
+    others = {"rejected": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
+    counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
+    yield Finding("title", f"{name}: {split['rows']:,} rows{counts}")
+    yield Finding("fact", "tokens read: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items()))
+    if labels := split["label_counts"]:
+        shown = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), _LABELS_SHOWN))
+        more = f", and {len(labels) - _LABELS_SHOWN:,} more; the rarest has {min(labels.values()):,}"
+        yield Finding("fact", f"labels: {shown}{more if len(labels) > _LABELS_SHOWN else ''}")
+    if split["best_recall"] is not None:
+        recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that 100% means all.
+        learnable = f"{split['learnable_labels']:,} of {split['gold_labels']:,} gold labels"
+        yield Finding("fact", f"learnable: {learnable}; recall can reach {recall:g}%")
+    for reason, count in split["lost_labels"].items():
+        yield from found(count, f"{count:,} labels {reason}", reason)
+    for remark, count in split["remarks"].items():
+        yield from found(count, f"{count:,} rows {remark}", remark)
+    cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
+    yield from found(cut, f"{cut:,} texts cut short", TRUNCATED)
+    yield from found(repeated, f"duplicates: {repeated:,} rows repeat an input", DUPLICATE, "fact")
+    yield from found(shared, f"{shared:,} inputs are also in train, which flatters the scores", SHARED)
+
+
+def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     if folder.predictions.exists():
         with folder.predictions.open("rb") as file:
             for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
@@ -25,7 +119,8 @@ def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
-        yield from doubts(result)
+        yield from (f"Warning: {doubt}" for doubt in edge_warnings(result))
+        yield from seed_verdict(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
     if result["stopped_early"]:
         yield f"Stopped early at step {result['steps']:,}: train.patience ran out."
@@ -38,7 +133,7 @@ def summarise(result: dict[str, Any], folder: RunFolder) -> Iterator[str]:
     yield f"Report: {folder.report}"
 
 
-def describe_evaluation(result: dict[str, Any]) -> Iterator[str]:
+def describe_evaluation(result: Scores) -> Iterator[str]:
     metric, rows = result["metric"], label_rows(result)
     if rows:
         names = [" ".join(filter(None, key)).replace("\n", " ") for key in rows]
@@ -61,7 +156,7 @@ def describe_evaluation(result: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def describe_predictions(summary: dict[str, Any]) -> Iterator[str]:
+def describe_predictions(summary: PredictionSummary) -> Iterator[str]:
     yield f"{summary['rows']:,} rows are in {summary['output']}"
     if summary["errors"]:
         yield f"Warning: {summary['errors']:,} have an error and no prediction, such as {summary['first_error']}"
@@ -69,10 +164,13 @@ def describe_predictions(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Warning: {summary['truncated']:,} were cut by model.max_length, and are marked as truncated"
 
 
-def doubts(result: dict[str, Any]) -> Iterator[str]:
-    for key in result["at_edge"]:
-        yield f"Warning: the winner's {key} lies at the edge of the space; a better value may lie beyond it."
-    if seeds := result["confirmation"]:
+def edge_warnings(result: RunResult) -> Iterator[str]:
+    for key in result.get("at_edge", ()):
+        yield f"the winner's {key} lies at the edge of the space; a better value may lie beyond it."
+
+
+def seed_verdict(result: RunResult) -> Iterator[str]:
+    if seeds := result.get("confirmation"):
         verdict = "exceeds" if seeds["exceeds_noise"] else "does not exceed"
         yield (
             f"On new seeds, the winner's lead over trial {seeds['rival']} is {seeds['lead']:+.4f}, "
@@ -80,7 +178,7 @@ def doubts(result: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _brief(prediction: Any) -> Any:
+def _brief(prediction: object) -> object:
     """Without offsets, confidences and what was not found."""
     if isinstance(prediction, list):
         return [_brief(item) for item in prediction]

@@ -1,27 +1,28 @@
-"""The terminal during a run: raytrain's own few lines."""
+"""The terminal during a command: raytrain's own few lines, with users' text made safe to print."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
-    ExitStack,
     contextmanager,
     nullcontext,
-    redirect_stderr,
-    redirect_stdout,
     suppress,
 )
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
+import orjson
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from raytrain.reporting.mirror import mirrored
-from raytrain.reporting.printing import printable, shortened
+from raytrain.events import Event, Listener, Notice, StepsTrained, Validated, WorkersStarted
+from raytrain.process import output_redirected
+from raytrain.results import OutputRows, TrainingLine, Validation
+from raytrain.storage.files import mirrored
 from raytrain.storage.paths import AnyPath
 
 _WAITING_SHARE = 0.1
@@ -40,6 +41,8 @@ _FORMS = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "padding_share": "{:.0%} padding",
 }
+_TEXT_SHOWN = 300
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def plain_console(file: TextIO) -> Console:
@@ -50,26 +53,31 @@ def plain_console(file: TextIO) -> Console:
 class Terminal:
     def __init__(self, console: Console, log: TextIO) -> None:
         self._console = console
-        self._log = log
+        self.log = log
 
     def say(self, message: str, *, in_a_terminal: bool = True) -> None:
         """Without `in_a_terminal`, it is left to a live display where there is one."""
         if in_a_terminal or not self._console.is_terminal:
             self._console.print(printable(message))
-        self._write_log(message)
-
-    def _write_log(self, message: str) -> None:
         with suppress(OSError):  # A full disk is the checkpoint's to report, and must not hide that report.
-            print(message, file=self._log)
+            print(message, file=self.log)
 
-    def showing(self, render: Callable[[], RenderableType], *, transient: bool = False) -> AbstractContextManager[Any]:
+    def showing(
+        self, render: Callable[[], RenderableType], *, transient: bool = False
+    ) -> AbstractContextManager[object]:
         """Keeps what `render` returns up to date at the foot of a terminal."""
         if not self._console.is_terminal:
             return nullcontext()
-        options = {"redirect_stdout": False, "redirect_stderr": False, "transient": transient}
-        return Live(console=self._console, get_renderable=render, refresh_per_second=2, **options)  # type: ignore[arg-type]
+        return Live(
+            console=self._console,
+            get_renderable=render,
+            refresh_per_second=2,
+            transient=transient,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
 
-    def counting_rows(self, chunks: Iterable[list[Any]]) -> Generator[list[Any], None, None]:
+    def counting_rows(self, chunks: Iterable[OutputRows]) -> Generator[OutputRows, None, None]:
         rows = 0
         with self.showing(lambda: f"{rows:,} rows", transient=True):
             for chunk in chunks:
@@ -77,38 +85,33 @@ class Terminal:
                 yield chunk
 
     @contextmanager
-    def training_progress(self, steps: int, metric: str) -> Iterator[Callable[[dict[str, Any]], None]]:
-        """A function that shows a line of `metrics.jsonl`: on a bar, or as text where there is no terminal."""
-        columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}")
-        live = self._console.is_terminal
-        bar = Progress(*columns)
+    def training_progress(self, steps: int, metric: str) -> Iterator[Listener]:
+        """Shows a run's events: its steps on a bar, or as text where there is no terminal."""
+        bar = Progress(BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}"))
         task = bar.add_task("starting the workers", total=steps)
-
         waiting_lines = 0
 
-        def show(line: dict[str, Any]) -> None:
+        def show(event: Event) -> None:
+            match event:
+                case WorkersStarted(resumed_step=step) if step:
+                    bar.update(task, completed=step)
+                    self.say(f"Going on from step {step:,}")
+                case Notice(text):
+                    self.say(text)
+                case Validated(step, scores):
+                    self.say(f"step {step:,}/{steps:,}  {_validation_figures(scores, metric)}")
+                    for sample in _samples(scores):
+                        self.say("\n".join(f"  {name:>10}: {shortened(text)}" for name, text in sample.items()))
+                case StepsTrained(line):
+                    show_steps(line)
+
+        def show_steps(line: TrainingLine) -> None:
             nonlocal waiting_lines
-            if line.get("resumed"):
-                bar.update(task, completed=line["resumed"])
-                self.say(f"Going on from step {line['resumed']:,}")
-            if "notice" in line:
-                self.say(line["notice"])
-            if "step" not in line:
-                return
-            head = f"step {line['step']:,}/{steps:,}"
-            if "validation" in line:
-                self.say(f"{head}  {_validation_figures(line, metric)}")
-                for sample in line["validation"].get("samples", ()):
-                    self.say("".join(f"\n  {name:>10}: {shortened(text)}" for name, text in sample.items())[1:])
-                return
             left = f"{timedelta(seconds=round((steps - line['step']) * line['step_seconds']))} left"
-            in_full = f"{head}  {_training_figures(line)}  {left}"
-            if live:
-                brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
-                bar.update(task, completed=line["step"], description=brief)
-                self._write_log(in_full)
-            else:
-                self.say(in_full)
+            in_full = f"step {line['step']:,}/{steps:,}  {_training_figures(line)}  {left}"
+            self.say(in_full, in_a_terminal=False)
+            brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
+            bar.update(task, completed=line["step"], description=brief)
             if waiting_lines < _WAITING_LINES:  # It stays there once the warning is given.
                 share = line["reader_wait_seconds"] / line["step_seconds"]
                 waiting_lines = waiting_lines + 1 if share > _WAITING_SHARE else 0
@@ -125,7 +128,13 @@ def _training_figures(line: Mapping[str, Any]) -> str:
     return "  ".join(figures)
 
 
-def _validation_figures(line: Mapping[str, Any], metric: str) -> str:
+def _samples(scores: Validation) -> list[dict[str, object]]:
+    """A few outputs that seq2seq shows. A user's task may mean something else by that name."""
+    samples = scores["validation"].get("samples")
+    return [each for each in samples if isinstance(each, dict)] if isinstance(samples, list) else []
+
+
+def _validation_figures(line: Validation, metric: str) -> str:
     sets = line.get("validation_sets") or {"validation": line["validation"]}
     # A set may lack the kind of label that the selection metric scores.
     shown = {name: metric if metric in scores else "loss" for name, scores in sets.items()}
@@ -133,33 +142,22 @@ def _validation_figures(line: Mapping[str, Any], metric: str) -> str:
 
 
 @contextmanager
-def output_sent_to(log_path: AnyPath) -> Iterator[Terminal]:
-    """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
-    with ExitStack() as stack:
-        local = stack.enter_context(mirrored(log_path))
-        log = stack.enter_context(local.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
-        screen = sys.stderr
-        for descriptor in (1, 2):
-            saved = stack.enter_context(os.fdopen(os.dup(descriptor), "w", errors="backslashreplace"))
-            if descriptor == 2 and sys.stderr is sys.__stderr__:  # A notebook has a stream of its own.
-                screen = saved
-            _flush()
-            os.dup2(log.fileno(), descriptor)
-            stack.callback(os.dup2, saved.fileno(), descriptor)
-        stack.callback(_flush)
-        if screen is sys.stderr:
-            stack.enter_context(redirect_stdout(log))
-            stack.enter_context(redirect_stderr(log))
+def open_terminal(log_path: AnyPath | None = None, *, owns_process: bool) -> Iterator[Terminal]:
+    """In raytrain's own process, all that libraries print goes to the log. A caller's streams are left alone."""
+    with (
+        mirrored(log_path or Path(os.devnull)) as local,
+        local.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log,
+        output_redirected(log) if owns_process else nullcontext(sys.stderr) as screen,
+    ):
         yield Terminal(plain_console(screen), log)
 
 
-@contextmanager
-def quiet() -> Iterator[Terminal]:
-    """For a command without a folder. What the libraries print is dropped."""
-    with output_sent_to(Path(os.devnull)) as terminal:
-        yield terminal
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+def shortened(value: object) -> str:
+    """As JSON, on one line."""
+    text = orjson.dumps(value).decode()
+    return text if len(text) <= _TEXT_SHOWN else text[: _TEXT_SHOWN - 3] + "..."

@@ -2,24 +2,26 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Self
 
 from rich.table import Table
 from rich.text import Text
 
-from raytrain.reporting.terminal import Terminal
+from raytrain.events import Event, Notice, StepsTrained
+from raytrain.keys import Values
+from raytrain.reporting.terminal import Terminal, printable
+from raytrain.results import TrainingLine, TrialSummary
 
-Trial = Mapping[str, Any]
 _ROWS_SHOWN = 16
 
 
-def format_values(values: Mapping[str, Any]) -> str:
+def format_values(values: Values) -> str:
     return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return f"[{len(value)} in all]"
     return f"{value:.3g}" if isinstance(value, float) else str(value)
@@ -31,9 +33,9 @@ class TrialTable:
     def __init__(self, terminal: Terminal, metric: str) -> None:
         self._terminal = terminal
         self._metric = metric
-        self._trials: Sequence[Trial] = ()
+        self._trials: Sequence[TrialSummary] = ()
         self._live: Set[int] = set()
-        self._latest: dict[int, Mapping[str, Any]] = {}
+        self._latest: dict[int | None, TrainingLine] = {}
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -43,16 +45,17 @@ class TrialTable:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def update(self, trials: Sequence[Trial], live: Set[int]) -> None:
+    def update(self, trials: Sequence[TrialSummary], live: Set[int]) -> None:
         self._trials, self._live = trials, set(live)
 
-    def see(self, line: Mapping[str, Any]) -> None:
-        if "notice" in line:
-            self._terminal.say(f"trial {line['trial']}: {line['notice']}")
-        elif "loss" in line:
-            self._latest[line["trial"]] = line
+    def see(self, event: Event) -> None:
+        match event:
+            case Notice(text):
+                self._terminal.say(f"trial {event.trial}: {text}")
+            case StepsTrained(line):
+                self._latest[event.trial] = line
 
-    def ended(self, trial: Trial) -> None:
+    def ended(self, trial: TrialSummary) -> None:
         outcome = trial["error"] or f"at step {trial['steps']:,} with {self._metric} {trial['score']:.4f}"
         message = f"trial {trial['number']}  {format_values(trial['values'])}  {trial['status']} {outcome}"
         self._terminal.say(message, in_a_terminal=bool(trial["error"]))
@@ -68,7 +71,7 @@ class TrialTable:
             key=lambda each: (each["number"] not in self._live, -each["steps"], sign * (each["score"] or 0)),
         )
         for trial in sorted(first[:_ROWS_SHOWN], key=lambda each: each["number"]):
-            number, latest = trial["number"], self._latest.get(trial["number"], {})
+            number, latest = trial["number"], self._latest.get(trial["number"])
             status = "waiting" if trial["status"] == "running" and number not in self._live else trial["status"]
             cells = [
                 str(number),
@@ -78,25 +81,30 @@ class TrialTable:
                 f"{latest['loss']:.4g}" if latest else "",
                 "" if trial["score"] is None else f"{trial['score']:.4f}",
             ]
-            table.add_row(*map(Text, cells), style={"stopped": "dim", "failed": "red", "finished": "bold"}.get(status))
+            table.add_row(
+                *map(Text, map(printable, cells)),
+                style={"stopped": "dim", "failed": "red", "finished": "bold"}.get(status),
+            )
         return table
 
 
-def as_csv(trials: Sequence[Trial], metric: str) -> str:
+def as_csv(trials: Sequence[TrialSummary], metric: str) -> str:
     keys = searched_keys(trials)
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["trial", "status", "steps", metric, *keys, "confirms", "error"])
+    writer.writerow(map(_as_text, ["trial", "status", "steps", metric, *keys, "confirms", "error"]))
     for trial in trials:
-        figures = [trial[name] for name in ("number", "status", "steps", "score")]
+        figures = [trial["number"], trial["status"], trial["steps"], trial["score"]]
         writer.writerow(map(_as_text, [*figures, *map(trial["values"].get, keys), trial["confirms"], trial["error"]]))
     return table.getvalue()
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run it as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
+def _as_text(cell: object) -> object:
+    """So that no terminal obeys it, and no spreadsheet runs it as a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.startswith(("=", "+", "-", "@")) + printable(cell)
 
 
-def searched_keys(trials: Sequence[Trial]) -> list[str]:
+def searched_keys(trials: Sequence[TrialSummary]) -> list[str]:
     return list(dict.fromkeys(key for trial in trials for key in trial["values"]))

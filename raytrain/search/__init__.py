@@ -1,1 +1,1 @@
-"""What a sweep tries next, and what it concludes. Nothing here knows Ray."""
+"""A sweep's decisions: what it tries next, when a trial is judged, and who has won. No Ray and no torch."""

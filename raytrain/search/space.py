@@ -1,51 +1,20 @@
 """The keys that a sweep searches, and the values that each may take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from raytrain.errors import UserError
-from raytrain.job import FROM_SCRATCH, Dimension, Job
-from raytrain.keys import is_within, value_at
-from raytrain.storage.run_folder import NEUTRAL_KEYS
+from raytrain.job import FROM_SCRATCH, TASK_SECTIONS, Dimension, Job, has_trait, keys_with
+from raytrain.keys import Trait, Values, is_within, value_at
 
 RATES = ("train.encoder_lr", "train.head_lr")
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
 _DEFAULT_TRIALS = 12
-_SECTIONS = {
-    "extraction": ("extraction",),
-    "classification": ("classification", "multiple_choice"),
-    "seq2seq": ("seq2seq",),
-}
-"""The tasks that read each."""
+_SET_BY_GLINER2 = ("extraction.absent_types", "extraction.relation_weight", "extraction.label_weight")
 _EDGE = 0.05
-_SHARED_BY_TRIALS = (
-    "task",
-    "tune",
-    "data.validation",
-    "data.test",
-    "train.metric",
-    "train.eval_rows",
-    "seq2seq.bleu_tokenizer",
-)
-_SCRATCH_SIZES = tuple(
-    f"seq2seq.{name}" for name in ("width", "heads", "encoder_layers", "decoder_layers", "feed_forward")
-)
-_LEAVE_THE_CORPUS = (
-    "train",
-    "model.dropout",
-    "model.threshold",
-    "extraction.augment",
-    "extraction.drop_negative_spans",
-    "extraction.relation_weight",
-    "classification.class_weights",
-    "classification.label_smoothing",
-    *("seq2seq.label_smoothing", "seq2seq.beams", "seq2seq.length_penalty", "seq2seq.tokenizer.alpha", *_SCRATCH_SIZES),
-    "seq2seq.augment",
-)
 
 
 class Space:
@@ -58,7 +27,7 @@ class Space:
             if (own := value_at(job, key)) and not _idle_because(job, key)
         }
         self.own = {key: value_at(job, key) for key in self.dimensions}
-        self.integers = {key for key, each in self.dimensions.items() if bounds(each) and self._takes_integers(key)}
+        self.integers = {key for key, each in self.dimensions.items() if each.bounds and self._takes_integers(key)}
         """The keys whose range is one of whole numbers."""
         gridded = {key: values for key in self.dimensions if (values := self._grid_values(key))}
         self.grid = [dict(zip(gridded, values, strict=True)) for values in product(*gridded.values())]
@@ -77,50 +46,50 @@ class Space:
         if not self.dimensions:
             raise UserError("tune.space: this job has no learning rate to search; name the keys")
         if self._job.tune.scheduler == "pbt" and not all(
-            key in RATES and bounds(each) for key, each in self.dimensions.items()
+            key in RATES and each.bounds for key, each in self.dimensions.items()
         ):
             raise UserError(
                 "tune.space: pbt changes values while a trial trains, so it takes only ranges of the two rates"
             )
         for key, dimension in self.dimensions.items():
-            if is_within(key, _SHARED_BY_TRIALS):
+            if has_trait(key, Trait.SCORING):
                 raise UserError(f"tune.space: {key} cannot be searched, as the trials' scores would not compare")
-            if bounds(dimension) and not is_within(key, _LEAVE_THE_CORPUS):
+            if dimension.bounds and not has_trait(key, Trait.SAME_CORPUS):
                 raise UserError(f"tune.space: the corpus is prepared for each value of {key}, so list them as a choice")
             jobs = list(self._jobs_beside(key))
-            if is_within(key, NEUTRAL_KEYS) or all(_idle_because(job, key) for job in jobs):
+            if has_trait(key, Trait.NEUTRAL) or all(_idle_because(job, key) for job in jobs):
                 why = _idle_because(jobs[0], key) or "it changes only how a run goes, not what it learns"
                 raise UserError(f"tune.space: searching {key} would have no effect: {why}")
 
-    def corpus_variants(self) -> list[dict[str, Any]]:
+    def corpus_variants(self) -> list[dict[str, object]]:
         """Each combination of the searched values that needs a corpus or a model of its own."""
         listed = {
             key: [self.own[key], *(value for value in self._ends(key) if value != self.own[key])]
             for key in self.dimensions
-            if not is_within(key, _LEAVE_THE_CORPUS)
+            if not has_trait(key, Trait.SAME_CORPUS)
         }
         return [dict(zip(listed, values, strict=True)) for values in product(*listed.values())]
 
-    def edges(self, values: dict[str, Any]) -> list[str]:
+    def edges(self, values: Values) -> list[str]:
         """The keys whose value lies at an end of its range, past which there may be a better one."""
         found = []
         for key, dimension in self.dimensions.items():
-            ends, value = self._ends(key), values[key]
-            if not all(type(each) in (int, float) for each in [value, *ends]) or (
-                len(ends) < 3 and not bounds(dimension)
-            ):
+            given = [values[key], *self._ends(key)]
+            numbers = [each for each in given if isinstance(each, int | float) and not isinstance(each, bool)]
+            if numbers != given or not (dimension.bounds or len(given) > 3):
                 continue
+            value, *ends = numbers
             scale = math.log if dimension.log_uniform and value > 0 else float
             low, high = scale(min(ends)), scale(max(ends))
-            margin = _EDGE * (high - low) if bounds(dimension) else 0
+            margin = _EDGE * (high - low) if dimension.bounds else 0
             if (scale(value) <= low + margin and min(ends) != 0) or scale(value) >= high - margin:
                 found.append(key)
         return found
 
-    def _ends(self, key: str) -> list[Any]:
+    def _ends(self, key: str) -> list[object]:
         dimension = self.dimensions[key]
-        given = dimension.choice or dimension.grid or bounds(dimension) or []
-        return list(map(int, given)) if key in self.integers else given
+        bounds: list[object] = [int(end) if key in self.integers else end for end in dimension.bounds or ()]
+        return dimension.choice or dimension.grid or bounds
 
     def _jobs_beside(self, key: str) -> Iterator[Job]:
         """With each given value of `key`, and with each of every other key, the rest at their first."""
@@ -133,26 +102,22 @@ class Space:
                     raise UserError(f"tune.space: {error}") from None
 
     def _takes_integers(self, key: str) -> bool:
-        ends = bounds(self.dimensions[key]) or []
+        ends = self.dimensions[key].bounds or []
         try:
             self._job.replace({key: ends[1] - 0.5 if ends[1] > 1 else ends[1] / 2})
         except UserError:
             return all(end.is_integer() for end in ends)
         return False
 
-    def _grid_values(self, key: str) -> list[Any] | None:
+    def _grid_values(self, key: str) -> Sequence[object] | None:
         dimension, tune = self.dimensions[key], self._job.tune
-        if tune.search != "grid" or not (ends := bounds(dimension)):
+        if tune.search != "grid" or not (ends := dimension.bounds):
             return dimension.grid or (dimension.choice if tune.search == "grid" else None)
         listed = math.prod(len(each.grid or each.choice or [0]) for each in self.dimensions.values())
-        ranges = sum(bool(bounds(each)) for each in self.dimensions.values())
+        ranges = sum(bool(each.bounds) for each in self.dimensions.values())
         points = max(int(((tune.trials or _DEFAULT_TRIALS) / listed) ** (1 / ranges) + 1e-9), 2)
         values = (np.geomspace if dimension.log_uniform else np.linspace)(ends[0], ends[1], points).tolist()
         return sorted(set(map(round, values))) if key in self.integers else values
-
-
-def bounds(dimension: Dimension) -> list[float] | None:
-    return dimension.log_uniform or dimension.uniform
 
 
 def _idle_because(job: Job, key: str) -> str | None:
@@ -165,12 +130,11 @@ def _idle_because(job: Job, key: str) -> str | None:
         ("train.loss_scale",): train.precision not in ("fp16", "auto") and "train.precision is not fp16",
         ("train.eval_at_start",): "trials take no baseline",
         **{
-            (section,): job.task not in tasks and ":" not in job.task and f"the task is {job.task}"
-            for section, tasks in _SECTIONS.items()
+            (section,): job.task not in tasks and not job.has_own_task and f"the task is {job.task}"
+            for section, tasks in TASK_SECTIONS.items()
         },
-        _SCRATCH_SIZES: job.model.name not in FROM_SCRATCH and "the model does not start from scratch",
+        tuple(keys_with(Trait.SCRATCH)): job.model.name not in FROM_SCRATCH and "the model does not start from scratch",
         ("extraction.augment",): not job.extraction.augment.enabled and "augmentation is off",
-        ("extraction.absent_types", "extraction.relation_weight"): job.extraction.like_gliner2
-        and "like_gliner2 is set",
+        _SET_BY_GLINER2: job.extraction.like_gliner2 and "like_gliner2 is set",
     }
     return next((why for keys, why in reasons.items() if isinstance(why, str) and is_within(key, keys)), None)

@@ -1,29 +1,31 @@
 """All that is known of a sweep's trials. It is stored at every change, and a killed sweep goes on from it."""
 
-from typing import Any, Literal
+from typing import Self
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from raytrain.storage.files import read_json, write_json
-from raytrain.storage.run_folder import FORMAT, RunFolder, check_format
-from raytrain.training.checkpoint import Progress
+from raytrain.results import Progress, TrialStatus, TrialSummary
+from raytrain.storage.run_folder import RunFolder, read_record, write_record
 
 
 class Point(BaseModel):
-    """A trial's standing at a step where it was judged."""
+    """A trial's result at a rung, or at its end."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
 
     step: int
     share: float
+    """Of the trial's steps."""
     score: float
     """The selection metric: at the last step, the best one of the trial."""
-    merit: float
+    objective: float = Field(validation_alias=AliasChoices("objective", "merit"), serialization_alias="merit")
     """What trials at the same share are ranked by. Higher is better."""
 
 
 class Trial(BaseModel):
     number: int
-    values: dict[str, Any]
-    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    values: dict[str, object]
+    status: TrialStatus = "running"
     curve: list[Point] = []
     error: str | None = None
     confirms: int | None = None
@@ -35,34 +37,36 @@ class Trial(BaseModel):
 
     @property
     def standing(self) -> tuple[float, float]:
-        return (self.curve[-1].share, self.curve[-1].merit) if self.curve and self.status != "failed" else (-1, 0)
+        return (self.curve[-1].share, self.curve[-1].objective) if self.curve and self.status != "failed" else (-1, 0)
 
-    def summary(self) -> dict[str, Any]:
-        last = self.curve[-1] if self.curve else None
-        figures = {"steps": last.step if last else 0, "score": last and last.score}
-        return {
-            **self.model_dump(exclude={"progress", "curve"}),
-            **figures,
-            "curve": [point.model_dump(exclude={"merit"}) for point in self.curve],
-        }
+    def summary(self) -> TrialSummary:
+        return TrialSummary(
+            number=self.number,
+            values=self.values,
+            status=self.status,
+            error=self.error,
+            confirms=self.confirms,
+            start_seconds=self.start_seconds,
+            steps=self.curve[-1].step if self.curve else 0,
+            score=self.curve[-1].score if self.curve else None,
+            curve=[point.model_dump(exclude={"objective"}) for point in self.curve],
+        )
 
 
-class Ledger(BaseModel):
+class SweepState(BaseModel):
+    """`sweep.json`"""
+
     trials: list[Trial] = []
     seconds: float = 0
     generation: int = 0
     """Under PBT, how often the weak have been replaced."""
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Ledger":
-        if not folder.ledger.exists():
-            return cls()
-        stored = read_json(folder.ledger)
-        check_format(stored, folder.ledger)
-        return cls.model_validate(stored)
+    def read(cls, folder: RunFolder) -> Self:
+        return read_record(folder.sweep, cls) if folder.sweep.exists() else cls()
 
     def write(self, folder: RunFolder) -> None:
-        write_json(folder.ledger, {"format": FORMAT, **self.model_dump()})
+        write_record(folder.sweep, self.model_dump())
 
     @property
     def searched(self) -> list[Trial]:
@@ -72,6 +76,9 @@ class Ledger(BaseModel):
         """Best first: those that got further, then those that scored higher. Ties go to the earlier."""
         return sorted(self.searched, key=lambda trial: trial.standing, reverse=True)
 
-    def add(self, values: dict[str, Any], confirms: int | None = None) -> Trial:
+    def leader(self) -> Trial | None:
+        return next((trial for trial in self.ranking() if trial.curve and trial.status != "failed"), None)
+
+    def add(self, values: dict[str, object], confirms: int | None = None) -> Trial:
         self.trials.append(Trial(number=len(self.trials) + 1, values=values, confirms=confirms))
         return self.trials[-1]

@@ -1,45 +1,65 @@
-"""A sweep's decisions: which trial runs next, what is kept of one that has ended, and who has won."""
+"""A sweep's course: which trial runs next, what is kept of one that has ended, who has won, and how surely."""
 
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from statistics import mean, variance
 
 from raytrain.errors import TrainingError, UserError
-from raytrain.search.noise import confirmation, contenders
-from raytrain.search.population import next_generation
-from raytrain.search.proposals import propose
-from raytrain.search.rungs import judged_shares
+from raytrain.job import Job
+from raytrain.results import Confirmation, Progress, SeedScores, SweepSummary
+from raytrain.search.proposals import next_generation, propose
+from raytrain.search.rungs import rung_shares
 from raytrain.search.space import Space
-from raytrain.search.state import Ledger, Point, Trial
+from raytrain.search.state import Point, SweepState, Trial
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import remove, write_text
-from raytrain.training.checkpoint import Checkpoints, Progress
-from raytrain.training.run import Run
+from raytrain.storage.run_folder import RunFolder
+
+_RIVALS = 3
+# Student's t at 97.5%, for 1, 2, ... degrees of freedom; past the table it hardly falls.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
 
 
-def check_sweep(run: Run) -> None:
-    run.selection_metric()
-    if "validation" not in run.corpus.splits:
+def check_sweep(job: Job) -> None:
+    if not job.data.validation:
         raise UserError("data.validation: a sweep needs validation data to choose its winner")
-    Space(run.job).check()
+    Space(job).check()
 
 
 class Sweep:
-    def __init__(self, run: Run, say: Callable[[str], None]) -> None:
-        self.ledger = Ledger.read(run.folder)
-        self.space = Space(run.job)
+    def __init__(self, job: Job, folder: RunFolder, steps: int, say: Callable[[str], None]) -> None:
+        """`steps` are those of a trial with the job's own values."""
+        self.state = SweepState.read(folder)
+        self.space = Space(job)
+        self.rungs = rung_shares(job, steps)
         self.live: set[int] = set()
-        self._run = run
-        self._tune = run.job.tune
+        self._job = job
+        self._folder = folder
+        self._tune = job.tune
         self._say = say
-        self._shares = judged_shares(run)
-        self._began = time.monotonic() - self.ledger.seconds
+        self._began = time.monotonic() - self.state.seconds
         self._prune()
+
+    @property
+    def budget(self) -> str:
+        return (
+            f"for {self._tune.minutes:g} minutes"
+            if math.isinf(self.space.trials)
+            else f"{self.space.trials:g} settings"
+        )
+
+    @property
+    def most_at_a_time(self) -> int:
+        """TPE learns only from the trials that have reported, so it is not given all at once."""
+        learns = self._tune.search == "tpe" and self._tune.scheduler != "pbt"
+        return math.ceil(min(self.space.trials / (2 if learns else 1), 2**20))
 
     def next_trial(self) -> Trial | None:
         """None if nothing can start before a live trial has ended. With none live, the sweep is over."""
         trial = self._unfinished() or self._new()
         if not trial and not self.live and self._is_between_generations():
-            for number, donor in next_generation(self.ledger, self.space, self._run):
+            for number, donor in next_generation(self.state, self.space, self._job, self._folder):
                 self._say(f"trial {number} goes on from trial {donor}, with new rates")
             trial = self._unfinished()
         if not trial and not self._is_searching():
@@ -49,12 +69,12 @@ class Sweep:
             self._store()
         return trial
 
-    def shares_for(self, trial: Trial) -> list[float]:
+    def rungs_ahead(self, trial: Trial) -> list[float]:
         """Where the trial is still to be judged."""
-        return [] if trial.confirms else [share for share in self._shares if share > trial.standing[0]]
+        return [] if trial.confirms else [share for share in self.rungs if share > trial.standing[0]]
 
     def reached(self, number: int, point: Point, progress: Progress | None) -> None:
-        trial = self.ledger.trials[number - 1]
+        trial = self.state.trials[number - 1]
         trial.curve.append(point)
         if progress:
             trial.status, trial.progress = "finished", progress
@@ -62,7 +82,7 @@ class Sweep:
 
     def ended(self, number: int, *, stopped: bool = False, error: str | None = None) -> Trial:
         """With neither `stopped` nor `error`, the trial has finished, or will go on later."""
-        trial = self.ledger.trials[number - 1]
+        trial = self.state.trials[number - 1]
         self.live.discard(number)
         if error or (stopped and not trial.progress):
             trial.status, trial.error = "failed" if error else "stopped", error
@@ -70,65 +90,94 @@ class Sweep:
         self._prune()
         return trial
 
-    def winner(self) -> Trial:
-        best = self.ledger.ranking()[0]
-        if not best.progress:
-            causes = dict.fromkeys(trial.error for trial in self.ledger.trials if trial.error)
+    def winner(self) -> tuple[Trial, Progress]:
+        best = self.state.leader()
+        if not (best and best.progress):
+            causes = dict.fromkeys(trial.error for trial in self.state.trials if trial.error)
             raise TrainingError("no trial finished:" + "".join(f"\n  {cause}" for cause in list(causes)[:5]))
-        return best
+        return best, best.progress
 
-    def conclude(self) -> dict[str, Any]:
+    def conclude(self) -> SweepSummary:
         """Writes `best.yaml`, and returns the sweep's part of the result."""
-        job, best = self._run.job, self.winner()
+        job, (best, _) = self._job, self.winner()
         self._store()
         again = job.replace({**best.values, "name": f"{job.name}-best"})
-        write_text(self._run.folder.path / "best.yaml", again.to_yaml())
+        write_text(self._folder.path / "best.yaml", again.to_yaml())
         return {
             "best": best.summary(),
             "at_edge": [] if self._tune.scheduler == "pbt" else self.space.edges(best.values),
-            "confirmation": confirmation(self.ledger) if self._tune.confirm_seeds else None,
-            "trials": [trial.summary() for trial in self.ledger.searched],
+            "confirmation": confirmation(self.state) if self._tune.confirm_seeds else None,
+            "trials": [trial.summary() for trial in self.state.searched],
         }
 
     def _unfinished(self) -> Trial | None:
         """One that a kill cut short, or under PBT one that has yet to train in this generation."""
-        waiting = (trial for trial in self.ledger.trials if trial.status == "running" and trial.number not in self.live)
+        waiting = (trial for trial in self.state.trials if trial.status == "running" and trial.number not in self.live)
         return next((trial for trial in waiting if not self._awaits_generation(trial)), None)
 
     def _awaits_generation(self, trial: Trial) -> bool:
-        due = self._shares[self.ledger.generation :][:1] if self._tune.scheduler == "pbt" and not trial.confirms else []
+        due = self.rungs[self.state.generation :][:1] if self._tune.scheduler == "pbt" and not trial.confirms else []
         return bool(due) and trial.standing[0] >= due[0]
 
     def _new(self) -> Trial | None:
-        searched = self.ledger.searched
+        searched = self.state.searched
         late = self._tune.minutes and searched and time.monotonic() - self._began >= self._tune.minutes * 60
         if len(searched) >= self.space.trials or late:
             return None
-        return self.ledger.add(propose(self._run.job, self.space, searched))
+        return self.state.add(propose(self._job, self.space, searched))
 
     def _is_searching(self) -> bool:
-        return any(trial.status == "running" for trial in self.ledger.searched)
+        return any(trial.status == "running" for trial in self.state.searched)
 
     def _is_between_generations(self) -> bool:
         return self._tune.scheduler == "pbt" and self._is_searching()
 
     def _repeat(self) -> Trial | None:
-        for contender in contenders(self.ledger):
-            done = sum(trial.confirms == contender.number for trial in self.ledger.trials)
+        for contender in contenders(self.state):
+            done = sum(trial.confirms == contender.number for trial in self.state.trials)
             if done < (self._tune.confirm_seeds or 0):
-                seed = (contender.values.get("train.seed", self._run.job.train.seed) + done + 1) % 2**32
-                return self.ledger.add(contender.values | {"train.seed": seed}, confirms=contender.number)
+                seed = (self._job.replace(contender.values).train.seed + done + 1) % 2**32
+                return self.state.add(contender.values | {"train.seed": seed}, confirms=contender.number)
         return None
 
     def _store(self) -> None:
-        self.ledger.seconds = time.monotonic() - self._began
-        self.ledger.write(self._run.folder)
+        self.state.seconds = time.monotonic() - self._began
+        self.state.write(self._folder)
 
     def _prune(self) -> None:
-        kept = {trial.number for trial in self.ledger.ranking()[: self._tune.keep]}
-        for trial in self.ledger.trials:
-            folder = self._run.folder.trial(trial.number)
+        kept = {trial.number for trial in self.state.ranking()[: self._tune.keep]}
+        for trial in self.state.trials:
+            folder = self._folder.trial(trial.number)
             if trial.progress and trial.number in kept:
                 Checkpoints(folder).keep_only(trial.progress.chosen_step)
             elif trial.status != "running":
                 remove(folder.checkpoints)
+
+
+def contenders(state: SweepState) -> list[Trial]:
+    ranking = [trial for trial in state.ranking() if trial.status != "failed"][:_RIVALS]
+    return ranking if ranking and ranking[0].status == "finished" else []
+
+
+def confirmation(state: SweepState) -> Confirmation | None:
+    """From the new seeds alone, since the winner was chosen for its luck on the first."""
+    repeats = {
+        contender.number: [
+            each.curve[-1] for each in state.trials if each.confirms == contender.number and each.progress
+        ]
+        for contender in contenders(state)
+    }
+    objectives = {
+        number: [point.objective for point in points] for number, points in repeats.items() if len(points) > 1
+    }
+    if len(objectives) < 2 or (winner := next(iter(repeats))) not in objectives:
+        return None
+    rival = max(objectives.keys() - {winner}, key=lambda number: mean(objectives[number]))
+    freedom = sum(len(each) - 1 for each in objectives.values())
+    pooled = sum(variance(each) * (len(each) - 1) for each in objectives.values()) / freedom
+    noise = _T[min(freedom, len(_T)) - 1] * math.sqrt(
+        pooled * (1 / len(objectives[winner]) + 1 / len(objectives[rival]))
+    )
+    lead = mean(objectives[winner]) - mean(objectives[rival])
+    scores = [SeedScores(trial=number, scores=[point.score for point in points]) for number, points in repeats.items()]
+    return {"trials": scores, "rival": rival, "lead": lead, "noise": noise, "exceeds_noise": lead > noise}

@@ -3,7 +3,9 @@
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,10 +15,12 @@ from typing import Any
 import orjson
 from filelock import FileLock
 
-from raytrain.storage.paths import AnyPath, RemotePath, files_below, stamp
+from raytrain.errors import DamagedFile, LeaseLost, UserError
+from raytrain.storage.paths import AnyPath, RemotePath, files_below, reason, stamp
 
 UNFINISHED = ".unfinished-"
 _COPY_BYTES = 8 * 2**20
+_UPLOAD_SECONDS = 15
 
 
 @contextmanager
@@ -44,6 +48,14 @@ def atomic(target: AnyPath) -> Iterator[Path]:
         remove(draft)
 
 
+@contextmanager
+def writing_to(folder: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"storage: cannot write to {folder}: {reason(error)}") from None
+
+
 def copy(source: AnyPath, target: AnyPath) -> None:
     """A file or a folder."""
     with atomic(target) as draft:
@@ -56,12 +68,48 @@ def _transfer(source: Any, target: AnyPath) -> None:
             _transfer(file, target / str(file.relative_to(source)))
         return
     if isinstance(target, RemotePath):
+        _check_lease(target)
         writer = target.filesystem.open_output_stream(target.inner, compression=None)
     else:
         target.parent.mkdir(parents=True, exist_ok=True)
         writer = target.open("wb")
     with writer, source.open("rb") as reader:
         shutil.copyfileobj(reader, writer, _COPY_BYTES)
+
+
+def _check_lease(path: RemotePath) -> None:
+    if path.check_lease:
+        path.check_lease()
+
+
+@contextmanager
+def mirrored(remote: AnyPath) -> Iterator[Path]:
+    """For a file or folder in remote storage, a local one that goes on from it and is copied back now and then."""
+    if isinstance(remote, Path):
+        yield remote
+        return
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+        local, done = Path(folder, remote.name), threading.Event()
+        if remote.exists():
+            copy(remote, local)
+
+        def upload() -> None:
+            finished = False
+            while not finished:
+                finished = done.wait(_UPLOAD_SECONDS)
+                try:
+                    if local.exists():
+                        copy(local, remote)
+                except (OSError, LeaseLost) as error:
+                    print(f"Warning: {remote} could not be updated: {error}", file=sys.stderr)
+
+        uploading = threading.Thread(target=upload, name="log", daemon=True)
+        uploading.start()
+        try:
+            yield local
+        finally:
+            done.set()
+            uploading.join()
 
 
 @contextmanager
@@ -91,6 +139,7 @@ def cached(source: AnyPath) -> Path:
 def remove(path: AnyPath) -> None:
     if isinstance(path, RemotePath):
         if path.exists():
+            _check_lease(path)
             (path.filesystem.delete_dir if path.is_dir() else path.filesystem.delete_file)(path.inner)
     elif path.is_dir():
         # Renamed first, so that a kill leaves no half of a folder under its real name.
@@ -114,23 +163,31 @@ def write_text(path: AnyPath, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_json(path: AnyPath, value: Any) -> None:
+def write_json(path: AnyPath, value: object) -> None:
     write_bytes(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
 def read_json(path: AnyPath) -> Any:
-    return orjson.loads(path.read_bytes())
+    return _decoded(path.read_bytes(), path, 1)
 
 
-def json_line(value: Any) -> bytes:
+def _decoded(content: bytes, path: AnyPath, first_line: int) -> object:
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise DamagedFile(f"{path}:{first_line + error.lineno - 1}", error.msg) from None
+
+
+def json_line(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def write_json_lines(path: AnyPath, values: Iterable[Any]) -> None:
+def write_json_lines(path: AnyPath, values: Iterable[object]) -> None:
     with atomic(path) as draft, draft.open("wb") as file:
         file.writelines(map(json_line, values))
 
 
 def read_json_lines(path: AnyPath) -> list[Any]:
     """Without a last line that a kill cut short."""
-    return list(map(orjson.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [_decoded(line, path, number) for number, line in enumerate(lines, 1)]

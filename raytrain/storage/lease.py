@@ -1,16 +1,17 @@
 """Keeping a second live run out of a run's folder."""
 
-import _thread
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from raytrain.errors import UserError
+from raytrain.errors import LeaseLost, UserError
 from raytrain.storage.files import remove, write_text
 from raytrain.storage.paths import AnyPath, RemotePath
 
@@ -18,7 +19,8 @@ RENEW_SECONDS = 5.0
 _MISSED_RENEWALS = 6
 
 
-def locked(folder: AnyPath) -> AbstractContextManager[None]:
+def locked(folder: AnyPath) -> AbstractContextManager[AnyPath]:
+    """Gives the path to write through."""
     return _file_lock(folder) if isinstance(folder, Path) else _lease(folder)
 
 
@@ -27,7 +29,7 @@ def _in_use(folder: AnyPath) -> UserError:
 
 
 @contextmanager
-def _file_lock(folder: Path) -> Iterator[None]:
+def _file_lock(folder: Path) -> Iterator[Path]:
     """It dies with its process, so a killed run's name is free at once."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
@@ -36,49 +38,53 @@ def _file_lock(folder: Path) -> Iterator[None]:
     except Timeout:
         raise _in_use(folder) from None
     try:
-        yield
+        yield folder
     finally:
         lock.release()
 
 
 @contextmanager
-def _lease(folder: RemotePath) -> Iterator[None]:
-    """A file that its holder keeps changing. A newcomer watches it, so no two clocks need agree."""
+def _lease(folder: RemotePath) -> Iterator[RemotePath]:
+    """A file that its holder keeps changing. A newcomer watches it, so no two clocks need agree.
+
+    A holder that was cut off may wake up after another has taken over. So every write, on any node, looks first.
+    """
     lease, owner = folder / ".lease", uuid.uuid4().hex
-
-    def holder() -> str:
-        try:
-            return lease.read_bytes().decode()
-        except FileNotFoundError:
-            return ""
-
-    found, deadline = holder(), time.monotonic() + RENEW_SECONDS * _MISSED_RENEWALS
+    found, deadline = _holder(lease), time.monotonic() + RENEW_SECONDS * _MISSED_RENEWALS
     while found and time.monotonic() < deadline:
         time.sleep(RENEW_SECONDS / 5)
-        if holder() != found:
+        if _holder(lease) != found:
             raise _in_use(folder)
     write_text(lease, owner)
     time.sleep(RENEW_SECONDS / 5)  # Of two that arrive together, the later writer stays.
-    if holder() != owner:
+    if _holder(lease) != owner:
         raise _in_use(folder)
-
-    done, lost = threading.Event(), threading.Event()
+    held, done = replace(folder, check_lease=partial(_check, lease, owner)), threading.Event()
 
     def renew() -> None:
-        while not done.wait(RENEW_SECONDS):
-            with suppress(OSError):  # The next renewal tries again, and notices if the name was taken meanwhile.
-                if not holder().startswith(owner):
-                    lost.set()
-                    return _thread.interrupt_main()
-                write_text(lease, f"{owner} {time.time()}")
+        with suppress(LeaseLost):  # The run's own next write reports it.
+            while not done.wait(RENEW_SECONDS):
+                with suppress(OSError):  # The next renewal tries again.
+                    write_text(held / lease.name, f"{owner} {time.time()}")
 
     renewing = threading.Thread(target=renew, name="lease", daemon=True)
     renewing.start()
     try:
-        yield
+        yield held
     finally:
         done.set()
         renewing.join()
-        if lost.is_set():
-            raise UserError(f"{folder} was taken over by another run, while this one could not reach the storage")
+        _check(lease, owner)
         remove(lease)
+
+
+def _holder(lease: RemotePath) -> str:
+    try:
+        return lease.read_bytes().decode()
+    except FileNotFoundError:
+        return ""
+
+
+def _check(lease: RemotePath, owner: str) -> None:
+    if not _holder(lease).startswith(owner):
+        raise LeaseLost(f"{lease.parent} was taken over by another run, while this one could not reach the storage")

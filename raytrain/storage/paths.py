@@ -2,8 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, NamedTuple
@@ -29,6 +29,10 @@ class RemotePath:
     """As in `s3://bucket`."""
     key: PurePosixPath
     query: str
+    query_is_own: bool = field(default=False, compare=False, repr=False)
+    """Whether the URI came with its options, and not the job."""
+    check_lease: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    """Is called before each write to this path, or below it."""
 
     def __str__(self) -> str:
         return f"{self.root}{self.key}"
@@ -46,7 +50,7 @@ class RemotePath:
 
     @property
     def parent(self) -> "RemotePath":
-        return replace(self, key=self.key.parent)
+        return replace(self, key=self.key.parent, check_lease=None)
 
     def with_suffix(self, suffix: str) -> "RemotePath":
         return replace(self, key=self.key.with_suffix(suffix))
@@ -54,7 +58,7 @@ class RemotePath:
     def absolute(self) -> "RemotePath":
         return self
 
-    def relative_to(self, other: Any) -> PurePosixPath:
+    def relative_to(self, other: "RemotePath") -> PurePosixPath:
         return self.key.relative_to(other.key)
 
     @property
@@ -103,7 +107,13 @@ def locate(name: str, options: Mapping[str, str] | None = None) -> AnyPath:
         return Path(name).expanduser()
     if uri["root"] == "file://":
         return Path(uri["key"])
-    return RemotePath(uri["root"], PurePosixPath(uri["key"] or "/"), uri["query"] or urlencode(options or {}))
+    own = uri["query"]
+    return RemotePath(uri["root"], PurePosixPath(uri["key"] or "/"), own or urlencode(options or {}), bool(own))
+
+
+def location(path: AnyPath) -> str:
+    """What `locate` turns back into the path. Unlike `str`, it keeps a URI's own options."""
+    return f"{path}?{path.query}" if isinstance(path, RemotePath) and path.query_is_own else str(path)
 
 
 @cache

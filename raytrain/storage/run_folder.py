@@ -3,55 +3,71 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
-from raytrain.errors import UserError
-from raytrain.job import Job
-from raytrain.keys import flatten, is_within
-from raytrain.storage.files import copy, downloaded, read_json, remove, remove_unfinished, write_json, write_text
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from raytrain.errors import DamagedFile, UserError
+from raytrain.job import Job, keys_with
+from raytrain.keys import Trait, flatten, is_within
+from raytrain.storage.files import (
+    copy,
+    downloaded,
+    read_json,
+    remove,
+    remove_unfinished,
+    write_json,
+    write_text,
+    writing_to,
+)
 from raytrain.storage.lease import locked
-from raytrain.storage.paths import AnyPath, files_below, locate, reason, stamp
+from raytrain.storage.paths import AnyPath, files_below, locate, stamp
 
 FORMAT = 1
 EXPORT_RECORD = "raytrain.json"
 """In an export: what `predict` and `evaluate` need to read rows as training did."""
-NEUTRAL_KEYS = (
-    *("name", "storage", "storage_options", "scaling", "track", "data.max_rejected"),
-    *("train.max_tokens", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
-    *("train.log_every", "train.save_every", "train.save_minutes", "train.keep_last"),
-    *("train.detect_anomaly", "train.profile", "tune.keep", "tune.concurrency"),
-)
-"""These change how fast or how loudly a run goes, but not what it learns."""
-_COMPARED_BY_CONTENT = ("data.train", "data.validation", "data.test")
-_BUDGET_KEYS = ("tune.trials", "tune.minutes", "tune.confirm_seeds")
+_T = TypeVar("_T")
 
 
-def _entry(name: str) -> Any:
-    return property(lambda folder: folder.path / name)
+class _Entry:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", _: type) -> AnyPath:
+        return folder.path / self._name
+
+
+class _Identity(TypedDict):
+    """`run.json`"""
+
+    command: str
+    data: dict[str, str]
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: AnyPath
 
-    log = _entry("train.log")
-    metrics = _entry("metrics.jsonl")
-    restarts = _entry("restarts.jsonl")
-    checkpoints = _entry("checkpoints")
-    profile = _entry("profile")
-    model = _entry("model")
-    adapter = _entry("adapter")
-    predictions = _entry("test_predictions.jsonl")
-    mistakes = _entry("mistakes.json")
-    findings = _entry("findings.json")
-    job = _entry("job.yaml")
-    result = _entry("result.json")
-    report = _entry("report.html")
-    tensorboard = _entry("tensorboard")
-    trackers = _entry("trackers.json")
-    trials = _entry("trials")
-    ledger = _entry("sweep.json")
-    scratch = _entry(".ray")
+    log = _Entry("train.log")
+    metrics = _Entry("metrics.jsonl")
+    restarts = _Entry("restarts.jsonl")
+    checkpoints = _Entry("checkpoints")
+    profile = _Entry("profile")
+    model = _Entry("model")
+    adapter = _Entry("adapter")
+    predictions = _Entry("test_predictions.jsonl")
+    mistakes = _Entry("mistakes.json")
+    findings = _Entry("findings.json")
+    job = _Entry("job.yaml")
+    result = _Entry("result.json")
+    report = _Entry("report.html")
+    tensorboard = _Entry("tensorboard")
+    trackers = _Entry("trackers.json")
+    trials = _Entry("trials")
+    sweep = _Entry("sweep.json")
+    identity = _Entry("run.json")
+    scratch = _Entry(".ray")
 
     @classmethod
     def of(cls, job: Job) -> "RunFolder":
@@ -63,7 +79,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return bool((self.path / "run.json").exists() and self.job.exists())
+        return self.identity.exists() and self.job.exists()
 
     def trial(self, number: int) -> "RunFolder":
         return RunFolder(self.trials / f"{number:03d}")
@@ -73,27 +89,25 @@ class RunFolder:
             return Job.load(local)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator["RunFolder"]:
+        """The folder to write to, for as long as this run holds it."""
         with ExitStack() as stack:
-            try:
-                stack.enter_context(locked(self.path))
-            except OSError as error:
-                raise UserError(f"storage: cannot write to {self.path}: {reason(error)}") from None
+            with writing_to(self.path):
+                held = RunFolder(stack.enter_context(locked(self.path)))
             remove_unfinished(self.path)
-            yield
+            yield held
 
     def begin(self, command: str, job: Job, digests: Mapping[str, str]) -> None:
         """Record the job, unless the folder holds the work of a different one. A new budget reopens a sweep."""
-        identity = self.path / "run.json"
-        if self.result.exists() or self.ledger.exists() or files_below(self.checkpoints):
-            if not identity.exists():
+        if self.result.exists() or self.sweep.exists() or files_below(self.checkpoints):
+            if not self.identity.exists():
                 raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
-            stored = read_json(identity)
-            check_format(stored, identity)
+            stored = read_record(self.identity, _Identity)
             before = _recipe(stored["command"], self.read_job(), stored["data"])
             now = _recipe(command, job, digests)
             changed = [key for key in before | now if before.get(key) != now.get(key)]
-            budget = ("tune.confirm_seeds",) if job.tune.scheduler == "pbt" else _BUDGET_KEYS
+            # A population has one size from its first generation to its last.
+            budget = ["tune.confirm_seeds"] if job.tune.scheduler == "pbt" else keys_with(Trait.BUDGET)
             if refused := [key for key in changed if key not in budget]:
                 changes = "".join(f"\n  {key}: {before.get(key)} -> {now.get(key)}" for key in refused)
                 raise UserError(
@@ -102,7 +116,7 @@ class RunFolder:
                 )
             if changed:
                 remove(self.result)
-        write_json(identity, {"format": FORMAT, "command": command, "data": digests})
+        write_record(self.identity, {"command": command, "data": digests})
         write_text(self.job, job.to_yaml())
 
     def copy_findings(self, *files: AnyPath) -> None:
@@ -112,13 +126,27 @@ class RunFolder:
                 copy(file, self.path / file.name)
 
 
-def check_format(stored: Mapping[str, Any], path: AnyPath) -> None:
+def write_record(path: AnyPath, record: Mapping[str, object]) -> None:
+    write_json(path, {"format": FORMAT, **record})
+
+
+def read_record(path: AnyPath, kind: type[_T]) -> _T:
+    """A JSON file of raytrain's own. `kind` is a `TypedDict` or a pydantic model."""
+    stored = read_json(path)
+    if not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
+        raise DamagedFile(str(path), "it does not name its format")
     if stored["format"] > FORMAT:
         raise UserError(f"{path} has format {stored['format']}, from a newer raytrain; upgrade to open it")
+    try:
+        checked = TypeAdapter(kind).validate_python(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise DamagedFile(str(path), f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return cast(_T, stored) if isinstance(checked, dict) else checked  # As stored, with its keys in their order.
 
 
-def _recipe(command: str, job: Job, digests: Mapping[str, str]) -> dict[str, Any]:
-    free = (*NEUTRAL_KEYS, *_COMPARED_BY_CONTENT, *(() if command == "tune" else ("tune",)))
+def _recipe(command: str, job: Job, digests: Mapping[str, str]) -> dict[str, object]:
+    free = [*keys_with(Trait.NEUTRAL), *keys_with(Trait.DATA), *(() if command == "tune" else ("tune",))]
     keys = {key: value for key, value in flatten(job.model_dump()).items() if not is_within(key, free)}
     return {
         "command": command,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from raytrain.data.findings import TRUNCATED
 from raytrain.data.passes import Measure
+from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.models.packing import move

@@ -1,1 +1,4 @@
-"""The training loop and its parts. Nothing here knows Ray or a particular task."""
+"""The training loop and its parts. Nothing here knows Ray or a particular task.
+
+`Trainer(run, world, report).fit(feed)` trains: a `Run` says what, a `World` with whom, and a `Feed` gives the batches.
+"""

@@ -5,40 +5,53 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 import orjson
 import torch
 
+from raytrain.data.plan import Dealer
 from raytrain.data.store import Ids, SplitReader
 from raytrain.models.packing import map_tensors
-from raytrain.tasks.contract import Batch
+from raytrain.tasks.contract import Batch, Task
 from raytrain.training.run import Run
+from raytrain.training.world import World
 
 Feed = Callable[[range], Iterable[list[Batch]]]
 """Gives one rank's micro-batches for each of the steps."""
 
 _STEPS_AHEAD = 4
+# By whether the device is a GPU.
+_AUTO_MAX_TOKENS = {False: 2048, True: 8192}
+_PADDING_WORTH_A_PASS = {False: 128, True: 2048}
+_CELLS_PER_TOKEN = 3
+
+
+def dealer_for(task: Task, world: World) -> Dealer:
+    max_tokens, on_gpu = task.job.train.max_tokens, world.device.type == "cuda"
+    max_tokens = _AUTO_MAX_TOKENS[on_gpu] if max_tokens == "auto" else max_tokens
+    padding = _PADDING_WORTH_A_PASS[on_gpu] if task.pads else None
+    return Dealer(world.size, max_tokens, padding, _CELLS_PER_TOKEN * max_tokens)
 
 
 class SplitCollator:
     """Collates one rank's share of a split."""
 
-    def __init__(self, run: Run, split: str, rank: int) -> None:
+    def __init__(self, run: Run, split: str, world: World) -> None:
         self._run = run
-        self._rank = rank
+        self._rank = world.rank
+        self._dealer = dealer_for(run.task, world)
         self._reader = SplitReader(run.corpus, split)
         self._collator = run.task.collator(run.corpus.splits[split].labels, training=split == "train")
 
     def collate_share(self, ids: Ids, epoch: int | None = None) -> list[tuple[Ids, Batch]]:
         """This rank's micro-batches of a batch, each with its rows."""
         lengths = self._reader.lengths(ids)
-        share = self._run.dealer.deal(ids, lengths)[self._rank]
+        share = self._dealer.deal(ids, lengths)[self._rank]
         shortest = ids[[lengths.argmin()]]
         return [(own, self.collate(own, epoch) if len(own) else self._stand_in(shortest, epoch)) for own in share]
 
     def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
-        rows: list[Any] = [self._run.task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
+        rows = [self._run.task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
         seed = self._run.job.train.seed
         randoms = [] if epoch is None else [Random(f"{seed}/{epoch}/{row}") for row in ids.tolist()]
         return self._collator.collate(rows, randoms)
@@ -52,8 +65,8 @@ class SplitCollator:
         return replace(self.collate(ids, epoch), rows=0, loss_units=0, tokens=0, padding=0)
 
 
-def feed_in_process(run: Run, rank: int) -> Feed:
-    return lambda steps: map(SplitCollator(run, "train", rank).collate_step, steps)
+def feed_in_process(run: Run, world: World) -> Feed:
+    return lambda steps: map(SplitCollator(run, "train", world).collate_step, steps)
 
 
 class Prefetcher:

@@ -1,10 +1,9 @@
-"""Scoring a split: each row once, on any number of ranks."""
+"""Scoring a split: each row once, on any number of ranks. Its worst mistakes are kept for the report."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 
 from raytrain.data.sources import named_validation_splits
 from raytrain.data.store import Ids, SplitReader
-from raytrain.storage.run_folder import FORMAT
+from raytrain.results import Scores, Validation
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, total
 from raytrain.training.batches import SplitCollator
@@ -36,19 +35,20 @@ class Validator:
         self._world = world
         self._chunks = cache(lambda split: list(collate_split(run, split, world, most_rows)))
 
-    def score(self, model: nn.Module) -> dict[str, Any]:
-        """`validation`, and `validation_sets` if the sets have names."""
+    def score(self, model: nn.Module) -> Validation:
         named = named_validation_splits(self._run.job.data)
         scores = {
-            split: evaluate(self._run, split, self._chunks(split), model, self._world)
+            split: score_split(self._run, split, self._chunks(split), model, self._world)
             for split in named.values() or ["validation"]
         }
-        sets = {"validation_sets": {name: scores[split] for name, split in named.items()}} if named else {}
-        return {"validation": scores["validation"], **sets}
+        found = Validation(validation=scores["validation"])
+        if named:
+            found["validation_sets"] = {name: scores[split] for name, split in named.items()}
+        return found
 
 
 def collate_split(run: Run, split: str, world: World, most_rows: int | None = None) -> Iterator[Chunk]:
-    collator = SplitCollator(run, split, world.rank)
+    collator = SplitCollator(run, split, world)
     rows, size = run.corpus.splits[split].rows, _ROWS_PER_RANK * world.size
     taken = min(rows, most_rows or rows)
     for start in range(0, taken, size):
@@ -57,14 +57,14 @@ def collate_split(run: Run, split: str, world: World, most_rows: int | None = No
 
 
 @torch.no_grad()
-def evaluate(
+def score_split(
     run: Run,
     split: str,
     chunks: Iterable[Chunk],
     model: nn.Module,
     world: World,
     see: Callable[[dict[int, Outcome]], None] | None = None,
-) -> dict[str, Any]:
+) -> Scores:
     """The metrics, on every rank. `see` is handed the outcomes by row id, some at a time and in order."""
     model.eval()
     counts = Counts()
@@ -73,7 +73,7 @@ def evaluate(
     for chunk in chunks:
         judged: dict[int, Outcome] = {}
         for ids, batch in chunk:
-            with explaining_failure(run, f"in scoring data.{split}", split, ids.copy):
+            with explaining_failure(run, world, f"in scoring data.{split}", split, ids.copy):
                 batch_loss, outcomes = run.task.evaluate(model, batch.to(world.device))
             if not batch.rows:
                 continue
@@ -83,9 +83,9 @@ def evaluate(
         if see:
             merged = {row: outcome for part in world.gather(judged) for row, outcome in part.items()}
             see({row: merged[row] for row in sorted(merged)})
-    all_rows, all_units, losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
+    all_rows, all_units, all_losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
     metrics = run.task.metrics(sum(all_counts, Counts()), run.corpus.splits[split].labels)
-    mean_loss = {"loss": sum(losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.
+    mean_loss = {"loss": sum(all_losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.
     return {"rows": sum(all_rows), **mean_loss, **metrics}
 
 
@@ -93,7 +93,7 @@ class Mistakes:
     def __init__(self, run: Run, split: str) -> None:
         self._run = run
         self._split = split
-        self._worst: list[tuple[int, Any, Mistake]] = []
+        self._worst: list[tuple[int, object, Mistake]] = []
         self._confusions = Counter[tuple[str | None, str | None]]()
 
     def see(self, outcomes: Mapping[int, Outcome]) -> None:
@@ -101,10 +101,9 @@ class Mistakes:
         self._confusions.update(pair for _, _, mistake in wrong for pair in mistake.confusions)
         self._worst = heapq.nlargest(_KEPT, self._worst + wrong, key=lambda each: each[2].severity)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
         places = SplitReader(self._run.corpus, self._split).places(np.array([row for row, _, _ in self._worst], int))
         return {
-            "format": FORMAT,
             "split": self._split,
             "confusions": [
                 {"expected": gold, "found": found, "count": count}
@@ -123,7 +122,7 @@ class Mistakes:
         }
 
 
-def _cut(value: Any) -> Any:
+def _cut(value: object) -> object:
     if isinstance(value, list):
         return list(map(_cut, value))
     if isinstance(value, dict):

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +15,34 @@ from safetensors import SafetensorError
 from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError
 from raytrain.storage.run_folder import RunFolder
+from raytrain.training.batches import dealer_for
 from raytrain.training.run import Run
+from raytrain.training.world import World
 
 _ROWS_NAMED = 32
 _REMEDIES = "train.gradient_checkpointing, train.half_weights, train.lora.rank, or a sharded scaling.strategy"
 
 
+@dataclass(eq=False)
 class MicroBatchTooLarge(TrainingError):
-    """Smaller micro-batches would take less memory. Its arguments are a message and the `max_tokens` to try."""
+    """Smaller micro-batches would take less memory."""
 
-    @property
-    def max_tokens(self) -> int:
-        return int(self.args[1])
+    cause: str
+    max_tokens: int
+    """The value to try next."""
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return self.cause
+
+
+@dataclass(eq=False)
+class Diverged(TrainingError):
+    cause: str
+    rows: str
+    """Where the step's rows lie in the user's files."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} That step's rows: {self.rows}"
 
 
 def name_rows(run: Run, split: str, ids: Ids) -> str:
@@ -38,7 +52,7 @@ def name_rows(run: Run, split: str, ids: Ids) -> str:
 
 @contextmanager
 def explaining_failure(
-    run: Run, when: str, split: str = "train", rows: Callable[[], Ids] | None = None
+    run: Run, world: World, when: str, split: str = "train", rows: Callable[[], Ids] | None = None
 ) -> Iterator[None]:
     """`rows` finds the rows of the micro-batch that the block runs, if it runs one."""
     try:
@@ -46,7 +60,7 @@ def explaining_failure(
     except Exception as error:
         ids = rows() if rows else np.zeros(0, np.int64)
         if _is_out_of_memory(error):
-            raise _out_of_memory(run, when, split, ids) from error
+            raise _out_of_memory(run, world, when, split, ids) from error
         if len(ids):
             error.add_note(f"This was {when}, on the rows {name_rows(run, split, ids)}")
         raise
@@ -57,7 +71,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def _out_of_memory(run: Run, when: str, split: str, ids: Ids) -> TrainingError:
+def _out_of_memory(run: Run, world: World, when: str, split: str, ids: Ids) -> TrainingError:
     if not len(ids):
         return TrainingError(f"out of memory {when}: the model and its optimizer do not fit. Try {_REMEDIES}.")
     lengths = SplitReader(run.corpus, split).lengths(ids)
@@ -67,7 +81,7 @@ def _out_of_memory(run: Run, when: str, split: str, ids: Ids) -> TrainingError:
             f"alone. Try a lower model.max_length, {_REMEDIES}."
         )
     tokens = int(lengths.max() * len(ids) if run.task.pads else lengths.sum())
-    max_tokens = run.dealer.max_tokens // 2
+    max_tokens = dealer_for(run.task, world).max_tokens // 2
     while max_tokens >= tokens:  # Or the same micro-batch would come again.
         max_tokens //= 2
     return MicroBatchTooLarge(f"out of memory {when}, on {len(ids)} rows of {tokens:,} tokens in all", max_tokens)

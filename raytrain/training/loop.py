@@ -1,11 +1,11 @@
 """The training loop. It runs unchanged in a Ray Train worker, a Tune trial and a unit test."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +13,20 @@ from torch import Tensor
 
 from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
+from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
+from raytrain.job import Job
+from raytrain.results import Progress, Scores, TrainingLine, Validation, objective
+from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS
 from raytrain.storage.files import atomic
-from raytrain.tasks.contract import Batch
-from raytrain.training.batches import Feed, Prefetcher
+from raytrain.tasks.contract import Batch, TaskModel
+from raytrain.training.batches import Feed, Prefetcher, dealer_for
 from raytrain.training.evaluation import Validator
 from raytrain.training.failures import explaining_failure
-from raytrain.training.meter import Meter
-from raytrain.training.model_setup import StartingPoints, build_model, tune_layers
-from raytrain.training.precision import Precision
-from raytrain.training.recorder import Recorder, Report
+from raytrain.training.model_setup import StartingPoints, build_model, tune_layers, warm_start
+from raytrain.training.recorder import Meter, Recorder, load_tensors
 from raytrain.training.run import Run
-from raytrain.training.strategies.choice import create_strategy
-from raytrain.training.strategies.strategy import Strategy
-from raytrain.training.warm_start import warm_start
+from raytrain.training.strategies.ddp_fsdp import DataParallel, FullySharded
+from raytrain.training.strategies.strategy import Precision, Strategy
 from raytrain.training.world import World
 
 _STEPS_TRACED = 3
@@ -43,23 +44,24 @@ class Trainer:
         self,
         run: Run,
         world: World,
-        report: Report,
+        report: Listener,
         should_stop: Callable[[], bool] = lambda: False,
-        kept: StartingPoints | None = None,
+        starting_points: StartingPoints | None = None,
     ) -> None:
         self._run = run
         self._world = world
         self._should_stop = should_stop
-        self._kept = kept
+        self._starting_points = starting_points
         self._recorder = Recorder(run, world, report)
         self._validator = Validator(run, world, run.job.train.eval_rows)
         self.progress = self._recorder.resumed
 
-    def fit(self, feed: Feed) -> None:
+    def fit(self, feed: Feed) -> Progress:
         for _ in self.fit_in_stages(feed, probes=()):
             pass
+        return self.progress
 
-    def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[dict[str, Any], None, None]:
+    def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[Scores, None, None]:
         """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing."""
         run, progress = self._run, self.progress
         steps = range(progress.step + 1, run.steps + 1)
@@ -73,7 +75,8 @@ class Trainer:
             if "validation" in run.corpus.splits and run.job.train.eval_at_start and not progress.step:
                 progress.baseline = self._validate()
             prefetcher.wait_for_first()  # Start-up is not part of any step.
-            after_step = stack.enter_context(diagnosed(run, self._world, len(steps)))
+            self._recorder.report(TrainingBegan())
+            after_step = stack.enter_context(_diagnosed(run, self._world, len(steps)))
             meter = Meter(run, self._world, progress)
             for step in steps:
                 asked = time.perf_counter()
@@ -92,15 +95,16 @@ class Trainer:
                     self._world.wait_for_all()
                     if step not in probes:
                         raise Stopped
+                    assert scores
                     yield scores["validation"]
                     meter.restart()
 
     def _load(self) -> Strategy:
         run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
-        with explaining_failure(run, "at the start"):
-            model = build_model(run.task, run.labels, self._kept)
+        with explaining_failure(run, self._world, "at the start"):
+            model = build_model(run.task, run.labels, self._starting_points)
             if step:
-                model.load_weights(checkpoints.weights(step))
+                model.load_weights(load_tensors(checkpoints.file(step, WEIGHTS)))
             elif run.task.warm_start_file:
                 self._recorder.note_warm_start(
                     warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
@@ -108,7 +112,7 @@ class Trainer:
             tune_layers(model, run.job.train)
             strategy = create_strategy(model, run.job, self._world)
             if step:
-                strategy.load_optimizer(checkpoints.optimizer(step))
+                strategy.load_optimizer(load_tensors(checkpoints.file(step, OPTIMIZER)))
         return strategy
 
     def _agree(self, batches: list[Batch]) -> list[int]:
@@ -123,22 +127,22 @@ class Trainer:
         self.strategy.model.begin_step(step, run.steps)
         for index, batch in enumerate(batches):
             _seed_dropout(run.job.train.seed, step, world.rank, index)
-            with explaining_failure(run, f"at step {step}", rows=partial(self._rows_of, step, index)):
+            with explaining_failure(run, world, f"at step {step}", rows=partial(self._rows_of, step, index)):
                 inputs = batch.to(world.device).inputs
                 losses.append(self.strategy.backward(inputs, bool(batch.rows) / units, last=batch is batches[-1]))
-        with explaining_failure(run, f"in the update of step {step}"):
+        with explaining_failure(run, world, f"in the update of step {step}"):
             return torch.stack(losses).sum(), self.strategy.step(run.learning_rates(step))
 
-    def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> dict[str, Any]:
+    def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> Validation | None:
         """Log, evaluate and save, as far as each is due. Returns the scores, if there are any."""
         run, train, step = self._run, self._run.job.train, self.progress.step
         selects = "validation" in run.corpus.splits and run.is_due(step, train.eval_every)
         saves = must_save or probed or run.is_due(step, train.save_every)
         if not (selects or saves or run.is_due(step, train.log_every)):
-            return {}
+            return None
         self._log_training(meter)
-        scores = self._validate() if selects or probed else {}
-        if (selects and self._select(scores)) or saves or self._out_of_patience:
+        scores = self._validate() if selects or probed else None
+        if (selects and scores and self._select(scores)) or saves or self._out_of_patience:
             self._recorder.save(self.progress, self.strategy.full_state())
         meter.restart()
         return scores
@@ -146,30 +150,37 @@ class Trainer:
     def _rows_of(self, step: int, micro_batch: int) -> Ids:
         ids = self._run.plan.rows_of(step)
         lengths = SplitReader(self._run.corpus, "train").lengths(ids)
-        return self._run.dealer.deal(ids, lengths)[self._world.rank][micro_batch]
+        return dealer_for(self._run.task, self._world).deal(ids, lengths)[self._world.rank][micro_batch]
 
     def _log_training(self, meter: Meter) -> None:
         run, step = self._run, self.progress.step
         figures = meter.read(self.strategy.loss_scale[0] if self.strategy.precision.scales_loss else None)
-        rates = {f"{part}_lr": rate for part, rate in run.learning_rates(step).items()}
-        epoch = step / run.plan.steps_per_epoch
-        self._recorder.log({"step": step, "total_steps": run.steps, "epoch": epoch, **figures, **rates})
+        rates, epoch = run.learning_rates(step), step / run.plan.steps_per_epoch
+        line: TrainingLine = {
+            "step": step,
+            "total_steps": run.steps,
+            "epoch": epoch,
+            **figures,
+            "encoder_lr": rates["encoder"],
+            "head_lr": rates["head"],
+        }
+        self._recorder.log(line, StepsTrained(line))
 
-    def _validate(self) -> dict[str, Any]:
+    def _validate(self) -> Validation:
         scores, step = self._validator.score(self.strategy.runner), self.progress.step
         self.strategy.runner.train()
         if "loss" not in scores["validation"]:
             raise UserError("data.validation: no row has a label that occurs in training")
         if not math.isfinite(loss := scores["validation"]["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
-        self._recorder.log({"step": step, **scores})
+        self._recorder.log({"step": step, **scores}, Validated(step, scores))
         return scores
 
-    def _select(self, scores: dict[str, Any]) -> bool:
+    def _select(self, scores: Validation) -> bool:
         """Whether this step is the new best. The loss breaks ties, since fresh heads score 0 for a while."""
 
-        def standing(scores: dict[str, Any]) -> tuple[float, float]:
-            return self._run.merit(scores["validation"]), -scores["validation"]["loss"]
+        def standing(scores: Validation) -> tuple[float, float]:
+            return objective(scores["validation"], self._run.selection_metric()), -scores["validation"]["loss"]
 
         progress = self.progress
         if progress.best is not None and standing(scores) <= standing(progress.best):
@@ -192,8 +203,8 @@ def _seed_dropout(*entropy: int) -> None:
 
 
 @contextmanager
-def diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None]]:
-    """A function to call after each of the `steps`."""
+def _diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None]]:
+    """Anomaly mode and the profiler, where the job asks. Gives a function to call after each of the `steps`."""
 
     def write(profiler: torch.profiler.profile) -> None:
         with atomic(run.folder.profile / f"rank-{world.rank}.json") as draft:
@@ -210,3 +221,16 @@ def diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None]
         before = min(_STEPS_BEFORE, max(steps - _STEPS_TRACED, 0))
         schedule = torch.profiler.schedule(wait=0, warmup=before, active=_STEPS_TRACED, repeat=1)
         yield stack.enter_context(torch.profiler.profile(schedule=schedule, on_trace_ready=write)).step
+
+
+def create_strategy(model: TaskModel, job: Job, world: World) -> Strategy:
+    if job.scaling.strategy == "ddp":
+        return DataParallel(model, job, world)
+    if job.scaling.strategy == "fsdp":
+        return FullySharded(model, job, world)
+    # DeepSpeed would take a GPU wherever it sees one, and finds its own by LOCAL_RANK.
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    os.environ["LOCAL_RANK"] = str(world.device.index or 0)
+    from raytrain.training.strategies.zero import ZeroRedundancy
+
+    return ZeroRedundancy(model, job, world)

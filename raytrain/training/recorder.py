@@ -1,23 +1,109 @@
-"""All that a run writes while it trains. Only the leader writes, and checkpoints go out in the background."""
+"""What a run measures and writes while it trains. Only the leader writes, and checkpoints go out in the background."""
 
+import math
+import resource
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from raytrain.storage.files import json_line, read_json_lines, remove_unfinished, write_bytes, write_json
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from raytrain.errors import LeaseLost
+from raytrain.events import Event, Listener, Notice
+from raytrain.results import Figures, Progress
+from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
+from raytrain.storage.files import downloaded, json_line, read_json_lines, remove_unfinished, write_bytes, write_json
+from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
-from raytrain.training.checkpoint import Checkpoints, Progress
-from raytrain.training.failures import explaining_full_disk
+from raytrain.tasks.contract import Batch
+from raytrain.training.failures import Diverged, explaining_full_disk, name_rows
+from raytrain.training.model_setup import Keys
 from raytrain.training.run import Run
-from raytrain.training.strategies.strategy import State
-from raytrain.training.warm_start import Keys
+from raytrain.training.strategies.strategy import LEAST_LOSS_SCALE, State, Tensors
 from raytrain.training.world import World
 
-Report = Callable[[dict[str, Any]], None]
-"""Is handed each line of the journal, and each `{"notice": text}` for the user."""
+
+class Meter:
+    """Collects the figures of the steps since the last log line, without waiting for the device."""
+
+    def __init__(self, run: Run, world: World, progress: Progress) -> None:
+        self._run = run
+        self._progress = progress
+        self._world = world
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = time.perf_counter()
+        self._waited = 0.0
+        self._sizes = np.zeros(3, np.int64)
+        self._losses: list[Tensor] = []
+        self._norms: list[Tensor] = []
+
+    def add(self, batches: Sequence[Batch], waited: float, loss: Tensor, norm: Tensor) -> None:
+        self._waited += waited
+        self._sizes += np.sum([(batch.rows, batch.tokens, batch.padding) for batch in batches], axis=0)
+        self._losses.append(loss)
+        self._norms.append(norm)
+
+    def read(self, loss_scale: float | None) -> Figures:
+        """Means over the steps since `restart`. If one of them diverged, all ranks raise."""
+        progress, steps = self._progress, len(self._losses)
+        losses = self._world.sum(torch.stack(self._losses)).tolist()
+        norms = torch.stack(self._norms).tolist()
+        seconds = time.perf_counter() - self._began
+        progress.first_loss = progress.first_loss or losses[0]
+        largest_loss = max(progress.first_loss, 1) * self._run.loss_growth_limit
+        may_overflow = loss_scale is not None and loss_scale >= LEAST_LOSS_SCALE
+        for number, (loss, norm) in enumerate(zip(losses, norms, strict=True), progress.step - steps + 1):
+            if not math.isfinite(loss) or loss > largest_loss or not (math.isfinite(norm) or may_overflow):
+                raise self._divergence(number, loss, norm, in_fp16=loss_scale is not None)
+        applied = [norm for norm in norms if math.isfinite(norm)]
+        own = self._sizes, self._waited, _peak_memory(self._world.device)
+        sizes, waits, memories = zip(*self._world.gather(own), strict=True)
+        rows, tokens, padding = np.sum(sizes, axis=0).tolist()
+        progress.skipped_steps += steps - len(applied)
+        figures = {
+            "loss": sum(losses) / steps,
+            "grad_norm": sum(applied) / len(applied) if applied else None,
+            "step_seconds": seconds / steps,
+            "reader_wait_seconds": max(waits) / steps,
+            "rows_per_step": rows / steps,
+            "rows_per_second": rows / seconds,
+            "tokens_per_second": tokens / seconds,
+            "padding_share": padding / (tokens + padding),
+            **{name: max(memory[name] for memory in memories) for name in memories[0]},
+            **({"loss_scale": loss_scale, "skipped_steps": progress.skipped_steps} if loss_scale else {}),
+        }
+        return cast(Figures, figures)
+
+    def _divergence(self, step: int, loss: float, norm: float, *, in_fp16: bool) -> Diverged:
+        return Diverged(
+            f"training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
+            f"Try lower learning rates{', or bf16 or fp32 as train.precision' if in_fp16 else ''}.",
+            name_rows(self._run, "train", self._run.plan.rows_of(step)),
+        )
+
+
+def _peak_memory(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda":
+        return {
+            "peak_allocated_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {"peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+
+
+def load_tensors(file: AnyPath) -> Tensors:
+    with downloaded(file) as local:
+        return load_file(local)
 
 
 class Journal:
@@ -32,14 +118,18 @@ class Journal:
         self._one_at_a_time = threading.Lock()
         self._send()
 
-    def append(self, line: dict[str, Any]) -> None:
+    def append(self, line: Mapping[str, object]) -> None:
         if isinstance(self._path, Path):
             with self._path.open("ab") as file:
                 file.write(json_line(line))
             return
         self._lines.append(json_line(line))
-        if not self._sending or self._sending.done():  # A failure here shows in `flush`, before it can matter.
-            self._sending = self._sender.submit(self._send)
+        if self._sending and not self._sending.done():
+            return
+        # Any other failure may pass. If not, it shows in `flush`, before it can matter.
+        if self._sending and isinstance(lost := self._sending.exception(), LeaseLost):
+            raise lost
+        self._sending = self._sender.submit(self._send)
 
     def flush(self) -> None:
         if not isinstance(self._path, Path):
@@ -51,33 +141,33 @@ class Journal:
 
 
 class Recorder:
-    def __init__(self, run: Run, world: World, report: Report) -> None:
+    def __init__(self, run: Run, world: World, report: Listener) -> None:
         self._run = run
-        self._report = report
+        self.report: Listener = report if world.leads else lambda event: None
         self.checkpoints = Checkpoints(run.folder)
         if world.leads:
             remove_unfinished(run.folder.checkpoints)
             for warning in self.checkpoints.set_damaged_aside():
-                report({"notice": warning})
+                report(Notice(warning))
         self.resumed: Progress = world.gather(self.checkpoints.latest() if world.leads else Progress())[0]
         self._journal = Journal(run.folder, self.resumed.step) if world.leads else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: Mapping[str, object], event: Event) -> None:
         if self._journal:
             if self._writing and self._writing.done():
                 self.wait()
             with explaining_full_disk(self._run.folder):
                 self._journal.append(line)
-            self._report(line)
+            self.report(event)
 
     def note_warm_start(self, keys: Keys) -> None:
         if self._journal:
             write_json(file := self._run.folder.path / "warm_start.json", keys._asdict())
             counts = f"{len(keys.loaded)} keys loaded, {len(keys.missing)} missing, {len(keys.unused)} unused"
-            self._report({"notice": f"Warm start from the prefix '{keys.prefix}': {counts}; see {file}"})
+            self.report(Notice(f"Warm start from the prefix '{keys.prefix}': {counts}; see {file}"))
 
     @property
     def save_is_overdue(self) -> bool:
@@ -100,4 +190,6 @@ class Recorder:
     def _write(self, journal: Journal, progress: Progress, state: State) -> None:
         with explaining_full_disk(self._run.folder):
             journal.flush()
-            self.checkpoints.save(progress, state, self._run.job.train.keep_last)
+            with self.checkpoints.saving(progress, self._run.job.train.keep_last) as draft:
+                save_file(state.weights, draft / WEIGHTS)
+                save_file(state.optimizer, draft / OPTIMIZER)

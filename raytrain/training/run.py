@@ -1,47 +1,28 @@
-"""What every rank and collator knows of a run, and what follows from it."""
+"""A job with its prepared corpus and its folder, and the plan of steps that follows from them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-from raytrain.data.plan import Dealer, Mixture, Plan
+from raytrain.data.plan import Mixture, Plan
 from raytrain.data.store import Corpus
 from raytrain.errors import UserError, did_you_mean
 from raytrain.job import Job
+from raytrain.keys import Values
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.contract import Task
 from raytrain.training.schedule import learning_rates
 
-# By whether the device is a GPU.
-_AUTO_MAX_TOKENS = {False: 2048, True: 8192}
-_PADDING_WORTH_A_PASS = {False: 128, True: 2048}
-_CELLS_PER_TOKEN = 3
-
-
-def dealer_for(task: Task[Any], workers: int, on_gpu: bool) -> Dealer:
-    max_tokens = task.job.train.max_tokens
-    max_tokens = _AUTO_MAX_TOKENS[on_gpu] if max_tokens == "auto" else max_tokens
-    return Dealer(
-        workers,
-        max_tokens,
-        _PADDING_WORTH_A_PASS[on_gpu] if task.pads else None,
-        _CELLS_PER_TOKEN * max_tokens,
-    )
-
 
 @dataclass(frozen=True)
 class Run:
-    task: Task[Any]
+    task: Task
     corpus: Corpus
     folder: RunFolder
-    workers: int
-    on_gpu: bool
     loss_growth_limit: float = math.inf
     """A loss this many times the first counts as divergence."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @property
@@ -49,7 +30,7 @@ class Run:
         return self.task.job
 
     @property
-    def labels(self) -> Any:
+    def labels(self) -> object:
         return self.corpus.splits["train"].labels
 
     @property
@@ -65,10 +46,6 @@ class Run:
         corpora = list(map(split.shard_rows, range(len(weights))))
         return Mixture(corpora, weights, train.batch_size, train.seed)
 
-    @cached_property
-    def dealer(self) -> Dealer:
-        return dealer_for(self.task, self.workers, self.on_gpu)
-
     @property
     def steps(self) -> int:
         return self.job.train.max_steps or self.job.train.epochs * self.plan.steps_per_epoch
@@ -76,7 +53,7 @@ class Run:
     def learning_rates(self, step: int) -> dict[str, float]:
         return learning_rates(self.job.train, step, self.steps, self.plan.steps_per_epoch)
 
-    def with_values(self, values: Mapping[str, Any]) -> "Run":
+    def with_values(self, values: Values) -> "Run":
         """With job keys changed that leave the prepared corpus as it is."""
         return replace(self, task=self.task.for_job(self.job.replace(values)))
 
@@ -90,8 +67,3 @@ class Run:
         if chosen not in ("auto", *names):
             raise UserError(f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}")
         return names[0] if chosen == "auto" else chosen
-
-    def merit(self, validation: dict[str, Any]) -> float:
-        """The selection metric, signed so that higher is better."""
-        metric = self.selection_metric()
-        return float(-validation[metric] if metric == "loss" else validation[metric])

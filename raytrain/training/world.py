@@ -1,23 +1,23 @@
-"""The processes that train together, seen from one of them."""
+"""The processes that train together, seen from one of them, and the watchdog that names one that is stuck."""
 
-import ctypes
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import distributed_c10d
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
+from raytrain.models.torch_compat import collectives_entered, default_store
+from raytrain.process import keep_freed_memory
 
-_T = TypeVar("_T")
 _T = TypeVar("_T")
 _LOOKS_PER_TIMEOUT = 10
 BACKEND_GRACE = 1.5
@@ -48,13 +48,13 @@ class World:
         return totals.tolist()
 
     @cached_property
-    def _host_group(self) -> Any:
+    def _host_group(self) -> distributed.ProcessGroup | None:
         return None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
 
     def gather(self, value: _T) -> list[_T]:
         if self.size == 1:
             return [value]
-        gathered: list[Any] = [None] * self.size
+        gathered = [value] * self.size
         distributed.all_gather_object(gathered, value)
         return gathered
 
@@ -62,17 +62,13 @@ class World:
         self.gather(None)
 
     def settle(self, threads: int) -> None:
-        """Ready the calling thread for heavy work."""
+        """Ready the calling thread for heavy work. This changes the process, so it must be one of raytrain's own."""
         torch.set_num_threads(threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
-        elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-            # glibc gives large blocks back to the kernel, and then every step faults all its pages in again.
-            trim_threshold, mmap_max, arena_max = -1, -4, -8
-            mallopt(trim_threshold, 2**31 - 1)
-            mallopt(mmap_max, 0)
-            mallopt(arena_max, 1)
+        else:
+            keep_freed_memory()
 
 
 def lone_world(on_gpu: bool, threads: int) -> World:
@@ -81,11 +77,20 @@ def lone_world(on_gpu: bool, threads: int) -> World:
     return world
 
 
-def local_world(job: Job) -> World:
-    """For work in the command's own process."""
+@contextmanager
+def local_world(job: Job, *, owns_process: bool) -> Iterator[World]:
+    """For work in the command's process. A caller's process is left as it was."""
     if job.scaling.device == "gpu" and not torch.cuda.is_available():
         raise UserError("scaling.device: this machine has no GPU")
-    return lone_world(job.scaling.device != "cpu" and torch.cuda.is_available(), torch.get_num_threads())
+    on_gpu = job.scaling.device != "cpu" and torch.cuda.is_available()
+    if owns_process:
+        yield lone_world(on_gpu, torch.get_num_threads())
+    elif on_gpu:
+        all_but_cudnn = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with torch.cuda.device(0), sdpa_kernel(all_but_cudnn):
+            yield World(torch.device("cuda", 0))
+    else:
+        yield World(torch.device("cpu"))
 
 
 def watched(work: Callable[[], _T], world: World, timeout: float) -> _T:
@@ -100,12 +105,12 @@ def watched(work: Callable[[], _T], world: World, timeout: float) -> _T:
         except BaseException as error:  # noqa: BLE001 - `result` raises it again.
             outcome.set_exception(error)
 
-    store = distributed_c10d._get_default_store()
+    store = default_store()
     keys = [f"raytrain/collectives/{rank}" for rank in range(world.size)]
     threading.Thread(target=run, name="training", daemon=True).start()
     entered, waiting_since = 0, time.monotonic()
     while not wait([outcome], timeout / _LOOKS_PER_TIMEOUT).done:
-        before, entered = entered, _collectives_entered()
+        before, entered = entered, collectives_entered()
         store.add(keys[world.rank], entered - before)
         behind = [rank for rank, key in enumerate(keys) if store.add(key, 0) < entered]
         if entered != before or not behind:
@@ -116,8 +121,3 @@ def watched(work: Callable[[], _T], world: World, timeout: float) -> _T:
                 "If it is only slow, raise scaling.timeout."
             )
     return outcome.result()
-
-
-def _collectives_entered() -> int:
-    groups: list[Any] = list(distributed_c10d._world.pg_map)
-    return sum(group._get_sequence_number_for_group() for group in groups)

@@ -25,14 +25,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
-
-import raytrain
-from raytrain.cluster import _train
 from raytrain.cluster._session import connected
 from raytrain.tasks._registry import create_task
 from raytrain.training._loop import Trainer
 from raytrain.training.search._sweep import Sweep
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
+
+import raytrain
+from raytrain.cluster import _train
 from tests import models
 from tests.ranks import fit_and_finish
 from tests.release import stored, surface

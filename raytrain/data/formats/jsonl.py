@@ -4,7 +4,7 @@ import codecs
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import orjson
 
@@ -58,7 +58,7 @@ def _bounded_line(file: IO[bytes]) -> bytes:
     return line
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(record := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise RowError(f"the key {key[:80]!r} is given twice in one object, so one value would be lost")
@@ -72,7 +72,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def decode_line(line: bytes) -> tuple[dict[str, Any], bytes]:
+def decode_line(line: bytes) -> tuple[dict[str, object], bytes]:
     """A user's row, and the bytes that it is stored as, whatever its file's spacing and escapes."""
     if len(line) > MOST_LINE_BYTES:
         raise RowError(TOO_LONG)

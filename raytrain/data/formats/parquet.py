@@ -22,7 +22,7 @@ def read_parquet(path: AnyPath) -> Rows:
             raise UserError(f"{path}: cannot be read as Parquet: {error}") from None
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: object) -> Any:
     """Parquet gives each row every key that any row has, as a null."""
     if isinstance(value, dict):
         return {key: without_nulls(member) for key, member in value.items() if member is not None}

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
 
 from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.json_array import read_json
@@ -69,7 +68,7 @@ def write_spool(path: AnyPath, job: Job, spool: AnyPath) -> None:
             file.write(b"%d %b%b\n" % (number, b"!" if isinstance(row, Fault) else b" ", as_line(row)))
 
 
-def as_line(row: str | dict[str, Any] | Fault) -> bytes:
+def as_line(row: str | dict[str, object] | Fault) -> bytes:
     text = row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
     return text.encode(errors="surrogatepass")
 

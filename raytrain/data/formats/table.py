@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from raytrain.data.formats.jsonl import MOST_LINE_BYTES
 from raytrain.data.formats.text import Fault, Rows, lines_of
@@ -42,10 +42,10 @@ def read_table(path: AnyPath, job: Job) -> Rows:
             cause = f"the row has {len(cells)} cells, but the header on line {header.line} has {len(header.names)}"
             yield line, Fault(cause, header.delimiter.join(cells))
             continue
-        record: dict[str, Any] = dict(zip(header.names, cells, strict=False))
-        record |= {name: _value(record[name]) for name in values & record.keys()}
-        if has_decimal_commas and _DECIMAL_COMMA.fullmatch(str(record.get(fields.label))):
-            record[fields.label] = record[fields.label].replace(",", ".")
+        record: dict[str, object] = dict(zip(header.names, cells, strict=False))
+        record |= {name: _value(str(record[name])) for name in values & record.keys()}
+        if has_decimal_commas and _DECIMAL_COMMA.fullmatch(label := str(record.get(fields.label))):
+            record[fields.label] = label.replace(",", ".")
         yield line, record
 
 
@@ -60,11 +60,11 @@ def _find_header(path: AnyPath, wanted: set[str]) -> _Header:
             names = [cell if cell in wanted else spelled.get(_plain(cell), cell) for cell in cells]
             candidates.append(_Header(number, delimiter, names))
 
-    def merit(header: _Header) -> tuple[int, int]:
+    def fit(header: _Header) -> tuple[int, int]:
         known = len(wanted.intersection(header.names))
         return known, 0 if known else min(sum(map(bool, header.names)), 2)
 
-    header = max(candidates, key=merit)
+    header = max(candidates, key=fit)
     if repeated := [name for name in sorted(wanted) if header.names.count(name) > 1]:
         raise UserError(f"{path}:{header.line}: two columns are named '{repeated[0]}'")
     return header
@@ -76,7 +76,7 @@ def _plain(name: str) -> str:
 
 def _records(path: AnyPath, header: _Header, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     lines = islice(lines_of(path), header.line, None)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=header.delimiter, quoting=quoting, strict=True, skipinitialspace=header.delimiter != "\t"
     )
@@ -106,7 +106,7 @@ def _misfits(path: AnyPath, header: _Header, *, quoted: bool) -> float:
         return float("inf")
 
 
-def _value(cell: str) -> Any:
+def _value(cell: str) -> object:
     """A list or an object may be written as JSON, or as pandas writes it."""
     cell = cell.strip()
     if cell.startswith(("[", "{")):

@@ -24,7 +24,7 @@ class Fault(NamedTuple):
     text: str
 
 
-Rows = Iterator[tuple[int, str | dict[str, Any] | Fault]]
+Rows = Iterator[tuple[int, str | dict[str, object] | Fault]]
 """Each row after its line number, as JSON text or decoded."""
 
 
@@ -53,10 +53,10 @@ def packing_of(path: AnyPath) -> Packing:
 
 
 @contextmanager
-def _bytes_of(path: AnyPath, compression: str | None) -> Iterator[Any]:
+def _bytes_of(path: AnyPath, compression: str | None) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         try:
-            file: Any = stack.enter_context(path.open("rb"))
+            file = stack.enter_context(path.open("rb"))
         except OSError as error:
             raise UserError(f"{path}: cannot be read: {reason(error)}") from None
         yield io.BufferedReader(_Unpacked(path, file, compression)) if compression else file

@@ -4,19 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from raytrain.reporting.data_summary import describe_split
-from raytrain.reporting.page.charts import plotly_script
+from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
 from raytrain.reporting.page.records import Records
-from raytrain.reporting.page.run_charts import run_charts
-from raytrain.reporting.page.sweep_charts import sweep_charts
-from raytrain.reporting.summary import doubts
+from raytrain.reporting.summary import describe_split, edge_warnings, seed_verdict
 from raytrain.reporting.trials import format_value, searched_keys
-from raytrain.results import headlines, label_rows, scored_splits
-from raytrain.storage.files import write_text
+from raytrain.results import Scores, headlines, label_rows, scored_splits
+from raytrain.storage.files import write_text, writing_to
 from raytrain.storage.run_folder import RunFolder
 
 _MOST_LABELS = 500
@@ -24,8 +21,8 @@ _MOST_LABELS = 500
 
 class _Piece(NamedTuple):
     text: str
-    marks: list[Mapping[str, Any]]
-    ending: list[Mapping[str, Any]]
+    marks: list[Mapping[str, int]]
+    ending: list[Mapping[str, int]]
 
 
 def write_report(folder: RunFolder) -> None:
@@ -49,14 +46,16 @@ def write_report(folder: RunFolder) -> None:
         run_charts=list(run_charts(records)),
         sweep_charts=list(sweep_charts(records)),
         keys=searched_keys(records.trials or ()),
-        doubts=list(doubts(records.result)) if records.result and records.trials else [],
+        edge_warnings=list(edge_warnings(records.result)) if records.result else [],
+        seed_verdict=list(seed_verdict(records.result)) if records.result else [],
         findings=[list(describe_split(name, split, findings["remedies"])) for name, split in findings["data"].items()],
         plotly=plotly_script(),
     )
-    write_text(folder.report, page)
+    with writing_to(folder.path):
+        write_text(folder.report, page)
 
 
-def _scores(records: Records) -> dict[str, Any]:
+def _scores(records: Records) -> dict[str, Scores]:
     """Of each split that has labels, by its title."""
     if result := records.result:
         splits = scored_splits(result)
@@ -69,7 +68,7 @@ def _scores(records: Records) -> dict[str, Any]:
     return {title: scores for title, scores in splits.items() if "loss" in (scores or ())}
 
 
-def _pace(records: Records) -> dict[str, Any] | None:
+def _pace(records: Records) -> dict[str, object] | None:
     if not (lines := records.curves.training):
         return None
     steps = [after - before for before, after in pairwise([0, *(line["step"] for line in lines)])]
@@ -85,7 +84,7 @@ def _pace(records: Records) -> dict[str, Any] | None:
     }
 
 
-def _pieces(text: str, marks: Sequence[Mapping[str, Any]]) -> Iterator[_Piece]:
+def _pieces(text: str, marks: Sequence[Mapping[str, int]]) -> Iterator[_Piece]:
     """The text, cut wherever a mark begins or ends, since marks may overlap."""
     bounds = sorted({0, len(text), *(min(mark[side], len(text)) for mark in marks for side in ("start", "end"))})
     for start, end in pairwise(bounds):

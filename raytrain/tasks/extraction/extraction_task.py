@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypedDict
 
 from torch import Tensor, nn
 
-from raytrain.data.findings import NOT_IN_TEXT, TRUNCATED
+from raytrain.data.store import NOT_IN_TEXT, TRUNCATED
 from raytrain.errors import RowError, UserError
 from raytrain.models.encoder import check_max_length
 from raytrain.models.kernels import configure_dropout, use_fast_linear

@@ -41,6 +41,8 @@ _CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
 _ALL_GOLD_UNTIL, _LAST_GOLD_SHARE = 0.15, 0.25
 # It warns of each word that has no token, such as a lone variation selector. That loses no label.
 logging.getLogger("gliner2.processor").addFilter(lambda record: "produced no subwords" not in str(record.msg))
+# transformers warns of a checkpoint's config each time that its tokenizer is loaded, which is of no consequence.
+logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "`extractor`" not in str(record.msg))
 _DECODER = ExtractorRuntimeMixin()
 
 

@@ -1,21 +1,22 @@
 """torch's own strategies: DDP and FSDP2."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.job import Job
+from raytrain.models.torch_compat import copy_all
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
-from raytrain.training.precision import LossScale
-from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.strategies.strategy import LossScale, Strategy, Tensors
 from raytrain.training.world import World
 
 _CLIP_EPSILON = 1e-6
@@ -27,24 +28,24 @@ class _TorchStrategy(Strategy):
         super().__init__(model, job, world)
         self._clip_norm = job.train.clip_norm
         self._scale = LossScale(job.train.loss_scale if self.precision.scales_loss else 1.0, world.device)
-        self._masters = self._wrap()
+        self._masters = self._wrap(job)
         self.optimizer = create_optimizer(model, job.train, self._masters)
         allocate_moments(self.optimizer, list(self._masters.values()))
 
-    def _wrap(self) -> dict[str, Any]:
+    @abstractmethod
+    def _wrap(self, job: Job) -> Tensors:
         """Set `runner`. Returns the fp32 tensors that the optimizer updates."""
-        raise NotImplementedError
 
-    def _trained_parameters(self) -> dict[str, Tensor]:
+    def _trained_parameters(self) -> Tensors:
         return {name: self.model.get_parameter(name) for name in self._trained}
 
-    def _accumulating(self) -> AbstractContextManager[Any]:
+    def _accumulating(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([master.grad for master in self._masters.values()])
+        return nn.utils.get_total_norm(_gradients(self._masters))
 
-    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
+    def backward(self, inputs: object, weight: float, *, last: bool) -> Tensor:
         with nullcontext() if last else self._accumulating():
             loss: Tensor = self.runner(inputs) * weight
             loss.backward(self._scale.value * self._world.size)  # Both take the mean over ranks.
@@ -65,14 +66,24 @@ class _TorchStrategy(Strategy):
 
     @property
     def loss_scale(self) -> tuple[float, int]:
-        return float(self._scale.value), int(self._scale.calm_steps)
+        return float(self._scale.value), int(self._scale.growth_tracker)
 
-    def _restore_loss_scale(self, scale: float, calm_steps: int) -> None:
+    def _restore_loss_scale(self, scale: float, growth_tracker: int) -> None:
         self._scale.value.fill_(scale)
-        self._scale.calm_steps.fill_(calm_steps)
+        self._scale.growth_tracker.fill_(growth_tracker)
 
-    def _held(self, name: str, moment: str | None) -> Any:
+    def _held(self, name: str, moment: str | None) -> Tensor:
         return self.optimizer.state[self._masters[name]][moment] if moment else self._masters[name]
+
+
+def _gradients(parameters: Tensors) -> list[Tensor]:
+    """One that took no part in the step gets zeros, as it does in DeepSpeed's flat buffers."""
+    gradients = []
+    for parameter in parameters.values():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+    return gradients
 
 
 class DataParallel(_TorchStrategy):
@@ -86,7 +97,7 @@ class DataParallel(_TorchStrategy):
         alone_on_cpu = world.size == 1 and world.device.type == "cpu" and not self.precision.half_weights
         self._table_gradients = _keep_table_gradients(model) if alone_on_cpu else {}
 
-    def _wrap(self) -> dict[str, Any]:
+    def _wrap(self, job: Job) -> Tensors:
         self.runner = self.model.to(self._world.device)
         masters = self._parameters = self._trained_parameters()
         if self.precision.half_weights:
@@ -96,15 +107,15 @@ class DataParallel(_TorchStrategy):
         if self._world.size > 1:
             self.runner = DistributedDataParallel(
                 self.model,
-                broadcast_buffers=False,
+                forward_sync_buffers=False,
                 gradient_as_bucket_view=True,
                 # Or DDP regroups the gradients after its first step. Beyond two ranks that changes the order of
-                # their sums, and a resumed run would round differently.
-                find_unused_parameters=self._world.size > 2,
+                # their sums, and a resumed run would round differently. A user's model may also leave a parameter out.
+                find_unused_parameters=self._world.size > 2 or job.has_own_task,
             )
         return masters
 
-    def _accumulating(self) -> AbstractContextManager[Any]:
+    def _accumulating(self) -> AbstractContextManager[None]:
         return self.runner.no_sync() if isinstance(self.runner, DistributedDataParallel) else nullcontext()
 
     @torch.no_grad()
@@ -114,18 +125,17 @@ class DataParallel(_TorchStrategy):
             for table, gradient in self._table_gradients.items():
                 table.grad = gradient.zero_()
             return norm
-        halves: list[Any] = list(self._parameters.values())
-        masters = list(self._masters.values())
+        halves, masters = list(self._parameters.values()), list(self._masters.values())
         for master in masters:
             master.grad = torch.empty_like(master)
-        torch._foreach_copy_([master.grad for master in masters], [half.grad for half in halves])
+        copy_all(_gradients(self._masters), _gradients(self._parameters))
         for half in halves:
             half.grad = None
         norm = super().step(rates)
-        torch._foreach_copy_(halves, masters)
+        copy_all(halves, masters)
         return norm
 
-    def _gather(self, name: str, moment: str | None) -> Any:
+    def _gather(self, name: str, moment: str | None) -> Tensor:
         return self._held(name, moment)
 
     def _scatter(self, name: str, moment: str, value: Tensor) -> None:
@@ -151,7 +161,7 @@ def _keep_table_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
 class FullySharded(_TorchStrategy):
     """Each layer is gathered while it runs. The embeddings and heads are gathered for a whole pass."""
 
-    def _wrap(self) -> dict[str, Any]:
+    def _wrap(self, job: Job) -> Tensors:
         self._mesh = init_device_mesh(self._world.device.type, (self._world.size,))
         half = self.precision.dtype if self.precision.half_weights else None
         policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -161,12 +171,12 @@ class FullySharded(_TorchStrategy):
         return self._trained_parameters()
 
     def _gradient_norm(self) -> Tensor:
-        own = nn.utils.get_total_norm([master.grad.to_local() for master in self._masters.values()])
+        own = nn.utils.get_total_norm([cast(DTensor, each).to_local() for each in _gradients(self._masters)])
         return self._world.sum(own.square()).sqrt()
 
-    def _gather(self, name: str, moment: str | None) -> Any:
-        return self._held(name, moment).full_tensor()
+    def _gather(self, name: str, moment: str | None) -> Tensor:
+        return cast(DTensor, self._held(name, moment)).full_tensor()
 
     def _scatter(self, name: str, moment: str, value: Tensor) -> None:
-        held = self._held(name, moment)
+        held = cast(DTensor, self._held(name, moment))
         held.copy_(distribute_tensor(value, self._mesh, held.placements, src_data_rank=None))

@@ -1,19 +1,63 @@
-"""What the loop asks of a strategy, and the state that all strategies save alike."""
+"""What the loop asks of a strategy, and what all have alike: their precision, and the state that they save."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raytrain.job import Job
+from raytrain.models.torch_compat import update_loss_scale
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.optimizer import MOMENTS
-from raytrain.training.precision import Precision
 from raytrain.training.world import World
 
+STEPS_TO_DOUBLE_THE_SCALE = 2000
+LEAST_LOSS_SCALE = 2**-10
+"""Below this, an overflow counts as divergence."""
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_WITH_BF16 = (8, 0)
 Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+    half_weights: bool
+
+    @classmethod
+    def of(cls, job: Job, device: torch.device) -> "Precision":
+        name = job.train.precision
+        if name == "auto" and device.type == "cuda":
+            name = "bf16" if torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16 else "fp16"
+        dtype = _DTYPES.get(name, torch.float32)
+        # DeepSpeed's loss scale belongs to its half-weights mode.
+        forced = dtype == torch.float16 and job.scaling.strategy.startswith("zero")
+        return cls(dtype, dtype != torch.float32 and (job.train.half_weights or forced))
+
+    @property
+    def autocasts(self) -> bool:
+        return self.dtype != torch.float32 and not self.half_weights
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.dtype == torch.float16
+
+
+class LossScale:
+    """Halves at an overflow and doubles after many steps without one, on the device, so that no step waits for it.
+
+    `torch.amp.GradScaler` would take two more passes over the gradients than the fused optimizer needs.
+    """
+
+    def __init__(self, start: float, device: torch.device) -> None:
+        self.value = torch.tensor(start, dtype=torch.float32, device=device)
+        self.growth_tracker = torch.zeros((), dtype=torch.int32, device=device)
+
+    def update(self, overflowed: Tensor) -> None:
+        update_loss_scale(self.value, self.growth_tracker, overflowed, STEPS_TO_DOUBLE_THE_SCALE)
 
 
 class State(NamedTuple):
@@ -21,7 +65,7 @@ class State(NamedTuple):
 
     weights: Tensors
     optimizer: Tensors
-    """Each moment as `parameter/moment`; the count of `updates`; under fp16, `loss_scale` and `calm_steps`."""
+    """Each moment as `parameter/moment`; the count of `updates`; under fp16, the pair of `Strategy.loss_scale`."""
 
 
 class Strategy(ABC):
@@ -45,7 +89,7 @@ class Strategy(ABC):
             model.forward = torch.autocast(world.device.type, self.precision.dtype)(model.forward)
 
     @abstractmethod
-    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
+    def backward(self, inputs: object, weight: float, *, last: bool) -> Tensor:
         """Add `weight` times the loss's gradient to the sum over ranks. Returns the weighted loss."""
 
     @abstractmethod
@@ -58,7 +102,7 @@ class Strategy(ABC):
         """Under fp16: the scale, and the steps since it last changed."""
 
     @abstractmethod
-    def _restore_loss_scale(self, scale: float, calm_steps: int) -> None: ...
+    def _restore_loss_scale(self, scale: float, growth_tracker: int) -> None: ...
 
     @abstractmethod
     def _gather(self, name: str, moment: str | None) -> Tensor:

@@ -1,6 +1,7 @@
 """ZeRO 1, 2 and 3 on DeepSpeed's engine, with raytrain's optimizer inside it.
 
-Importing this module imports DeepSpeed, which then settles on a device for good.
+Every use of DeepSpeed's internals is here. Importing this module imports DeepSpeed, which then settles on a device for
+good.
 """
 
 from collections.abc import Mapping
@@ -52,7 +53,7 @@ class ZeroRedundancy(Strategy):
             self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
             self._restore_loss_scale(job.train.loss_scale, 0)
 
-    def backward(self, inputs: Any, weight: float, *, last: bool) -> Tensor:
+    def backward(self, inputs: object, weight: float, *, last: bool) -> Tensor:
         loss: Tensor = self._engine(inputs) * weight
         self._engine.backward(loss * self._world.size)  # It takes the mean over ranks.
         return loss.detach()
@@ -68,9 +69,9 @@ class ZeroRedundancy(Strategy):
         scaler = self._zero.loss_scaler
         return float(scaler.cur_scale), (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
 
-    def _restore_loss_scale(self, scale: float, calm_steps: int) -> None:
+    def _restore_loss_scale(self, scale: float, growth_tracker: int) -> None:
         scaler = self._zero.loss_scaler
-        scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - calm_steps - 1
+        scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - growth_tracker - 1
 
     def _gather(self, name: str, moment: str | None) -> Any:
         parameter = self._parameters[name]

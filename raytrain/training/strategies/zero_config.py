@@ -3,14 +3,13 @@
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.keys import assign, flatten
-from raytrain.training.precision import STEPS_TO_DOUBLE_THE_SCALE, Precision
+from raytrain.training.strategies.strategy import STEPS_TO_DOUBLE_THE_SCALE, Precision
 
 _REFUSED = {
     "optimizer": "train.optimizer, train.encoder_lr and train.head_lr",
@@ -32,18 +31,15 @@ _DECIDED_BY = {
 }
 
 
-def check_deepspeed_is_installed(job: Job) -> None:
-    if job.scaling.strategy.startswith("zero") and not importlib.util.find_spec("deepspeed"):
-        raise UserError(
-            f"scaling.strategy: {job.scaling.strategy} needs DeepSpeed, which is not installed. "
-            "Run: pip install 'deepspeed>=0.20.3,<0.21'. The strategy fsdp shards without it."
-        )
-
-
 def with_deepspeed_checked(job: Job) -> Job:
     """The job with its DeepSpeed file read in, since the workers may not see that file."""
     if not job.scaling.strategy.startswith("zero"):
         return job
+    if not importlib.util.find_spec("deepspeed"):
+        raise UserError(
+            f"scaling.strategy: {job.scaling.strategy} needs DeepSpeed, which is not installed. "
+            "Run: pip install 'deepspeed>=0.20.3,<0.21'. The strategy fsdp shards without it."
+        )
     given = job.scaling.deepspeed
     source, entries = (given, _read(Path(given))) if isinstance(given, str) else ("scaling.deepspeed", given or {})
     faults = [f"remove '{entry}', and use {_REFUSED[entry]}" for entry in entries if entry in _REFUSED]
@@ -60,10 +56,10 @@ def with_deepspeed_checked(job: Job) -> Job:
     return job.replace({"scaling.deepspeed": entries or None})
 
 
-def engine_config(job: Job, precision: Precision) -> dict[str, Any]:
+def engine_config(job: Job, precision: Precision) -> dict[str, object]:
     scaling = job.scaling
     assert not isinstance(scaling.deepspeed, str), "the driver reads the file"
-    entries: dict[str, Any] = {
+    entries: dict[str, object] = {
         "train_micro_batch_size_per_gpu": 1,  # Required, and used for nothing: the plan decides the batches.
         "managed_gradient_accumulation": False,
         "zero_allow_untested_optimizer": True,
@@ -80,13 +76,13 @@ def engine_config(job: Job, precision: Precision) -> dict[str, Any]:
     for part, wanted in (("optimizer", scaling.offload_optimizer), ("param", scaling.offload_parameters)):
         if wanted:
             entries[f"zero_optimization.offload_{part}.device"] = "cpu"
-    config: dict[str, Any] = {}
+    config: dict[str, object] = {}
     for entry, value in entries.items():
         assign(config, entry, value)
     return config
 
 
-def _decided(job: Job, precision: Precision) -> dict[str, Any]:
+def _decided(job: Job, precision: Precision) -> dict[str, object]:
     return {
         "zero_optimization.stage": int(job.scaling.strategy.removeprefix("zero")),
         "gradient_clipping": job.train.clip_norm or 0.0,
@@ -96,12 +92,12 @@ def _decided(job: Job, precision: Precision) -> dict[str, Any]:
     }
 
 
-def _own_entries(entries: dict[str, Any]) -> dict[str, Any]:
+def _own_entries(entries: dict[str, object]) -> dict[str, object]:
     """Files written for transformers hold "auto" for what its trainer fills in."""
     return {entry: value for entry, value in flatten(entries).items() if value not in ("auto", {})}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     try:
         entries = json.loads(path.expanduser().read_bytes())
     except OSError as error:

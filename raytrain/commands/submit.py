@@ -1,59 +1,56 @@
-"""Packing what a submitted job needs from this machine into its working folder."""
+"""`raytrain submit`: pack what the job needs from this machine into a folder, and run it as a Ray job."""
 
 import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from raytrain.cluster.jobs_api import run_as_job
+from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
-from raytrain.job import Job
-from raytrain.keys import flatten, is_within, value_at
+from raytrain.job import Job, has_trait, keys_with
+from raytrain.job_file import read_mapping
+from raytrain.keys import Trait, flatten, value_at
 from raytrain.storage.paths import files_below, locate
 
-JOB_FILE = "submitted-job.yaml"
+_JOB_FILE = "submitted-job.yaml"
 MOST_BYTES = 100 * 2**20
 _SHIPPED = (".py", ".html", ".css")
-_SOURCES = ("data.train", "data.validation", "data.test")
-_FILES = (
-    "scaling.deepspeed",
-    "model.warm_start.path",
-    "seq2seq.tokenizer.source_file",
-    "seq2seq.tokenizer.target_file",
-)
+
+
+def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, detach: bool) -> int:
+    """Returns the job's exit status."""
+    check_storage_lasts(job, submitting=True)
+    settings = read_mapping(runtime_env)[0] if runtime_env else {}
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+        pack_job(job, Path(folder))
+        entrypoint = f"python -m raytrain {command} {_JOB_FILE}"
+        return run_as_job(entrypoint, job.name, address, settings | {"working_dir": folder}, detach=detach)
 
 
 def pack_job(job: Job, folder: Path) -> None:
     """The job file, raytrain itself, a task's module, and the local data and model if they are small."""
-    storage = locate(job.storage)
-    if isinstance(storage, Path) and not Path(job.storage).is_absolute():
-        raise fleeting_storage(job)
     packer = _Packer(folder)
     values: dict[str, Any] = {"data": job.data.model_dump()}
     for key, sources in flatten(values).items():
-        if isinstance(sources, list) and is_within(key, _SOURCES):
+        if isinstance(sources, list) and has_trait(key, Trait.DATA):
             section, _, name = key.removeprefix("data.").partition(".")
             packed = [path for source in sources for path in packer.data(source, key, job)]
             (values["data"][section] if name else values["data"])[name or section] = packed
     if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
         values["model.name"] = str(_inside(model))
-    for key in _FILES:
+    for key in keys_with(Trait.FILE):
         name = value_at(job, key)
         if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):
             values[key] = str(_inside(path))
-    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if ":" in job.task else "raytrain"}:
+    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if job.has_own_task else "raytrain"}:
         _copy_module(module, folder)
-    (folder / JOB_FILE).write_text(job.replace(values).to_yaml(), encoding="utf-8")
-
-
-def fleeting_storage(job: Job) -> UserError:
-    return UserError(
-        f"storage: '{job.storage}' lies in the Ray job's working folder, which is deleted when the job ends. "
-        "Give storage that lasts: a URI, as in storage=s3://bucket/runs, or a path on a mount that all nodes share."
-    )
+    (folder / _JOB_FILE).write_text(job.replace(values).to_yaml(), encoding="utf-8")
 
 
 class _Packer:

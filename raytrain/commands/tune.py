@@ -1,0 +1,59 @@
+"""`raytrain tune`: load, prepare, plan, place, run the trials, export and test the winner, report."""
+
+from functools import partial
+
+from raytrain.cluster.connection import Connection
+from raytrain.cluster.placement import place_trials
+from raytrain.cluster.trial import Variants
+from raytrain.cluster.tuner import TrialRunner
+from raytrain.cluster.workers import run_alone
+from raytrain.commands import steps
+from raytrain.data.prepare import prepare
+from raytrain.job import Job
+from raytrain.reporting.model_card import write_model_card
+from raytrain.reporting.trials import TrialTable
+from raytrain.results import Progress, RunResult
+from raytrain.search.sweep import Sweep, check_sweep
+from raytrain.storage.run_folder import RunFolder
+from raytrain.training.export import evaluate_export, export_model
+from raytrain.training.run import Run
+from raytrain.training.strategies.zero_config import with_deepspeed_checked
+from raytrain.training.world import World
+
+
+def tune(job: Job, *, owns_process: bool) -> RunResult:
+    job = with_deepspeed_checked(job)
+    check_sweep(job)
+    with steps.hold_folder(job, owns_process=owns_process) as (folder, terminal, cluster):
+        run = _prepared(job, folder, cluster)
+        steps.begin("tune", run, terminal)
+        if folder.result.exists():
+            return steps.report_again(folder, terminal)
+        sweep = Sweep(job, folder, run.steps, terminal.say)
+        corpora = sweep.space.corpus_variants()
+        variants = Variants(
+            [(each, _prepared(job.replace(each), folder, cluster) if each else run) for each in corpora]
+        )
+
+        with steps.supervise("tune", run, cluster, terminal) as (tracking, interruption):
+            placement, at_a_time = cluster.wait_for(partial(place_trials, job, most_at_a_time=sweep.most_at_a_time))
+            terminal.say(f"Trying {sweep.budget}, {at_a_time} at a time, each on {placement}")
+            with TrialTable(terminal, run.selection_metric()) as table:
+                TrialRunner(run, sweep, table, tracking, interruption).run_all(variants, placement, at_a_time)
+
+            best, progress = sweep.winner()
+            winner = partial(_export_and_test, variants.run_with(best.values), progress, folder.trial(best.number))
+            result: RunResult = {**run_alone(winner, placement), **sweep.conclude()}
+            return steps.report(folder, result, tracking)
+
+
+def _prepared(job: Job, folder: RunFolder, cluster: Connection) -> Run:
+    task = steps.load_task(job, cluster)
+    return Run(task, prepare(job, task, folder.cache, cluster.starmap_for(job)), folder)
+
+
+def _export_and_test(run: Run, progress: Progress, trial: RunFolder, world: World) -> RunResult:
+    export_model(run, world, progress, trial)
+    result = evaluate_export(run, world, progress)
+    write_model_card(run, result)
+    return result

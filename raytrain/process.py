@@ -1,0 +1,85 @@
+"""What changes a whole process.
+
+Output and the allocator are touched only in the command line's process and in raytrain's workers. Signals and the
+environment are also borrowed from a Python caller, and given back.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import TextIO
+
+
+@contextmanager
+def output_redirected(log: TextIO) -> Iterator[TextIO]:
+    """Yields the real stderr. The file descriptors go too, since Ray's C++ core and child processes write to those."""
+    with ExitStack() as stack:
+        screen = sys.stderr
+        for descriptor in (1, 2):
+            saved = stack.enter_context(os.fdopen(os.dup(descriptor), "w", errors="backslashreplace"))
+            if descriptor == 2 and sys.stderr is sys.__stderr__:
+                screen = saved
+            _flush()
+            os.dup2(log.fileno(), descriptor)
+            stack.callback(os.dup2, saved.fileno(), descriptor)
+        stack.callback(_flush)
+        if screen is sys.stderr:  # The streams have been replaced, and do not lead to the descriptors.
+            stack.enter_context(redirect_stdout(log))
+            stack.enter_context(redirect_stderr(log))
+        yield screen
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel, and then every step faults all its pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)
+
+
+@dataclass
+class Interruption:
+    """Ctrl-C or SIGTERM, as a wish to stop at the next step with a checkpoint."""
+
+    asked: bool = False
+    worth_waiting: bool = False
+    """Whether there is training to save. If not, or at a second signal, `KeyboardInterrupt` is raised at once."""
+
+    def receive(self, *_: object) -> None:
+        if self.asked or not self.worth_waiting:
+            raise KeyboardInterrupt
+        self.asked = True
+
+
+@contextmanager
+def catching_signals() -> Iterator[Interruption]:
+    interruption = Interruption()
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, interruption.receive) or signal.SIG_DFL)
+        yield interruption
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,73 @@
+"""The model card: `README.md` in the export."""
+
+import html
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from raytrain import job_file
+from raytrain.job import FROM_SCRATCH, TASK_SECTIONS
+from raytrain.reporting.terminal import printable
+from raytrain.results import RunResult, headlines, scored_splits
+from raytrain.storage.files import write_text
+from raytrain.training.run import Run
+
+_LIBRARIES = ("raytrain", "torch", "transformers", "ray")
+_MARKUP = re.compile(r"[\\`*~|#$\[\]]|\b_+|_+\b")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def write_model_card(run: Run, result: RunResult) -> None:
+    write_text(run.folder.model / "README.md", "\n".join(_lines(run, result)) + "\n")
+
+
+def _lines(run: Run, result: RunResult) -> Iterator[str]:
+    job, card, digests = run.job, run.task.card(run.labels), run.digests
+    base = job.model.name
+    is_on_hub = base not in FROM_SCRATCH and _HUB_ID.fullmatch(base) and not Path(base).exists()
+    header = {"library_name": card.library, "pipeline_tag": card.pipeline} if card else {}
+    yield f"---\n{job_file.dump(header | ({'base_model': base} if is_on_hub else {}) | {'tags': ['raytrain']})}---\n"
+    start = f"a new {base}" if base in FROM_SCRATCH else _as_text(base)
+    yield f"# {_as_text(job.name)}\n"
+    yield f"Trained for `{job.task}` from {start}. These are the weights of step {result['model_step']:,}.\n"
+    if card:
+        yield "## Use\n\nIt needs no raytrain. " + card.remark
+        folder = f"folder = {json.dumps(str(run.folder.model))}  # This folder, or a local copy of it."
+        yield "\n" + _as_code("python", f'{folder}\ntext = "Your text."\n{card.code}print(prediction)\n') + "\n"
+    if scored := {title: scores for title, scores in scored_splits(result).items() if result["metric"] in scores}:
+        names = headlines(next(iter(scored.values())), result["metric"])
+        yield f"## Scores\n\n| Split | Rows | {' | '.join(map(_as_text, names))} |\n|{'---|' * (len(names) + 2)}"
+        for title, scores in scored.items():
+            figures = " | ".join(f"{scores[name]:.4f}" if name in scores else "" for name in names)
+            yield f"| {_as_text(title)} | {scores['rows']:,} | {figures} |"
+        yield ""
+    yield "## Data\n\nA fingerprint changes with the rows' content.\n"
+    yield "| Split | Rows | Rejected | Cut short | Fingerprint |\n|---|---|---|---|---|"
+    for name, split in result["data"].items():
+        counts = f"{split['rows']:,} | {split['rejected']:,} | {split['truncated']:,}"
+        yield f"| {_as_text(name)} | {counts} | `{digests[name]}` |"
+    versions = ", ".join(_versions(*_LIBRARIES, *([card.library] if card else ())))
+    yield f"\n## Training\n\nWith {versions}.\n"
+    unshared = {"storage", "storage_options", "track", "tune"}
+    if not job.has_own_task:
+        unshared |= {section for section, tasks in TASK_SECTIONS.items() if job.task not in tasks}
+    yield _as_code("yaml", job_file.dump(job.model_dump(exclude=unshared)))
+
+
+def _as_text(text: str) -> str:
+    """So that a user's text is taken for neither Markdown nor HTML."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(printable(text).replace("\n", " "), quote=False))
+
+
+def _as_code(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(backticks) + 1 for backticks in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}{fence}"
+
+
+def _versions(*libraries: str) -> Iterator[str]:
+    for library in dict.fromkeys(libraries):
+        with suppress(PackageNotFoundError):  # A submitted job ships raytrain's source, and does not install it.
+            yield f"{library} {version(library)}"
