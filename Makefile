@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Whole files are handed out, in the order that tests/conftest.py gives them.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install tools minio chromium demo test quick lint docs bench
+.PHONY: install tools minio chromium iproute2 demo test quick lint docs bench
 
 install: $(INSTALLED)
 
@@ -16,8 +16,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/raytrain train jobs/quickstart.yaml
 
-# The programs that the S3 and browser tests need. Unlike the tests, installing them takes the network.
-tools: minio chromium
+# The programs that the S3, browser and host tests need. Unlike the tests, installing them takes the network.
+tools: minio chromium iproute2
 
 minio:
 	@if command -v minio >/dev/null || [ -x .tools/bin/minio ]; then :; \
@@ -31,6 +31,13 @@ chromium:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; \
 	else echo "Installing Chromium takes apt and root. The browser tests will be skipped."; fi
+
+iproute2:
+	@if command -v ip >/dev/null || [ -x /usr/sbin/ip ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --no-install-recommends iproute2 procps >/dev/null; \
+	else echo "Installing iproute2 takes apt and root. The tests on separate hosts will be skipped."; fi
 
 test: $(INSTALLED)
 	@$(MAKE) --keep-going --no-print-directory tools || echo "The tests that need what is missing will be skipped."

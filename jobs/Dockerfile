@@ -1,14 +1,14 @@
 # From the repository's root: docker build --file jobs/Dockerfile --tag raytrain:0.1.0 .
-# This image has never been built. torch's wheel brings its own CUDA libraries.
+# torch's wheel brings its own CUDA libraries.
 FROM python:3.11-slim-bookworm
 
-# `ray up` needs rsync, KubeRay's probes need wget, and torch.compile needs a compiler.
+# The autoscaler needs ssh and rsync, KubeRay's probes need wget, and torch.compile needs a compiler.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ procps rsync wget \
+    && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /raytrain
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt LICENSE README.md ./
 COPY raytrain raytrain
 RUN pip install --no-cache-dir --constraint constraints.txt '.[deepspeed]' boto3
 COPY jobs jobs

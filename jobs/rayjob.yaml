@@ -1,11 +1,12 @@
 # kubectl apply -f jobs/rayjob.yaml: one sweep on a cluster of its own, through the KubeRay operator.
-# It has never been applied. Replace what says CHANGE-ME; the service account must reach the bucket.
+# It needs KubeRay 1.5.1 or newer, for the token. Replace what says CHANGE-ME.
+# The service account needs what jobs/aws/worker-policy.json allows on the bucket.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: raytrain
 spec:
-  entrypoint: python -m raytrain tune jobs/sweep.yaml storage=s3://CHANGE-ME/runs scaling.device=gpu
+  entrypoint: python -m raytrain tune jobs/sweep.yaml storage=s3://CHANGE-ME/runs scaling.device=gpu --stop-is-success
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "120"
@@ -28,8 +29,8 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
       - groupName: collators
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 2
         rayStartParams: {}
         template:
@@ -52,5 +53,7 @@ spec:
             containers:
               - name: ray-worker
                 image: CHANGE-ME/raytrain:0.1.0
+                env:  # A pod that is told to leave drains this long, and the workers save meanwhile. Ray's default is 30.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}

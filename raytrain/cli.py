@@ -10,17 +10,22 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import raytrain
+from raytrain.commands import runs
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.job_file import parse_override, read_schema
 from raytrain.keys import Values, dotted_fields
+from raytrain.reporting.status import describe_leftovers, describe_status, tabulate_runs
 from raytrain.reporting.terminal import printable
+from raytrain.storage.control import StoppedOnRequest
+from raytrain.storage.paths import as_typed
 from raytrain.storage.run_folder import RunFolder
 
 __all__ = ["main"]
@@ -50,19 +55,44 @@ _Arguments = Annotated[
 _Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, an exported model or a hub model.", autocompletion=_complete)
 ]
+_Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder: a path or a URI.", autocompletion=_complete)
+]
+_Storage = Annotated[
+    str,
+    typer.Argument(metavar="[STORAGE]", help="The folder with the runs: a path or a URI.", autocompletion=_complete),
+]
+_StopIsSuccess = Annotated[
+    bool, typer.Option("--stop-is-success", help="Exit with 0 after raytrain stop, so that no scheduler tries again.")
+]
 _Json = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raytrain {version('raytrain')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 @_app.command("train")
-def _train(arguments: _Arguments = None, as_json: _Json = False) -> None:
+def _train(arguments: _Arguments = None, as_json: _Json = False, stop_is_success: _StopIsSuccess = False) -> None:
     """Train, select the best checkpoint, export it and test it."""
-    _train_or_tune(_Command.TRAIN, arguments or [], as_json)
+    _train_or_tune(_Command.TRAIN, arguments or [], as_json, stop_is_success)
 
 
 @_app.command("tune")
-def _tune(arguments: _Arguments = None, as_json: _Json = False) -> None:
+def _tune(arguments: _Arguments = None, as_json: _Json = False, stop_is_success: _StopIsSuccess = False) -> None:
     """Search the learning rates, then export and test the winner."""
-    _train_or_tune(_Command.TUNE, arguments or [], as_json)
+    _train_or_tune(_Command.TUNE, arguments or [], as_json, stop_is_success)
 
 
 @_app.command("check")
@@ -182,7 +212,9 @@ def _submit(
     ],
     arguments: _Arguments = None,
     runtime_env: Annotated[Path | None, typer.Option(help="A Ray runtime environment, as YAML.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow it.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the job's id, and return once the run has begun.")
+    ] = False,
 ) -> None:
     """Run train or tune on a cluster, through Ray's Jobs API."""
     from raytrain.commands.submit import submit
@@ -192,10 +224,74 @@ def _submit(
     raise typer.Exit(status)
 
 
-def _train_or_tune(command: _Command, arguments: list[str], as_json: bool) -> None:
+@_app.command("list", rich_help_panel="Runs")
+def _list(storage: _Storage = "runs", as_json: _Json = False) -> None:
+    """List the runs in a storage, the latest first."""
+    with _exiting_on_error():
+        found = runs.list_runs(storage)
+    _print(json.dumps(found, indent=2) if as_json else "\n".join(tabulate_runs(found)))
+
+
+@_app.command("status", rich_help_panel="Runs")
+def _status(run: _Run, as_json: _Json = False) -> None:
+    """Say how far a run is, and what it waits for."""
+    with _exiting_on_error():
+        status = runs.status(runs.find_run(run))
+    _print(json.dumps(status, indent=2) if as_json else "\n".join(describe_status(status)))
+
+
+@_app.command("logs", rich_help_panel="Runs")
+def _logs(
+    run: _Run,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Also what Ray and the libraries printed.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each line as a JSON object.")] = False,
+) -> None:
+    """Print what a run has told its terminal."""
+    with _exiting_on_error():
+        for line in runs.logs(runs.find_run(run), follow=follow, everything=everything):
+            print(json.dumps({"line": line}) if as_json else _for_terminal(line), flush=True)
+
+
+@_app.command("stop", rich_help_panel="Runs")
+def _stop(run: _Run, as_json: _Json = False) -> None:
+    """Have a run save a checkpoint and end. Its own command goes on from there."""
+    with _exiting_on_error(" The run will still stop."):
+        status = runs.stop(runs.find_run(run))
+    _print(json.dumps(status, indent=2) if as_json else "\n".join(describe_status(status)))
+
+
+@_app.command("fetch", rich_help_panel="Runs")
+def _fetch(
+    run: _Run,
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="By default, the run's name.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Copy a finished run's model, report and result to this machine."""
+    with _exiting_on_error():
+        files = runs.fetch(runs.find_run(run), folder)
+    _print(json.dumps({"files": files}, indent=2) if as_json else "\n".join(files))
+
+
+@_app.command("clean", rich_help_panel="Runs")
+def _clean(
+    storage: _Storage = "runs",
+    yes: Annotated[bool, typer.Option("--yes", help="Remove them.")] = False,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also those of finished runs.")] = False,
+    as_json: _Json = False,
+) -> None:
+    """List the files that no run needs."""
+    from raytrain.commands.clean import clean
+
+    with _exiting_on_error():
+        found = clean(storage, checkpoints=checkpoints, removes=yes)
+    _print(json.dumps(found, indent=2) if as_json else "\n".join(describe_leftovers(found, removed=yes)))
+
+
+def _train_or_tune(command: _Command, arguments: list[str], as_json: bool, stop_is_success: bool) -> None:
     from raytrain.reporting.summary import summarise
 
-    with _exiting_on_error(" The same command goes on from the last checkpoint."):
+    with _exiting_on_error(" The same command goes on from the last checkpoint.", 0 if stop_is_success else 130):
         job = _load(arguments)
         if command == _Command.TRAIN:
             from raytrain.commands.train import train as run
@@ -230,12 +326,15 @@ def _is_override(argument: str) -> bool:
 
 
 @contextmanager
-def _exiting_on_error(after_interrupt: str = "") -> Iterator[None]:
+def _exiting_on_error(after_interrupt: str = "", when_stopped: int = 130) -> Iterator[None]:
     try:
         yield
     except (UserError, TrainingError) as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
+        print(printable(as_typed(f"Error: {error}")), file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+    except StoppedOnRequest:
+        print(f"Stopped, as raytrain stop asked.{after_interrupt}", file=sys.stderr)
+        raise typer.Exit(when_stopped) from None
     except KeyboardInterrupt:
         print(f"Interrupted.{after_interrupt}", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -32,6 +32,10 @@ class LeaseLost(UserError):
     """Another run has taken this one's folder, so nothing more may be written there."""
 
 
+class StorageAway(TrainingError, OSError):
+    """Remote storage does not answer."""
+
+
 class RowError(Exception):
     """One row is at fault. Whoever catches it adds the file and line."""
 

@@ -16,6 +16,8 @@ class Event:
 class WorkersStarted(Event):
     nodes: list[str]
     resumed_step: int
+    reservation: object = None
+    """Ray's handle on the resources that the workers hold."""
 
 
 @dataclass(frozen=True)

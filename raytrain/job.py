@@ -427,7 +427,9 @@ class Train(_Section):
     save_every: Annotated[PositiveInt | Literal["epoch"], Trait.NEUTRAL] = "epoch"
     """Steps between checkpoints. The last step and each new best are always saved."""
     save_minutes: Annotated[PositiveFloat | None, Trait.NEUTRAL] = 15.0
-    """Also save when this long has passed since the last checkpoint."""
+    """Also save when this long has passed since the last checkpoint. `null`: never by the clock."""
+    save_share: Annotated[_Share, Trait.NEUTRAL] = 0.02
+    """Save sooner than `save_minutes`, up to once a minute, while saving takes at most this share of the time."""
     keep_last: Annotated[PositiveInt, Trait.NEUTRAL] = 2
     """How many of the latest checkpoints are kept, beside the best."""
     log_every: Annotated[PositiveInt, Trait.NEUTRAL] = 10
@@ -556,6 +558,8 @@ class Job(_Section):
     """A folder that every node sees, or a URI such as `s3://bucket/runs`."""
     storage_options: Annotated[dict[str, _Text], Trait.NEUTRAL | Trait.INFERENCE] = {}
     """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
+    storage_timeout: Annotated[_NonNegative, Trait.NEUTRAL] = 600.0
+    """Seconds that a run goes on while remote storage does not answer, before it fails."""
     task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
     """`extraction`, `classification`, `regression`, `multiple_choice`, `seq2seq`, or yours: `my.module:Task`."""
     task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}

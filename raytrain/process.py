@@ -14,6 +14,10 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from dataclasses import dataclass
 from typing import TextIO
 
+SUBMITTED = "RAYTRAIN_SUBMITTED"
+HOLDS_ITS_FOLDER = "[raytrain holds its folder]"
+"""A driver that has the variable `SUBMITTED` prints this line, for `raytrain submit --detach` to wait for."""
+
 
 @contextmanager
 def output_redirected(log: TextIO) -> Iterator[TextIO]:
@@ -55,6 +59,13 @@ class Interruption:
     asked: bool = False
     worth_waiting: bool = False
     """Whether there is training to save. If not, or at a second signal, `KeyboardInterrupt` is raised at once."""
+
+    def ask(self) -> None:
+        """As the first signal would, from any thread."""
+        if self.worth_waiting or signal.getsignal(signal.SIGINT) != self.receive:
+            self.asked = True
+        else:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def receive(self, *_: object) -> None:
         if self.asked or not self.worth_waiting:

@@ -10,6 +10,7 @@ Scores = dict[str, Any]
 """`rows`, `loss`, and whatever the task's `metrics` returns."""
 OutputRows = list[dict[str, Any]]
 """Rows of input, each with its `prediction` or an `error`."""
+RunState = Literal["running", "finished", "failed", "stopped"]
 TrialStatus = Literal["running", "finished", "stopped", "failed"]
 _HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity")
 
@@ -45,6 +46,20 @@ class TrainingLine(Figures):
     epoch: float
     encoder_lr: float
     head_lr: float
+
+
+class Starvation:
+    """Notices when workers wait for their batches for more than a tenth of the time, three lines in a row."""
+
+    def __init__(self) -> None:
+        self._lines = 0
+
+    def begins_with(self, line: TrainingLine) -> bool:
+        """True once at most."""
+        if self._lines == 3:
+            return False
+        self._lines = self._lines + 1 if line["reader_wait_seconds"] > line["step_seconds"] / 10 else 0
+        return self._lines == 3
 
 
 class Progress(BaseModel):
@@ -146,6 +161,34 @@ class RunResult(SweepSummary):
     validation: Scores | None
     validation_sets: NotRequired[dict[str, Scores]]
     test: Scores | None
+
+
+class RunStatus(TypedDict):
+    """Of a sweep, the step and the score are those of the trial that leads."""
+
+    name: str
+    folder: str
+    command: str | None
+    task: str | None
+    state: RunState
+    awaits: str | None
+    error: str | None
+    updated: float
+    step: int
+    total_steps: int | None
+    rows_per_second: float | None
+    seconds_left: float | None
+    metric: str | None
+    score: float | None
+    test_score: float | None
+    restarts: list[Restart]
+    trials: dict[str, int]
+
+
+class Leftover(TypedDict):
+    path: str
+    what: str
+    bytes: int
 
 
 class CorpusDraws(TypedDict):

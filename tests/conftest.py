@@ -12,7 +12,16 @@ from tests import models
 torch.set_num_threads(1)  # The models are tiny, and the other core has tests of its own.
 
 _RAY_FIXTURES = {"cluster", "nodes"}
-_LONGEST_FIRST = ["test_nodes", "test_readme", "test_sweep", "test_cluster", "test_release", "test_report"]
+_LONGEST_FIRST = [
+    "test_hosts",
+    "test_autoscaler",
+    "test_nodes",
+    "test_readme",
+    "test_sweep",
+    "test_cluster",
+    "test_release",
+    "test_report",
+]
 _CONNECTION = pytest.StashKey[ExitStack]()
 _RAY_FOLDER = pytest.StashKey[Path]()
 

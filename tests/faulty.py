@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import time
 from dataclasses import replace
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from raytrain.storage.files import write_text
+from raytrain.storage.paths import files_below, locate
 from raytrain.tasks.extraction.extraction_task import ExtractionTask
 
 
@@ -95,6 +98,21 @@ class DyingCollator(ExtractionTask):
         collator = super().collator(labels, training=training)
         collator.collate = lambda *_: os._exit(1)
         return collator
+
+
+class Gathering(ExtractionTask):
+    """A trial goes on only once trials have begun on three hosts."""
+
+    def build_model(self, labels, export=None):
+        model, folder = super().build_model(labels, export), locate(self.job.storage) / "gathered"
+
+        def wait_for_the_others(step, steps):
+            write_text(folder / socket.gethostname(), "")
+            while len(files_below(folder)) < 3:
+                time.sleep(1)
+
+        model.begin_step = wait_for_the_others
+        return model
 
 
 class Witness(ExtractionTask):

@@ -75,6 +75,17 @@ def test_the_best_checkpoint_is_the_one_exported(tmp_path, encoder):
     assert Checkpoints(run.folder).steps() == [result["model_step"], 8, 9]
 
 
+def test_a_checkpoint_whose_embedding_table_is_larger_than_its_tokenizer_is_exported(tmp_path, checkpoint):
+    start = GLiNER2.from_pretrained(checkpoint())
+    table = start.encoder.resize_token_embeddings(len(start.processor.tokenizer) + 5, mean_resizing=False)
+    start.save_pretrained(str(tmp_path / "padded"))
+    run = make_run(
+        make_job(tmp_path, str(tmp_path / "padded"), SHORT | {"train.max_steps": 1}, train=MIXED, test=MIXED)
+    )
+    exported = GLiNER2.from_pretrained(fit_and_finish(run)["model"])
+    assert exported.encoder.get_input_embeddings().weight.shape == table.weight.shape
+
+
 def test_without_validation_the_last_step_is_exported(tmp_path, checkpoint):
     run = make_run(make_job(tmp_path, checkpoint(counting_layer="count_lstm_v2"), SHORT, train=MIXED))
     trained = fit(run).strategy.model.state_dict()

@@ -2,11 +2,13 @@
 
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from random import Random
 
 import pytest
+import torch
 import yaml
 
 from benchmarks.faults import NODE, LiveRun, differences, disturb, placed
@@ -87,7 +89,9 @@ def test_raytrain_submit_ships_a_sweep_with_its_own_task_and_returns_its_status(
     refused = finished(submit(RAY_AUTH_TOKEN="not-the-token"), status=2)
     assert "token is missing or wrong" in refused
     assert "not-the-token" not in refused
-    assert "cannot reach Ray's Jobs API" in finished(submit("--address", "http://127.0.0.1:1"), status=2)
+    for variables in ({}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": ""}):
+        unheard = finished(submit("--address", "http://127.0.0.1:1", **variables), status=2)
+        assert "cannot reach Ray's Jobs API" in unheard
     detached = finished(submit("--detach"))
     assert ("raytrain-run-" in detached, "broken JSON" in detached) == (True, False)
 
@@ -105,6 +109,18 @@ def test_what_only_the_driver_sees_and_what_cannot_fit(tmp_path, encoder, nodes)
         too_many, status=2
     )
     assert len(list(tmp_path.glob("runs/.models/*/model.safetensors"))) == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+def test_a_gpu_that_torch_cannot_use_is_named_before_training(tmp_path, encoder, nodes):
+    write_project(tmp_path, encoder(), {})
+    node = nodes.add_node(num_cpus=1, num_gpus=1)
+    try:
+        output = finished(nodes.raytrain("train", "job.yaml", cwd=tmp_path), status=2)
+    finally:
+        nodes.kill_node(node)
+    assert f"Ray sees a GPU on {socket.gethostname()}, but torch {torch.__version__}" in output
+    assert "Restarting" not in output
 
 
 def test_a_run_is_bit_identical_after_kills(tmp_path, encoder, nodes):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -62,6 +63,18 @@ def test_a_stop_and_the_clock_each_cause_a_checkpoint(tmp_path, encoder):
     assert Checkpoints(stopped.folder).steps() == [5]
     fit(timed)
     assert Checkpoints(timed.folder).steps() == list(range(1, 10))
+
+
+@pytest.mark.parametrize(("share", "saved"), [(0.9, [3, 6, 9]), (1e-9, [3, 9]), (0, [9])])
+def test_checkpoints_are_as_frequent_as_their_cost_allows(tmp_path, encoder, monkeypatch, share, saved):
+    monkeypatch.setattr("raytrain.training.recorder._LEAST_SECONDS_BETWEEN_SAVES", 0)
+    values = {"train.save_every": 100, "train.log_every": 3, "train.keep_last": 9, "train.save_share": share}
+    run = make_run(make_job(tmp_path, encoder(), SHORT | values, train=MIXED))
+    Trainer(run, ALONE, lambda event: None, should_stop=lambda: time.sleep(0.4) or False).fit(
+        feed_in_process(run, ALONE)
+    )
+    assert Checkpoints(run.folder).steps() == saved
+    assert curve(run.folder, "step") == [3, 6, 9]
 
 
 @pytest.mark.slow

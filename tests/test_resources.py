@@ -1,8 +1,10 @@
 import pytest
+import torch
 
 from raytrain import Job, UserError
 from raytrain.cluster.nodes import Cluster, NodeType
-from raytrain.cluster.placement import NoRoom, place, place_trials
+from raytrain.cluster.placement import NoRoom, collator_node, place, place_trials, room_for_trials
+from raytrain.training.strategies.strategy import Precision
 
 LAPTOP = [{"CPU": 2}]
 GPUS = [{"CPU": 4}, {"CPU": 32, "GPU": 4, "accelerator_type:L4": 1}, {"CPU": 32, "GPU": 4}]
@@ -84,3 +86,32 @@ def test_collators_go_where_no_worker_can():
 def test_trials_share_the_cluster(offers, overrides, expected):
     placement, at_a_time = place_trials(job_with(*overrides), cluster_of(offers), most_at_a_time=12)
     assert (at_a_time, placement.workers, placement.resources) == expected
+
+
+def test_no_two_ranks_of_a_group_share_a_gpu_though_trials_may():
+    half, one_gpu = "scaling.resources={GPU: 0.5}", cluster_of([{"CPU": 8, "GPU": 1}])
+    for cluster, expected in [(cluster_of(GPUS), (8, 1)), (one_gpu, (1, 0.5))]:
+        placement = place(job_with(half), cluster)
+        assert (placement.workers, placement.resources["GPU"]) == expected
+    with pytest.raises(NoRoom, match="2 workers with 1 GPU each; the cluster has room for 1"):
+        place(job_with(half, "scaling.workers=2"), one_gpu)
+    assert place_trials(job_with(half), one_gpu, 12)[1] == 2
+    placement, at_a_time = place_trials(job_with(half, "scaling.workers=2"), cluster_of(GPUS), 12)
+    assert (placement.resources["GPU"], at_a_time) == (1, 4)
+
+
+def test_a_sweep_asks_for_all_that_it_can_use_and_collators_for_a_node_without_gpus():
+    types = [NodeType({"CPU": 16}, 2), NodeType({"CPU": 8, "GPU": 1}, 8)]
+    with pytest.raises(NoRoom) as lack:
+        place_trials(job_with(), cluster_of([{"CPU": 0}], autoscales=True, node_types=types), 6)
+    assert lack.value.copies == 6
+    cluster = cluster_of([{"CPU": 8, "GPU": 1}], autoscales=True, node_types=types)
+    placement, at_a_time = place_trials(job_with(), cluster, 6)
+    assert (at_a_time, room_for_trials(cluster, placement)) == (1, 8)
+    assert collator_node(cluster, placement) == {"CPU": 16}
+    assert collator_node(cluster_of([{"CPU": 8, "GPU": 1}]), placement) is None
+
+
+def test_a_group_has_one_precision_which_its_oldest_gpu_decides():
+    assert Precision.of(job_with(), [(8, 9), (7, 5)]).scales_loss
+    assert Precision.of(job_with(), [(8, 9), (9, 0)]).dtype == torch.bfloat16

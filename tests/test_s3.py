@@ -1,5 +1,6 @@
 """Data, model and storage on a real S3 server, which is started on loopback."""
 
+import math
 import os
 import secrets
 import shutil
@@ -7,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlencode
 
@@ -18,50 +18,59 @@ import raytrain
 from benchmarks.local_cluster import kill_tree
 from raytrain import Job, UserError
 from raytrain.data.sources import find_files
-from raytrain.storage import lease
+from raytrain.storage import lease, outage
+from raytrain.storage.cache import cached
 from raytrain.storage.checkpoints import Checkpoints
-from raytrain.storage.files import copy, read_json, read_json_lines, write_text
+from raytrain.storage.files import atomic, copy, read_json, read_json_lines, write_text
 from raytrain.storage.paths import files_below, locate
 from raytrain.storage.run_folder import RunFolder
 from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, trained_steps
-from tests.samples import MIXED, ROOT, SHORT, make_job
+from tests.samples import MIXED, ROOT, SHORT, command, make_job
 
 MINIO = shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
 pytestmark = pytest.mark.skipif(not MINIO, reason="needs the MinIO server, as `minio` on PATH or in .tools/bin")
 
 
+class Server:
+    """MinIO, with the bucket `bucket`."""
+
+    def __init__(self, folder, secret):
+        (folder / "data/bucket").mkdir(parents=True)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.options = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"}
+        self._command = [MINIO, "server", "--quiet", "--address", endpoint, folder / "data"]
+        self._environment = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": secret, "HOME": str(folder)}
+        self._environment |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "PATH": os.environ["PATH"]}
+        self._process = None
+
+    def start(self):
+        self._process = self._process or psutil.Popen(self._command, env=self._environment)
+        assert replace(locate("s3://bucket", self.options), patience=math.inf).is_dir()
+
+    def stop(self):
+        kill_tree(self._process)
+        self._process = None
+
+
 @pytest.fixture(scope="module")
-def options(tmp_path_factory):
-    """The `storage_options` of a server with the bucket `bucket`."""
+def server(tmp_path_factory):
     folder, secret = tmp_path_factory.mktemp("minio"), secrets.token_hex(16)
-    (folder / "data/bucket").mkdir(parents=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
-    endpoint = f"127.0.0.1:{address[1]}"
-    settings = {
-        "MINIO_ROOT_USER": "tester",
-        "MINIO_ROOT_PASSWORD": secret,
-        "MINIO_BROWSER": "off",
-        "MINIO_UPDATE": "off",
-    }
-    command = [MINIO, "server", "--quiet", "--address", endpoint, folder / "data"]
-    server = psutil.Popen(command, env={"HOME": str(folder), "PATH": os.environ["PATH"], **settings})
     with pytest.MonkeyPatch.context() as patch:
-        variables = {
-            "AWS_ACCESS_KEY_ID": "tester",
-            "AWS_SECRET_ACCESS_KEY": secret,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-        for name, value in (variables | {"XDG_CACHE_HOME": str(folder / "cache")}).items():
-            patch.setenv(name, value)
-        options = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"}
-        for _ in range(100):
-            with suppress(OSError), socket.create_connection(address):
-                if locate("s3://bucket/any", options).exists() is False:
-                    break
-            time.sleep(0.2)
-        yield options
-    kill_tree(server)
+        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield (server := Server(folder, secret))
+        server.start()
+    server.stop()
+
+
+@pytest.fixture
+def options(server):
+    """The `storage_options` of a running server."""
+    server.start()
+    return server.options
 
 
 @pytest.mark.ray
@@ -121,6 +130,56 @@ def test_a_run_that_has_lost_its_lease_saves_and_prunes_no_more(tmp_path, encode
     assert (run.folder.path / ".lease").read_bytes() == b"another run"
 
 
+@pytest.mark.slow
+def test_training_goes_on_through_an_outage_and_ends_as_an_undisturbed_run(tmp_path, encoder, server, options):
+    values = SHORT | {"train.save_every": 1, "train.eval_every": 1, "train.metric": "loss", "train.head_lr": 1.0}
+    job = make_job(tmp_path, encoder(), values | {"train.warmup": 9}, train=MIXED, validation=MIXED)
+    expected, run = make_run(job), make_run(job.replace({"storage": "s3://bucket/away", "storage_options": options}))
+    best_step = fit(expected).progress.best_step
+
+    def interrupt(event):
+        if trained_steps([event]) == [2]:
+            server.stop()
+        elif trained_steps([event]) == [9]:
+            assert outage.is_under_way()
+            server.start()
+
+    with run.folder.locked(patience=120) as held:
+        fit(replace(run, folder=held), report=interrupt)
+    assert curve(run.folder) == curve(expected.folder)
+    assert 2 < best_step < 8
+    for step in (best_step, 9):
+        weights = (Checkpoints(each.folder).verified_weights(step).read_bytes() for each in (run, expected))
+        assert len(set(weights)) == 1
+
+
+@pytest.mark.slow
+def test_an_outage_that_lasts_ends_the_run_with_its_cause(tmp_path, encoder, server, options):
+    job = make_job(tmp_path, encoder(), SHORT, train=MIXED)
+    run = make_run(job.replace({"storage": "s3://bucket/gone", "storage_options": options}))
+    message = r"s3://bucket has not answered for 3 s \(storage_timeout\)"
+    with pytest.raises(raytrain.TrainingError, match=message), run.folder.locked(patience=3) as held:
+        fit(replace(run, folder=held), report=lambda event: trained_steps([event]) == [2] and server.stop())
+    assert command("status", f"s3://bucket/gone/run?{urlencode(options)}").stderr.startswith(
+        "Error: s3://bucket has not"
+    )
+
+
+@pytest.mark.parametrize("before", [None, "whole"])
+def test_an_upload_that_is_interrupted_leaves_what_was_there(options, monkeypatch, before):
+    def cut_short(reader, writer, size):
+        writer.write(reader.read(3))
+        raise KeyboardInterrupt
+
+    file = locate(f"s3://bucket/uploads-{before}/file", options)
+    if before:
+        write_text(file, before)
+    monkeypatch.setattr(shutil, "copyfileobj", cut_short)
+    with pytest.raises(KeyboardInterrupt), atomic(file) as draft:
+        draft.write_text("a longer text")
+    assert [each.read_bytes().decode() for each in files_below(file.parent)] == [before] * bool(before)
+
+
 def test_a_uris_own_options_reach_given_rows_and_the_results_model(tmp_path, encoder, options):
     job = make_job(tmp_path, encoder(), SHORT, train=MIXED).replace(
         {"storage": f"s3://bucket/own?{urlencode(options)}"}
@@ -128,6 +187,20 @@ def test_a_uris_own_options_reach_given_rows_and_the_results_model(tmp_path, enc
     assert raytrain.check(job, train=MIXED[:5])["data"]["train"]["rows"] == 5
     model = fit_and_finish(make_run(job))["model"]
     assert "prediction" in raytrain.predict(model, [{"text": "Mira left"}])[0]
+
+
+def test_a_nodes_cache_drops_what_has_gone_unused_the_longest(options, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    files = [locate(f"s3://bucket/cached/{name}", options) for name in "abcd"]
+    for file in files:
+        write_text(file, "x" * 1000)
+    copies = list(map(cached, files[:3]))
+    for hours, local in zip((3, 2, 1), copies, strict=True):
+        os.utime(local.parent, (0, time.time() - hours * 3600))
+    cached(files[0])
+    monkeypatch.setenv("RAYTRAIN_CACHE_GB", "3.5e-6")
+    assert cached(files[3]).read_text() == "x" * 1000
+    assert [local.exists() for local in copies] == [True, False, True]
 
 
 def test_globs_and_folders(options):

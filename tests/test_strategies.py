@@ -2,6 +2,8 @@
 
 import json
 import sys
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -64,6 +66,18 @@ def test_so_may_it_on_one_worker(tmp_path, encoder, values):
     fit(expected)
     fit(idle)
     assert curve(idle.folder) == pytest.approx(curve(expected.folder), rel=1e-5)
+
+
+def timeouts_after_training(run, world):
+    fit(run, world := replace(world, timeout=timedelta(seconds=77)))
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return {group._get_backend(world.device).options._timeout.seconds for group in groups}
+
+
+@pytest.mark.slow
+def test_every_process_group_takes_the_runs_timeout(tmp_path, encoder, pair):
+    job = make_job(tmp_path, encoder(), EXACT | {"train.max_steps": 1}, train=MIXED)
+    assert pair(timeouts_after_training, under("zero2", job)) == [{77}] * 2
 
 
 def fit_and_stop(run, world):

@@ -20,6 +20,8 @@ from ray._private import ray_constants, ray_logging, state, utils, worker
 
 from raytrain.process import environment
 
+SETUP_HOOK_VARIABLE = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+"""Unlike `worker_process_setup_hook`, it also reaches the process that starts a job's command."""
 _T = TypeVar("_T")
 _SECONDS_TO_ABORT = 20
 _REST_SECONDS = 0.05
@@ -82,6 +84,15 @@ def resting_callback() -> type:
     return Rest
 
 
+def start_ray_data_services() -> None:
+    """Here. They outlive the job, on the node that first uses Ray Data, which then can neither leave nor be lost."""
+    from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
+    from ray.data._internal.stats import get_or_create_stats_actor
+
+    get_or_create_stats_actor()
+    get_or_create_actor_location_tracker()
+
+
 def error_of_trial(trial: Any) -> BaseException | None:
     """Tune's `get_pickled_error` looks in the storage, where Tune has yet to copy this file of its own."""
     return pickle.loads(Path(trial.pickled_error_file).read_bytes()) if trial.pickled_error_file else None
@@ -99,14 +110,23 @@ def is_dead_worker(failure: object) -> bool:
     return isinstance(failure, RayTrainError)
 
 
-def fit_torch_trainer(work: Callable[[], _T], *, embedded: bool, timeout: int, **configs: Any) -> _T:
-    """What `work` returns on rank 0. Ctrl-C stops the workers and is raised, where Ray would end the whole process."""
-    from ray.train.torch import TorchConfig
+def fit_torch_trainer(
+    work: Callable[[], _T],
+    before_meeting: Callable[[Any], None],
+    controllers: list[Any],
+    *,
+    embedded: bool,
+    timeout: int,
+    **configs: Any,
+) -> _T:
+    """What `work` returns on rank 0. Ctrl-C stops the workers and is raised, where Ray would end the whole process.
+
+    `before_meeting` is given a function that runs another on each worker. Train's actor is put in `controllers`.
+    """
     from ray.train.v2.torch.torch_trainer import TorchTrainer
 
     # One starts an actor to serve `datasets=`. The other needs the dashboard, and says so in the log every second.
     idle = {"DatasetsCallback", *(["PlacementGroupCleanerCallback"] if embedded else [])}
-    controllers: list[Any] = []
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> Any:
@@ -117,7 +137,7 @@ def fit_torch_trainer(work: Callable[[], _T], *, embedded: bool, timeout: int, *
 
     unwatched = environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"})  # The driver looks for draining nodes itself.
     with unwatched, tempfile.TemporaryDirectory(prefix="raytrain-") as private:
-        backend = (_meeting_through(private) if embedded else TorchConfig)(timeout_s=timeout)
+        backend = _torch_config(before_meeting, private if embedded else None)(timeout_s=timeout)
         try:
             result: Any = Trainer(work, torch_config=backend, **configs).fit()
             return cast(_T, result.return_value)
@@ -128,13 +148,17 @@ def fit_torch_trainer(work: Callable[[], _T], *, embedded: bool, timeout: int, *
             controllers.clear()
 
 
-def _meeting_through(folder: str) -> type:
-    """A `TorchConfig` whose workers meet through a file, since torch's TCP store listens on every interface."""
+def _torch_config(before_meeting: Callable[[Any], None], folder: str | None) -> type:
+    """With a `folder`, the workers meet through a file there, since torch's TCP store listens on every interface."""
     from ray.train.torch.config import TorchConfig, _TorchBackend
     from torch.distributed import init_process_group
 
     class Backend(_TorchBackend):
         def on_start(self, worker_group: Any, backend_config: Any) -> None:
+            before_meeting(worker_group.execute)
+            if not folder:
+                super().on_start(worker_group, backend_config)
+                return
             size, timeout = len(worker_group), timedelta(seconds=backend_config.timeout_s)
             backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
             meeting = f"file://{folder}/{uuid.uuid4().hex}"

@@ -7,6 +7,7 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import Self, TypeVar
 
+from raytrain.cluster.compat import start_ray_data_services
 from raytrain.cluster.nodes import POLL_SECONDS, Cluster, ResourceRequest, look_at_cluster, settled_cluster
 from raytrain.cluster.placement import NoRoom
 from raytrain.cluster.session import cluster_is_given, connected
@@ -17,6 +18,7 @@ from raytrain.data.sources import split_files
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.reporting.terminal import Terminal
+from raytrain.storage.control import Control
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.contract import Task
 
@@ -49,6 +51,8 @@ class Connection:
 
     def start(self) -> None:
         self._stack.enter_context(connected(self._terminal.log))
+        if self._on_cluster:
+            start_ray_data_services()
 
     def shared(self, task: Task) -> Task:
         """The same task, with its local model files copied to the storage if other nodes must read them."""
@@ -78,7 +82,7 @@ class Connection:
 
         return on_ray
 
-    def wait_for(self, place: Callable[[Cluster], _T], *, after_restart: bool = False) -> _T:
+    def wait_for(self, place: Callable[[Cluster], _T], control: Control, *, after_restart: bool = False) -> _T:
         def checked(cluster: Cluster) -> _T:
             placed = place(cluster)
             has_gpus = any(offer.get("GPU") for offer in cluster.total.values())
@@ -87,7 +91,13 @@ class Connection:
             self._check_new_nodes(cluster)
             return placed
 
-        return once_there_is_room(checked, self._job.scaling.timeout, self._terminal.say, after_restart=after_restart)
+        def tell(lack: str) -> None:
+            self._terminal.say(f"Waiting for {lack}")
+            control.wait_for(lack)
+
+        placed = once_there_is_room(checked, self._job.scaling.timeout, tell, after_restart=after_restart)
+        control.wait_for("its workers to start")
+        return placed
 
     def _check_new_nodes(self, cluster: Cluster) -> None:
         if self._on_cluster and not self._checked_nodes.issuperset(cluster.total):
@@ -96,20 +106,20 @@ class Connection:
 
 
 def once_there_is_room(
-    place: Callable[[Cluster], _T], timeout: float, say: Callable[[str], None], *, after_restart: bool = False
+    place: Callable[[Cluster], _T], timeout: float, tell: Callable[[str], None], *, after_restart: bool = False
 ) -> _T:
     """`after_restart`, a node that is missing may come back even with no autoscaler."""
     deadline, said = time.monotonic() + timeout, ""
     while True:
         try:
-            return place(settled_cluster())
+            return place(cluster := settled_cluster())
         except NoRoom as lack:
             if not (lack.may_come or after_restart):
                 raise UserError(f"scaling: there is no room for {lack}") from None
             if time.monotonic() >= deadline:
                 raise TrainingError(f"waited {timeout:g} s (scaling.timeout) in vain for {lack}") from None
             if str(lack) != said:
-                say(f"Waiting for {(said := str(lack))}")
-            with closing(ResourceRequest([lack.bundles])) as request:
+                tell(said := str(lack))
+            with closing(ResourceRequest([lack.bundles] * lack.copies, cluster.silent)) as request:
                 while not request.is_met(POLL_SECONDS) and time.monotonic() < deadline:
                     pass

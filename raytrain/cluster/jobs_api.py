@@ -3,81 +3,140 @@
 import asyncio
 import logging
 import re
+import shlex
+import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
+from raytrain.cluster.compat import SETUP_HOOK_VARIABLE
+from raytrain.cluster.nodes import answers
 from raytrain.errors import TrainingError, UserError
-from raytrain.process import environment
+from raytrain.process import HOLDS_ITS_FOLDER, SUBMITTED, environment
 
+MOST_BYTES = 98 * 2**20
+"""The dashboard takes a request of 100 MiB, and the archive has headers."""
 _SECONDS_TO_SAVE = "120"
 """`ray job stop` sends SIGTERM, and by default kills three seconds later."""
+_SECONDS_TO_START = 60
+_BEGINS = "[raytrain begins]"
+"""Ray's own lines come before it."""
+# Ray runs this in the process that starts the job's shell. No other variable names the Python that Ray itself runs on.
+_HOOK = "raytrain_setup_hook"
+_HOOK_CODE = 'import os, sys\n\ndef run():\n    os.environ["RAYTRAIN_PYTHON"] = sys.executable\n'
 
 
-def run_as_job(entrypoint: str, name: str, address: str, runtime_env: dict[str, Any], *, detach: bool) -> int:
-    """Prints the job's output as it comes, and returns its exit status."""
-    variables = {"RAY_JOB_STOP_WAIT_TIME_S": _SECONDS_TO_SAVE, **(runtime_env.get("env_vars") or {})}
-    address = address if "://" in address else f"http://{address}"
-    shown = re.sub(r"//[^/]*@", "//", address)
-    if not address.startswith(("http://", "https://")):
-        raise UserError(f"--address: {shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
-    name = f"raytrain-{re.sub(r'[^a-zA-Z0-9_-]+', '-', name)}-{uuid.uuid4().hex[:6]}"
-    logging.getLogger("ray").setLevel(logging.WARNING)
-    with _explained(shown):
+class JobsApi:
+    def __init__(self, address: str) -> None:
+        self._address = address if "://" in address else f"http://{address}"
+        self._shown = re.sub(r"//[^/]*@", "//", self._address)
+        if not self._address.startswith(("http://", "https://")):
+            raise UserError(f"--address: {self._shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
+        logging.disable(logging.INFO)  # Ray's client sets the level of each of its loggers.
+
+    def submit(
+        self, arguments: Sequence[str], folder: Path, runtime_env: dict[str, Any], metadata: dict[str, str]
+    ) -> str:
+        """Runs raytrain with `arguments` in a copy of `folder`. Returns the job's id."""
+        job_id = f"raytrain-{re.sub(r'[^a-zA-Z0-9_-]+', '-', metadata['name'])}-{uuid.uuid4().hex[:6]}"
+        variables = {
+            "RAY_JOB_STOP_WAIT_TIME_S": _SECONDS_TO_SAVE,
+            SUBMITTED: "1",
+            **(runtime_env.get("env_vars") or {}),
+        }
+        (folder / f"{_HOOK}.py").write_text(_HOOK_CODE)
+        # Of an archive, Ray leaves nothing out, whatever `excludes` and its own defaults say.
+        archive = shutil.make_archive(str(folder), "zip", folder)
+        if "worker_process_setup_hook" not in runtime_env:
+            variables[SETUP_HOOK_VARIABLE] = f"{_HOOK}.run"
+        entrypoint = f'echo "{_BEGINS}"; exec "${{RAYTRAIN_PYTHON:-python}}" -m raytrain {shlex.join(arguments)}'
         # Ray would put the address in either variable before the one that it is given.
-        with environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}):
-            client = JobSubmissionClient(address)
-        client.submit_job(entrypoint=entrypoint, submission_id=name, runtime_env=runtime_env | {"env_vars": variables})
-    later = f"ray job logs --follow --address {shown} {name}, or ray job stop with the same arguments"
-    print(f"Submitted {name}", file=sys.stderr)
-    try:
-        if not detach:
-            with _explained(shown, f" The job may well go on: {later}"):
-                return _follow(client, name)
-    except KeyboardInterrupt:
-        print(f"The job goes on: {later}", file=sys.stderr)
-        return 130
-    print(name)
-    print(f"To follow it: {later}", file=sys.stderr)
-    return 0
+        with self._explained(), environment(dict.fromkeys(["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"], self._address)):
+            self._client = JobSubmissionClient(self._address)
+            self._client.submit_job(
+                entrypoint=entrypoint,
+                submission_id=job_id,
+                runtime_env=runtime_env | {"env_vars": variables, "working_dir": archive},
+                metadata=metadata,
+            )
+        return job_id
 
+    def follow(self, job_id: str) -> int:
+        """Prints the job's output as it comes, and returns its exit status."""
 
-def _follow(client: JobSubmissionClient, name: str) -> int:
-    async def print_output() -> None:
-        async for text in client.tail_job_logs(name):
-            print(text, end="", flush=True)
+        async def print_all() -> None:
+            async for line in self._lines(job_id):
+                if line != HOLDS_ITS_FOLDER:
+                    print(line, flush=True)
 
-    asyncio.run(print_output())
-    while not (info := client.get_job_info(name)).status.is_terminal():
-        time.sleep(1)
-    if info.status == "SUCCEEDED":
-        return 0
-    if not info.driver_exit_code or info.driver_exit_code < 0:  # It never ran, or had no chance to say why.
-        raise TrainingError(f"the job ended as {info.status}: {(info.message or '').partition('last available')[0]}")
-    return int(info.driver_exit_code)
+        with self._explained(" The run may well go on; raytrain status tells."):
+            asyncio.run(print_all())
+            return self._exit_status(job_id)
 
+    def wait_for_start(self, job_id: str) -> int:
+        """Until the run holds its folder, so that the next command finds it. If it ends before, its exit status."""
 
-@contextmanager
-def _explained(address: str, more: str = "") -> Iterator[None]:
-    try:
-        yield
-    except AuthenticationError:
-        raise UserError(
-            f"{address} refused the request (401 or 403): Ray's token is missing or wrong. Put the cluster's token "
-            "in RAY_AUTH_TOKEN or in ~/.ray/auth_token; `ray get-auth-token` on its head prints it."
-        ) from None
-    except (OSError, aiohttp.ClientError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("status code|WebSocket|Version check", str(error)):
-            raise
-        cause = f": {error}" if isinstance(error, RuntimeError) else ""
-        raise (TrainingError if more else UserError)(
-            f"cannot reach Ray's Jobs API at {address}{cause}. It is on the dashboard's port, 8265 by default; "
-            f"`ray dashboard cluster.yaml` or `kubectl port-forward` brings that to this machine.{more}"
-        ) from None
+        async def ends_first() -> bool:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_START):
+                    async for line in self._lines(job_id):
+                        if line == HOLDS_ITS_FOLDER:
+                            return False
+                        print(line, file=sys.stderr)
+                    return True
+            return False
+
+        with self._explained(" The run may well go on; raytrain status tells."):
+            return self._exit_status(job_id) if asyncio.run(ends_first()) else 0
+
+    async def _lines(self, job_id: str) -> AsyncIterator[str]:
+        rest, has_begun = "", False
+        async for text in self._client.tail_job_logs(job_id):
+            *lines, rest = (rest + text).split("\n")
+            for line in lines:
+                if has_begun and _BEGINS not in line:  # Ray also quotes the command, and not always first.
+                    yield line
+                has_begun = has_begun or line == _BEGINS
+
+    def _exit_status(self, job_id: str) -> int:
+        while not (info := self._client.get_job_info(job_id)).status.is_terminal():
+            time.sleep(1)
+        if info.status == "SUCCEEDED":
+            return 0
+        if not info.driver_exit_code or info.driver_exit_code < 0:  # It never ran, or had no chance to say why.
+            cause = (info.message or "").partition("last available")[0]
+            raise TrainingError(f"the job ended as {info.status}: {cause}")
+        return int(info.driver_exit_code)
+
+    @contextmanager
+    def _explained(self, more: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (AuthenticationError, OSError, aiohttp.ClientError, RuntimeError) as error:
+            # Ray looks for the token before it connects.
+            if isinstance(error, AuthenticationError) and self._is_listening():
+                raise UserError(
+                    f"{self._shown} refused the request (401 or 403): Ray's token is missing or wrong. Put the "
+                    "cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token; `ray get-auth-token` on its head "
+                    "prints it."
+                ) from None
+            if isinstance(error, RuntimeError) and not re.search("status code|WebSocket|Version check", str(error)):
+                raise
+            cause = f": {error}" if isinstance(error, RuntimeError) else ""
+            raise (TrainingError if more else UserError)(
+                f"cannot reach Ray's Jobs API at {self._shown}{cause}. It is on the dashboard's port, 8265 by default; "
+                f"`ssh -L`, `ray dashboard cluster.yaml` or `kubectl port-forward` brings that to this machine.{more}"
+            ) from None
+
+    def _is_listening(self) -> bool:
+        url = urlsplit(self._address)
+        return answers((url.hostname or "", url.port or (443 if url.scheme == "https" else 80)), 5)

@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
-from raytrain.cluster.compat import restarts_of_this_actor
+from raytrain.cluster.compat import restarts_of_this_actor, start_ray_data_services
 from raytrain.cluster.connection import once_there_is_room
-from raytrain.cluster.placement import Placement, place
+from raytrain.cluster.placement import Placement, place_actors
 from raytrain.cluster.ray_data import Block, ordered
 from raytrain.cluster.session import connected
 from raytrain.cluster.sharing import every_node_sees
@@ -33,9 +33,13 @@ def predict_on_pool(
 ) -> Generator[OutputRows, None, None]:
     job = trained.task.job.replace({"train.batch_size": _MOST_ACTORS})  # `place` gives no more workers than that.
     with connected(terminal.log):
-        placement = once_there_is_room(partial(place, job), job.scaling.timeout, terminal.say)
+        placement = once_there_is_room(
+            partial(place_actors, job), job.scaling.timeout, lambda lack: terminal.say(f"Waiting for {lack}")
+        )
         if trained.export and not (placement.embedded or every_node_sees([trained.export])):
             raise UserError(f"{trained.export}: not every node sees it; use a shared mount, or a URI")
+        if not placement.embedded:
+            start_ray_data_services()
         terminal.say(f"Predicting on {placement}")
         dataset = ordered(ray.data.from_items([{"start": 0}]))
         dataset.context.target_max_block_size = 1  # Each chunk goes on as soon as it is read.
@@ -73,10 +77,10 @@ def _read(_: Block, files: Sequence[AnyPath], job: Job, folder: Path) -> Iterato
 class _ModelActor:
     def __init__(self, trained: Trained, placement: Placement) -> None:
         # One thread here: with a second team of threads, OpenMP would put the working team to sleep between operations.
-        self._world = lone_world(placement.on_gpu, threads=1)
         self._threads = placement.threads
         self._predict: Predictor | Exception
         try:
+            self._world = lone_world(placement.on_gpu, threads=1)
             if restarts_of_this_actor() > (retries := trained.task.job.scaling.retries):
                 raise TrainingError(f"a process that predicts keeps dying, and scaling.retries={retries} is used up")
             self._predict = Predictor(trained, self._world.device)
@@ -84,11 +88,11 @@ class _ModelActor:
             self._predict = error
 
     def __call__(self, block: Block) -> Iterator[pa.Table]:
-        self._world.settle(self._threads)  # Ray Data calls this on a thread of its own.
         for chunk in _unpacked(block["chunk"]):
             if isinstance(self._predict, Exception):
                 yield _packed(self._predict)
             else:
+                self._world.settle(self._threads)  # Ray Data calls this on a thread of its own.
                 yield _packed(chunk if isinstance(chunk, Exception) else self._predict(chunk))
 
 

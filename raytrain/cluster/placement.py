@@ -1,7 +1,7 @@
 """Fitting a job's `scaling` section to the cluster at hand."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from raytrain.job import Job
 
 _CORES_PER_CPU_WORKER = 16
 _CORES_PER_GPU_WORKER = 2
+_MOST_REQUESTS = 256
 
 
 class NoRoom(Exception):
@@ -20,6 +21,8 @@ class NoRoom(Exception):
         super().__init__(message)
         self.bundles = bundles
         self.may_come = may_come
+        self.copies = 1
+        """How many times the `bundles` could be put to use."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Placement:
     collator_nodes: Sequence[str]
     """The nodes that have cores but can hold no worker."""
     embedded: bool
+    avoided: Collection[str] = ()
+    """Nodes that Ray would still send work to, in vain."""
 
     @property
     def on_gpu(self) -> bool:
@@ -53,6 +58,25 @@ class Placement:
 
 
 def place(job: Job, cluster: Cluster) -> Placement:
+    """NCCL takes one rank on a GPU, so only a lone worker gets a fraction of one."""
+    if not 0 < job.scaling.resources.get("GPU", 0) < 1:
+        return place_actors(job, cluster)
+    try:
+        if (group := place_actors(job.replace({"scaling.resources.GPU": 1}), cluster)).workers > 1:
+            return group
+    except NoRoom:
+        if _least_workers(job) > 1:
+            raise
+    return place_actors(job.replace({"scaling.workers": 1}), cluster)
+
+
+def _least_workers(job: Job) -> int:
+    wanted = job.scaling.workers
+    return 1 if wanted == "auto" else wanted[0] if isinstance(wanted, list) else wanted
+
+
+def place_actors(job: Job, cluster: Cluster) -> Placement:
+    """For workers that form no group, and so may share a GPU."""
     wanted, needs = job.scaling.workers, _needs(job, cluster)
     least, most = (
         (1, job.train.batch_size) if wanted == "auto" else wanted if isinstance(wanted, list) else [wanted] * 2
@@ -73,21 +97,42 @@ def place(job: Job, cluster: Cluster) -> Placement:
     if isinstance(wanted, list):  # Room left over would be taken for a node that has joined.
         workers = int(max(workers, min(_room(offers, needs), most, job.train.batch_size)))
     collators = job.scaling.collators if job.scaling.collators != "auto" else 2 if "GPU" in needs else 1
-    return Placement(workers, needs, collators, collator_nodes, cluster.embedded)
+    return Placement(workers, needs, collators, collator_nodes, cluster.embedded, cluster.silent)
 
 
 def place_trials(job: Job, cluster: Cluster, most_at_a_time: int) -> tuple[Placement, int]:
     """The workers of one trial, and how many trials run at a time."""
-    wanted = job.scaling.workers
-    workers = 1 if wanted == "auto" else wanted[0] if isinstance(wanted, list) else wanted
-    one = place(job.replace({"scaling.workers": workers}), cluster)
+    workers = _least_workers(job)
+    try:
+        one = place(job.replace({"scaling.workers": workers}), cluster)
+    except NoRoom as lack:
+        lack.copies = min(most_at_a_time if job.tune.concurrency == "auto" else job.tune.concurrency, _MOST_REQUESTS)
+        raise
     needs = dict(one.resources)
     if "CPU" not in job.scaling.resources:
         # A group's collators reserve nothing, so that they always start, but they are left a core each.
         needs["CPU"] = 1 + (one.collators if runs_as_group(job) and not one.collator_nodes else 0)
     fitting = max(_room(cluster.free.values(), needs) // workers, 1)
     at_a_time = int(min(fitting, most_at_a_time)) if job.tune.concurrency == "auto" else job.tune.concurrency
-    return replace(place(job.replace({"scaling.workers": workers * at_a_time}), cluster), workers=workers), at_a_time
+    together = job.replace({"scaling.workers": workers * at_a_time})
+    return replace((place if workers > 1 else place_actors)(together, cluster), workers=workers), at_a_time
+
+
+def room_for_trials(cluster: Cluster, trial: Placement) -> float:
+    """How many could run at a time, once an autoscaler has added all the nodes that it may."""
+    return (
+        max(_room(cluster.total.values(), trial.resources), _room_when_grown(cluster, trial.resources)) / trial.workers
+    )
+
+
+def collator_node(cluster: Cluster, placement: Placement) -> dict[str, float] | None:
+    """What to ask an autoscaler for, to get a node that has cores but can hold no worker."""
+    needs = _in_catalogue(placement.resources)
+    kinds = [kind.resources for kind in cluster.node_types if kind.most and not _capacity(kind.resources, needs)]
+    if cores := max((kind.get("CPU", 0) for kind in kinds), default=0):
+        return {"CPU": cores}
+    # KubeRay does not name its node types, but its autoscaler prefers a node without GPUs.
+    return {"CPU": 1} if cluster.autoscales and not cluster.node_types and placement.on_gpu else None
 
 
 def runs_as_group(job: Job) -> bool:
@@ -118,13 +163,21 @@ def _no_room(workers: int, needs: Resources, cluster: Cluster) -> NoRoom:
     bundles = [{"CPU": 1, **needs}] * workers
     if (room := _room(cluster.total.values(), needs)) >= workers:
         return NoRoom(f"{request}, for which other work must end", bundles, may_come=True)
-    # `ray up` fills in a type's CPUs and GPUs from the cloud's catalogue, but not always its accelerator's name.
-    known = {name: amount for name, amount in needs.items() if not name.startswith("accelerator_type:")}
-    grown = sum(_capacity(kind.resources, known) * kind.most for kind in cluster.node_types if kind.most)
-    if cluster.autoscales and (grown >= workers or not cluster.node_types):
+    if (grown := _room_when_grown(cluster, needs)) >= workers:
         return NoRoom(f"{request}, which the autoscaler has been asked for", bundles, may_come=True)
     limit = f"can grow to hold {grown:g}" if cluster.autoscales else f"has room for {room:g}"
     return NoRoom(f"{request}; the cluster {limit}", bundles, may_come=False)
+
+
+def _room_when_grown(cluster: Cluster, needs: Resources) -> float:
+    if not cluster.node_types:
+        return math.inf if cluster.autoscales else 0
+    return sum(_room([kind.resources], _in_catalogue(needs)) * kind.most for kind in cluster.node_types if kind.most)
+
+
+def _in_catalogue(needs: Resources) -> Resources:
+    """`ray up` fills in a type's CPUs and GPUs from the cloud's catalogue, but not always its accelerator's name."""
+    return {name: amount for name, amount in needs.items() if not name.startswith("accelerator_type:")}
 
 
 def _room(offers: Iterable[Resources], needs: Resources) -> float:

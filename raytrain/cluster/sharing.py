@@ -9,6 +9,7 @@ from typing import TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.cluster.nodes import live_nodes
 from raytrain.errors import UserError
 from raytrain.storage.files import copy, remove, write_text, writing_to
 from raytrain.storage.paths import AnyPath, files_below, reason
@@ -53,13 +54,14 @@ def _all_exist(files: Sequence[Path]) -> bool:
 
 def _on_every_node(function: Callable[[_A], _T], argument: _A) -> dict[str, _T]:
     """A node that dies meanwhile is left out."""
+    live = live_nodes()
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     calls = {
         f"node {node['NodeID'][:8]} at {node['NodeManagerAddress']}": task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         ).remote(argument)
         for node in ray.nodes()
-        if node["Alive"]
+        if node["NodeID"] in live
     }
     answers = {}
     for node, call in calls.items():

@@ -1,5 +1,6 @@
 """A sweep on Ray Tune, which runs the trials in reused actors and stops the weak ones with ASHA."""
 
+import math
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -11,18 +12,19 @@ from ray.tune.search import Searcher
 
 from raytrain.cluster.compat import error_of_trial, node_of_actor
 from raytrain.cluster.mailbox import Mailbox
-from raytrain.cluster.nodes import live_nodes
-from raytrain.cluster.placement import Placement, runs_as_group
+from raytrain.cluster.nodes import live_nodes, look_at_cluster
+from raytrain.cluster.placement import Placement, room_for_trials, runs_as_group
 from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants, for_asha
 from raytrain.cluster.workers import scratch_storage
 from raytrain.errors import UserError
 from raytrain.events import Event, TrainingBegan, TrialEnded
-from raytrain.process import Interruption, environment
+from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable, as_csv
 from raytrain.search.rungs import REDUCTION
 from raytrain.search.sweep import Sweep
 from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.control import Control
 from raytrain.storage.files import write_text
 from raytrain.training.run import Run
 
@@ -32,21 +34,20 @@ _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Only a result at a rung is for ASHA to judge.
 }
 _AS_MANY_AS_ASKED = -1
+_SECONDS_BETWEEN_LOOKS = 10
 
 
 class TrialRunner(Searcher):
     """Hands the sweep's trials to Tune, and their results back."""
 
-    def __init__(
-        self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, interruption: Interruption
-    ) -> None:
+    def __init__(self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, control: Control) -> None:
         super().__init__(metric="objective", mode="max")
         self._run = run
         self._sweep = sweep
         self._table = table
         self._tracking = tracking
-        self._interruption = interruption
-        self._mailbox = Mailbox(self._see, table.see, tracking.see, wants_stop=lambda: interruption.asked)
+        self._interruption = interruption = control.interruption
+        self._mailbox = Mailbox(self._see, table.see, tracking.see, control.see, wants_stop=lambda: interruption.asked)
         self._numbers: dict[str, int] = {}
         self._handed_out: dict[int, float] = {}
         self._times_lost: Counter[tuple[int, int]] = Counter()
@@ -54,8 +55,12 @@ class TrialRunner(Searcher):
         self._user_error: str | None = None
 
     def run_all(self, variants: Variants, placement: Placement, at_a_time: int) -> None:
-        self._at_a_time = at_a_time
-        with self._mailbox, environment(_TUNE_ENVIRONMENT):
+        """With `tune.concurrency: auto`, more run at a time once the cluster has, or can get, room for them."""
+        self._placement, self._at_a_time, self._looked_at = placement, at_a_time, -math.inf
+        self._may_grow = self._run.job.tune.concurrency == "auto" and not placement.embedded
+        # Trials that wait for their resources are what an autoscaler acts on.
+        pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(min(self._sweep.most_at_a_time, 256))} if self._may_grow else {}
+        with self._mailbox, environment(_TUNE_ENVIRONMENT | pending):
             self._tuner(TrialSetting(variants, self._sweep.rungs, placement, self._mailbox.channel)).fit()
         self._interruption.worth_waiting = False
         if self._interruption.asked:
@@ -92,6 +97,9 @@ class TrialRunner(Searcher):
         raise NotImplementedError  # Which Tune takes to mean that there is nothing to save.
 
     def suggest(self, trial_id: str) -> Any:
+        if self._may_grow and time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
+            room = min(room_for_trials(look_at_cluster(), self._placement), self._sweep.most_at_a_time)
+            self._at_a_time, self._looked_at = max(int(room), 1), time.monotonic()
         if len(self._sweep.live) >= self._at_a_time:
             return None
         if self._interruption.asked or self._mailbox.failure or not (trial := self._sweep.next_trial()):

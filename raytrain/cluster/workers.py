@@ -1,8 +1,10 @@
-"""One attempt at a piece of work on a Ray Train worker group: when it should stop, and what it means if it fails."""
+"""One attempt at a piece of work on a Ray Train worker group, and what it means if it fails."""
 
 import math
 import uuid
 from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import ray.train
@@ -10,15 +12,14 @@ import torch
 from ray.train.torch import get_device
 from torch import distributed
 
-from raytrain.cluster.compat import draining_nodes, fit_torch_trainer, is_dead_worker, is_startup_timeout
+from raytrain.cluster.compat import fit_torch_trainer, is_dead_worker, is_startup_timeout
 from raytrain.cluster.mailbox import Channel
-from raytrain.cluster.nodes import ResourceRequest
+from raytrain.cluster.nodes import not_on
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.ray_data import ActorKeepsDying
+from raytrain.cluster.rendezvous import check_workers
 from raytrain.errors import TrainingError, UserError
-from raytrain.events import Event, Listener, Notice, WorkersStarted
-from raytrain.job import Job
-from raytrain.process import Interruption
+from raytrain.events import WorkersStarted
 from raytrain.storage.paths import RemotePath
 from raytrain.training.loop import Stopped
 from raytrain.training.run import Run
@@ -36,12 +37,29 @@ class GroupNotPlaced(GroupLost):
     """The room that was seen had gone by the time it was asked for."""
 
 
-def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement) -> _T:
+class Group:
+    """A handle on one attempt, for another thread to end it by."""
+
+    def __init__(self) -> None:
+        self.controllers: list[Any] = []
+        self.reservation: Any = None
+        self.cause = "Ray Train's controller died"
+
+    def abandon(self, cause: str) -> None:
+        """At once. Ray Train's own way waits for every worker to answer."""
+        self.cause = cause
+        for controller in list(self.controllers):
+            ray.kill(controller)
+        ray.util.remove_placement_group(self.reservation)
+
+
+def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, group: Group | None = None) -> _T:
     """What `work` returns on the leader."""
+    group, timeout = group or Group(), math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET))
 
     def on_worker() -> _T:
         context = ray.train.get_context()
-        world = World(get_device(), context.get_world_rank(), context.get_world_size())
+        world = World(get_device(), context.get_world_rank(), context.get_world_size(), timedelta(seconds=timeout))
 
         def settled_work() -> _T:
             world.settle(placement.threads)
@@ -52,10 +70,15 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement) ->
     try:
         return fit_torch_trainer(
             on_worker,
+            partial(check_workers, on_gpu=placement.on_gpu),
+            group.controllers,
             embedded=placement.embedded,
-            timeout=math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET)),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=placement.workers, use_gpu=placement.on_gpu, resources_per_worker=placement.resources
+            timeout=timeout,
+            scaling_config=ray.train.ScalingConfig(  # type: ignore[call-arg]
+                num_workers=placement.workers,
+                use_gpu=placement.on_gpu,
+                resources_per_worker=placement.resources,
+                label_selector=not_on(placement.avoided) or None,
             ),
             run_config=ray.train.RunConfig(
                 name=f"{run.job.name}-{uuid.uuid4().hex[:8]}",
@@ -66,6 +89,8 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement) ->
         )
     except ray.train.TrainingFailedError as error:
         raise _meaning(error) from None
+    except ray.exceptions.RayActorError:
+        raise GroupLost(group.cause) from None
 
 
 def run_alone(work: Callable[[World], _T], placement: Placement) -> _T:
@@ -82,7 +107,7 @@ def announce_workers(world: World, channel: Channel, resumed_step: int) -> None:
     print(f"worker {world.rank} is on node {node}")
     nodes = world.gather(node)
     if world.leads:
-        channel.report(WorkersStarted(nodes, resumed_step))
+        channel.report(WorkersStarted(nodes, resumed_step, ray.util.get_current_placement_group()))
 
 
 def scratch_storage(run: Run) -> dict[str, Any]:
@@ -94,7 +119,9 @@ def scratch_storage(run: Run) -> dict[str, Any]:
 
 
 def _meaning(error: Exception) -> BaseException:
-    if is_startup_timeout(getattr(error, "controller_failure", None)):
+    if isinstance(at_start := getattr(error, "controller_failure", None), UserError | TrainingError):
+        return at_start
+    if is_startup_timeout(at_start):
         return GroupNotPlaced("the room for the workers was taken before they could start")
     failures: dict[int, BaseException] = getattr(error, "worker_failures", {})
     for failure in failures.values():
@@ -123,40 +150,3 @@ def _brief(failures: Iterable[BaseException], error: Exception) -> str:
     if "gloo/transport" in str(first):
         return "a worker lost its connection to another"
     return f"{type(first).__name__}: {str(first).strip().partition(chr(10))[0]}"
-
-
-class GroupWatch:
-    """Follows a live group from the driver, and knows when it should save and stop."""
-
-    def __init__(self, job: Job, placement: Placement, interruption: Interruption, show: Listener) -> None:
-        self._placement = placement
-        self._interruption = interruption
-        self._show = show
-        wanted = job.scaling.workers
-        self._missing = min(wanted[1], job.train.batch_size) - placement.workers if isinstance(wanted, list) else 0
-        self._nodes: set[str] = set()
-        self._more_workers = ResourceRequest(())
-        self.cause = ""
-        """Why the group was asked to stop."""
-
-    def see(self, event: Event) -> None:
-        if isinstance(event, WorkersStarted):  # Not before, or the request could take the group's own room.
-            self._nodes = set(event.nodes)
-            self._more_workers = ResourceRequest([self._placement.resources] for _ in range(self._missing))
-            self._interruption.worth_waiting = True
-
-    def wants_stop(self) -> bool:
-        if self.cause:
-            return True
-        if self._interruption.asked:
-            self.cause = "interrupted"
-            self._show(Notice("Saving a checkpoint. Interrupt again to stop without one."))
-        elif self._more_workers.is_met():
-            self.cause = "the cluster has room for more workers"
-        elif not self._placement.embedded and self._nodes & draining_nodes():
-            self.cause = "a worker's node is about to leave"
-        return bool(self.cause)
-
-    def close(self) -> None:
-        self._interruption.worth_waiting = False
-        self._more_workers.close()

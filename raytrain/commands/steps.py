@@ -1,19 +1,21 @@
 """The steps that `train`, `tune` and `check` have in common, in the order in which they take them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from raytrain.cluster.connection import Connection
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import UserError
 from raytrain.job import Job
-from raytrain.process import Interruption, catching_signals
+from raytrain.process import HOLDS_ITS_FOLDER, SUBMITTED, catching_signals
 from raytrain.reporting.page.render import write_report
 from raytrain.reporting.summary import warnings_about
 from raytrain.reporting.terminal import Terminal, open_terminal
 from raytrain.reporting.trackers import Tracking, check_trackers_are_installed
 from raytrain.results import RunResult, StoredFindings
+from raytrain.storage.control import Control, Status
 from raytrain.storage.files import remove
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
 from raytrain.tasks.contract import Task
@@ -22,15 +24,25 @@ from raytrain.training.run import Run
 
 
 @contextmanager
-def hold_folder(job: Job, *, owns_process: bool) -> Iterator[tuple[RunFolder, Terminal, Connection]]:
-    """The run's folder, which no other run may use meanwhile, the terminal with its log there, and Ray."""
+def hold_folder(
+    command: str, job: Job, *, owns_process: bool
+) -> Iterator[tuple[RunFolder, Terminal, Control, Connection]]:
+    """The run's folder, which no other run may use meanwhile, and with it the run's log, its status and Ray."""
     check_trackers_are_installed(job)
     check_storage_lasts(job)
     with ExitStack() as stack:
-        folder = stack.enter_context(RunFolder.of(job).locked())
-        terminal = stack.enter_context(open_terminal(folder.log, owns_process=owns_process))
+        interruption = stack.enter_context(catching_signals())
+        folder = stack.enter_context(RunFolder.of(job).locked(job.storage_timeout))
+        if os.environ.get(SUBMITTED):
+            print(HOLDS_ITS_FOLDER, flush=True)
+        terminal = stack.enter_context(open_terminal(folder, owns_process=owns_process))
         stack.callback(remove, folder.scratch)
-        yield folder, terminal, stack.enter_context(Connection(job, folder, terminal))
+        status = Status(command=command, task=job.task)
+        stack.callback(
+            lambda: terminal.record(f"Error: {status.error}" if status.error else f"The run has {status.state}.")
+        )
+        control = stack.enter_context(Control(folder, status, interruption, terminal.say))
+        yield folder, terminal, control, stack.enter_context(Connection(job, folder, terminal))
 
 
 def load_task(job: Job, cluster: Connection) -> Task:
@@ -51,15 +63,10 @@ def begin(command: str, run: Run, terminal: Terminal) -> None:
         terminal.say(line)
 
 
-@contextmanager
-def supervise(
-    command: str, run: Run, cluster: Connection, terminal: Terminal
-) -> Iterator[tuple[Tracking, Interruption]]:
-    """Ray and the trackers are up, and a first Ctrl-C waits for a checkpoint."""
+def start(command: str, run: Run, cluster: Connection, terminal: Terminal) -> AbstractContextManager[Tracking]:
+    """Ray, if it is not up yet, and the trackers."""
     cluster.start()
-    tracking = Tracking(run.job, run.folder, terminal.say, is_sweep=command == "tune")
-    with closing(tracking), catching_signals() as interruption:
-        yield tracking, interruption
+    return closing(Tracking(run.job, run.folder, terminal.say, is_sweep=command == "tune"))
 
 
 def report(folder: RunFolder, result: RunResult, tracking: Tracking) -> RunResult:

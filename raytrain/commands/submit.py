@@ -2,13 +2,14 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from raytrain.cluster.jobs_api import run_as_job
+from raytrain.cluster.jobs_api import MOST_BYTES, JobsApi
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.sources import find_files
@@ -16,25 +17,40 @@ from raytrain.errors import UserError
 from raytrain.job import Job, has_trait, keys_with
 from raytrain.job_file import read_mapping
 from raytrain.keys import Trait, flatten, value_at
-from raytrain.storage.paths import files_below, locate
+from raytrain.reporting.terminal import printable
+from raytrain.storage.paths import SENT, RemotePath, files_below, locate
+from raytrain.storage.run_folder import RunFolder
 
 _JOB_FILE = "submitted-job.yaml"
-MOST_BYTES = 100 * 2**20
+_COMMANDS = ("status {}", "logs {} --follow", "stop {}", "fetch {}")
 _SHIPPED = (".py", ".html", ".css")
 
 
 def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, detach: bool) -> int:
     """Returns the job's exit status."""
     check_storage_lasts(job, submitting=True)
-    settings = read_mapping(runtime_env)[0] if runtime_env else {}
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-        pack_job(job, Path(folder))
-        entrypoint = f"python -m raytrain {command} {_JOB_FILE}"
-        return run_as_job(entrypoint, job.name, address, settings | {"working_dir": folder}, detach=detach)
+    settings, api = read_mapping(runtime_env)[0] if runtime_env else {}, JobsApi(address)
+    path = RunFolder.of(job).path
+    run = f"{path}?{path.query}".removesuffix("?") if isinstance(path, RemotePath) else str(path)
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        pack_job(job, folder := Path(scratch, "job"))
+        job_id = api.submit([command, _JOB_FILE], folder, settings, {"name": job.name, "folder": run})
+    commands = "".join(f"\n  raytrain {each.format(shlex.quote(run))}" for each in _COMMANDS)
+    print(printable(f"Submitted {job_id}. From any machine that sees the storage:{commands}"), file=sys.stderr)
+    try:
+        if not detach:
+            return api.follow(job_id)
+        print(job_id, flush=True)
+        return api.wait_for_start(job_id)
+    except KeyboardInterrupt:
+        print(printable(f"\nThe run goes on without this command:{commands}"), file=sys.stderr)
+        return 130
 
 
 def pack_job(job: Job, folder: Path) -> None:
     """The job file, raytrain itself, a task's module, and the local data and model if they are small."""
+    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if job.has_own_task else "raytrain"}:
+        _copy_module(module, folder)
     packer = _Packer(folder)
     values: dict[str, Any] = {"data": job.data.model_dump()}
     for key, sources in flatten(values).items():
@@ -48,15 +64,13 @@ def pack_job(job: Job, folder: Path) -> None:
         name = value_at(job, key)
         if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):
             values[key] = str(_inside(path))
-    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if job.has_own_task else "raytrain"}:
-        _copy_module(module, folder)
     (folder / _JOB_FILE).write_text(job.replace(values).to_yaml(), encoding="utf-8")
 
 
 class _Packer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._room = MOST_BYTES
+        self._room = MOST_BYTES - sum(file.stat().st_size for file in files_below(folder))
 
     def data(self, source: str, key: str, job: Job) -> list[str]:
         """What stands for `source` on the cluster."""
@@ -95,7 +109,7 @@ class _Packer:
 def _inside(path: Path) -> Path:
     """As near to the user's own path as can be, since errors name it."""
     whole = Path(os.path.normpath(path.absolute()))
-    return whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else Path("sent", *whole.parts[1:])
+    return whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else Path(SENT, *whole.parts[1:])
 
 
 def _copy_module(name: str, folder: Path) -> None:
@@ -108,4 +122,5 @@ def _copy_module(name: str, folder: Path) -> None:
             (target := folder / name / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
     if not spec.submodule_search_locations and spec.origin:
+        folder.mkdir(exist_ok=True)
         shutil.copyfile(spec.origin, folder / Path(spec.origin).name)

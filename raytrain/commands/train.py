@@ -2,23 +2,25 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from raytrain.cluster.connection import Connection
 from raytrain.cluster.mailbox import Channel, Mailbox
 from raytrain.cluster.placement import Placement, place
 from raytrain.cluster.ray_data import feed_from_pool
-from raytrain.cluster.workers import GroupLost, GroupWatch, announce_workers, run_on_group
+from raytrain.cluster.watch import GroupWatch
+from raytrain.cluster.workers import GroupLost, announce_workers, run_on_group
 from raytrain.commands import steps
 from raytrain.data.prepare import prepare
 from raytrain.errors import TrainingError
 from raytrain.job import Job
-from raytrain.process import Interruption
 from raytrain.reporting.model_card import write_model_card
 from raytrain.reporting.terminal import Terminal
 from raytrain.reporting.trackers import Tracking
 from raytrain.results import Restart, RunResult
 from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.control import Control
 from raytrain.storage.files import read_json_lines, write_json_lines
 from raytrain.training.export import evaluate_export, export_model
 from raytrain.training.failures import MicroBatchTooLarge
@@ -30,37 +32,39 @@ from raytrain.training.world import World
 
 def train(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
-    with steps.hold_folder(job, owns_process=owns_process) as (folder, terminal, cluster):
+    with steps.hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)
         corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
         run = Run(task, corpus, folder)  # It plans the rows of every step.
+        control.status.corpora = [corpus.folder.name]
         steps.begin("train", run, terminal)
         if folder.result.exists():
             return steps.report_again(folder, terminal)
-        with steps.supervise("train", run, cluster, terminal) as (tracking, interruption):
-            result = _run_workers(run, cluster, terminal, tracking, interruption)
+        with steps.start("train", run, cluster, terminal) as tracking:
+            result = _run_workers(run, cluster, terminal, tracking, control)
             return steps.report(folder, result, tracking)
 
 
-def _run_workers(
-    run: Run, cluster: Connection, terminal: Terminal, tracking: Tracking, interruption: Interruption
-) -> RunResult:
+def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tracking, control: Control) -> RunResult:
     """Place a group of workers on the cluster as it is now, again and again, until one group finishes."""
-    checkpoints, restart = Checkpoints(run.folder), None
+    checkpoints, restart, collators = Checkpoints(run.folder), None, 0
     failures, saved_at_last_failure = 0, checkpoints.last_step()
     while True:
-        placement = cluster.wait_for(partial(place, run.job), after_restart=restart is not None)
+        placement = cluster.wait_for(partial(place, run.job), control, after_restart=restart is not None)
+        placement = replace(placement, collators=max(placement.collators, collators))
         terminal.say(f"Training {run.steps:,} steps on {placement}")
         max_tokens = None
         try:
             with (
                 terminal.training_progress(run.steps, run.selection_metric()) as show,
-                closing(GroupWatch(run.job, placement, interruption, show)) as watch,
-                Mailbox(watch.see, show, tracking.see, wants_stop=watch.wants_stop) as mailbox,
+                closing(GroupWatch(run.job, placement, control.interruption, show)) as watch,
+                Mailbox(watch.see, show, tracking.see, control.see, wants_stop=watch.wants_stop) as mailbox,
             ):
-                return run_on_group(partial(_on_each_worker, run, placement, mailbox.channel), run, placement)
+                return run_on_group(
+                    partial(_on_each_worker, run, placement, mailbox.channel), run, placement, watch.group
+                )
         except Stopped:
-            cause = watch.cause
+            cause, collators = watch.cause, watch.collators
         except MicroBatchTooLarge as error:
             cause, max_tokens = error.cause, error.max_tokens
         except GroupLost as error:
@@ -68,7 +72,7 @@ def _run_workers(
             failures, saved_at_last_failure = failures + 1 if saved == saved_at_last_failure else 1, saved
             if failures > run.job.scaling.retries:
                 raise TrainingError(f"{cause}, and scaling.retries={run.job.scaling.retries} is used up") from None
-        if interruption.asked:
+        if control.interruption.asked:
             raise KeyboardInterrupt
 
         restart = Restart(cause=cause, step=checkpoints.last_step(), time=time.time())

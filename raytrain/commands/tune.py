@@ -24,7 +24,7 @@ from raytrain.training.world import World
 def tune(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
     check_sweep(job)
-    with steps.hold_folder(job, owns_process=owns_process) as (folder, terminal, cluster):
+    with steps.hold_folder("tune", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         run = _prepared(job, folder, cluster)
         steps.begin("tune", run, terminal)
         if folder.result.exists():
@@ -34,12 +34,15 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
         variants = Variants(
             [(each, _prepared(job.replace(each), folder, cluster) if each else run) for each in corpora]
         )
+        control.status.corpora = [each.corpus.folder.name for _, each in variants.runs]
 
-        with steps.supervise("tune", run, cluster, terminal) as (tracking, interruption):
-            placement, at_a_time = cluster.wait_for(partial(place_trials, job, most_at_a_time=sweep.most_at_a_time))
+        with steps.start("tune", run, cluster, terminal) as tracking:
+            placement, at_a_time = cluster.wait_for(
+                partial(place_trials, job, most_at_a_time=sweep.most_at_a_time), control
+            )
             terminal.say(f"Trying {sweep.budget}, {at_a_time} at a time, each on {placement}")
             with TrialTable(terminal, run.selection_metric()) as table:
-                TrialRunner(run, sweep, table, tracking, interruption).run_all(variants, placement, at_a_time)
+                TrialRunner(run, sweep, table, tracking, control).run_all(variants, placement, at_a_time)
 
             best, progress = sweep.winner()
             winner = partial(_export_and_test, variants.run_with(best.values), progress, folder.trial(best.number))

@@ -23,7 +23,7 @@ from raytrain.errors import UserError
 from raytrain.job import Data, Job, dump_keys_with
 from raytrain.keys import Trait
 from raytrain.storage.files import atomic, remove, write_json_lines, writing_to
-from raytrain.storage.paths import AnyPath, stamp
+from raytrain.storage.paths import AnyPath, as_typed, stamp
 from raytrain.storage.run_folder import FORMAT, read_record, write_record
 
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
@@ -145,7 +145,7 @@ class _Preparation:
         for split, files in self._files.items():
             held_out = _held_out(self._job) if split != "test" else 0.0
             for entry, file in files:
-                source = str(file).encode(errors="surrogateescape").decode(errors="replace")
+                source = as_typed(str(file)).encode(errors="surrogateescape").decode(errors="replace")
                 for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
                     shard = Shard(name="", rows=0, source=source, lines_before=0, entry=entry)
                     yield Part(split, lines, str(file) in spools, held_out), shard

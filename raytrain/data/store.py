@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from raytrain.results import SplitSummary
-from raytrain.storage.files import atomic, cached
+from raytrain.storage.cache import cached
+from raytrain.storage.files import atomic
 from raytrain.storage.paths import AnyPath
 
 EXAMPLES_KEPT = 3

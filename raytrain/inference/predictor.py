@@ -21,7 +21,7 @@ from raytrain.job import Job, has_trait
 from raytrain.keys import Trait, Values, assign
 from raytrain.models.pretrained import ModelError, read_config
 from raytrain.results import OutputRows
-from raytrain.storage.files import cached
+from raytrain.storage.cache import cached
 from raytrain.storage.paths import AnyPath, locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
 from raytrain.tasks.contract import Task, TaskModel

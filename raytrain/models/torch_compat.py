@@ -1,6 +1,7 @@
 """Every use of torch's private names, so that a new torch needs checking in one place."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -51,6 +52,11 @@ def allow_recompiles(limit: int) -> None:
 
 def default_store() -> distributed_c10d.Store:
     return distributed_c10d._get_default_store()
+
+
+def set_timeout_of_all_groups(timeout: timedelta) -> None:
+    for group in list(distributed_c10d._world.pg_map):
+        distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def collectives_entered() -> int:

@@ -51,7 +51,7 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
         yield f"| {_as_text(name)} | {counts} | `{digests[name]}` |"
     versions = ", ".join(_versions(*_LIBRARIES, *([card.library] if card else ())))
     yield f"\n## Training\n\nWith {versions}.\n"
-    unshared = {"storage", "storage_options", "track", "tune"}
+    unshared = {"storage", "storage_options", "storage_timeout", "track", "tune"}
     if not job.has_own_task:
         unshared |= {section for section, tasks in TASK_SECTIONS.items() if job.task not in tasks}
     yield _as_code("yaml", job_file.dump(job.model_dump(exclude=unshared)))

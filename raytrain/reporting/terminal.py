@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
+    ExitStack,
     contextmanager,
     nullcontext,
     suppress,
@@ -21,12 +22,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from raytrain.events import Event, Listener, Notice, StepsTrained, Validated, WorkersStarted
 from raytrain.process import output_redirected
-from raytrain.results import OutputRows, TrainingLine, Validation
+from raytrain.results import OutputRows, Starvation, TrainingLine, Validation
 from raytrain.storage.files import mirrored
 from raytrain.storage.paths import AnyPath
+from raytrain.storage.run_folder import RunFolder
 
-_WAITING_SHARE = 0.1
-_WAITING_LINES = 3
 _FORMS = {
     "loss": "loss {:.4g}",
     "encoder_lr": "encoder_lr {:.2e}",
@@ -51,16 +51,22 @@ def plain_console(file: TextIO) -> Console:
 
 
 class Terminal:
-    def __init__(self, console: Console, log: TextIO) -> None:
+    def __init__(self, console: Console, log: TextIO, transcript: TextIO | None = None) -> None:
+        """`log` also takes what libraries print, and `transcript` only raytrain's own lines."""
         self._console = console
         self.log = log
+        self._files = [log, transcript] if transcript else [log]
 
     def say(self, message: str, *, in_a_terminal: bool = True) -> None:
         """Without `in_a_terminal`, it is left to a live display where there is one."""
         if in_a_terminal or not self._console.is_terminal:
             self._console.print(printable(message))
-        with suppress(OSError):  # A full disk is the checkpoint's to report, and must not hide that report.
-            print(message, file=self.log)
+        self.record(message)
+
+    def record(self, message: str) -> None:
+        for file in self._files:
+            with suppress(OSError):  # A full disk is the checkpoint's to report, and must not hide that report.
+                print(message, file=file)
 
     def showing(
         self, render: Callable[[], RenderableType], *, transient: bool = False
@@ -89,7 +95,7 @@ class Terminal:
         """Shows a run's events: its steps on a bar, or as text where there is no terminal."""
         bar = Progress(BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}"))
         task = bar.add_task("starting the workers", total=steps)
-        waiting_lines = 0
+        starvation = Starvation()
 
         def show(event: Event) -> None:
             match event:
@@ -106,17 +112,14 @@ class Terminal:
                     show_steps(line)
 
         def show_steps(line: TrainingLine) -> None:
-            nonlocal waiting_lines
             left = f"{timedelta(seconds=round((steps - line['step']) * line['step_seconds']))} left"
             in_full = f"step {line['step']:,}/{steps:,}  {_training_figures(line)}  {left}"
             self.say(in_full, in_a_terminal=False)
             brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
             bar.update(task, completed=line["step"], description=brief)
-            if waiting_lines < _WAITING_LINES:  # It stays there once the warning is given.
+            if starvation.begins_with(line):
                 share = line["reader_wait_seconds"] / line["step_seconds"]
-                waiting_lines = waiting_lines + 1 if share > _WAITING_SHARE else 0
-                if waiting_lines == _WAITING_LINES:
-                    self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
+                self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
 
         with self.showing(bar.get_renderable):
             yield show
@@ -142,14 +145,18 @@ def _validation_figures(line: Validation, metric: str) -> str:
 
 
 @contextmanager
-def open_terminal(log_path: AnyPath | None = None, *, owns_process: bool) -> Iterator[Terminal]:
+def open_terminal(folder: RunFolder | None = None, *, owns_process: bool) -> Iterator[Terminal]:
     """In raytrain's own process, all that libraries print goes to the log. A caller's streams are left alone."""
-    with (
-        mirrored(log_path or Path(os.devnull)) as local,
-        local.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log,
-        output_redirected(log) if owns_process else nullcontext(sys.stderr) as screen,
-    ):
-        yield Terminal(plain_console(screen), log)
+    with ExitStack() as stack:
+
+        def appending(file: AnyPath, seconds: float) -> TextIO:
+            local = stack.enter_context(mirrored(file, seconds))
+            return stack.enter_context(local.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
+
+        log = appending(folder.log if folder else Path(os.devnull), 15)
+        transcript = appending(folder.transcript, 2) if folder else None
+        screen = stack.enter_context(output_redirected(log)) if owns_process else sys.stderr
+        yield Terminal(plain_console(screen), log, transcript)
 
 
 def printable(text: str) -> str:

@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from raytrain.errors import DamagedFile, TrainingError
 from raytrain.results import Progress
 from raytrain.storage.files import atomic, copy, remove
-from raytrain.storage.paths import AnyPath, files_below
+from raytrain.storage.paths import AnyPath, files_below, patiently
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
 
 _STATE = "state.json"
@@ -79,7 +80,7 @@ class Checkpoints:
             return f"{_STATE} cannot be read"
         for name in files:
             path = self._path(step) / name
-            if not path.exists() or _checksum(path) != checksums.get(name):
+            if not path.exists() or patiently(path, partial(_checksum, path)) != checksums.get(name):
                 return f"{name} is not as it was written"
         return None
 

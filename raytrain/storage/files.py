@@ -1,26 +1,22 @@
 """Writing files and folders so that a reader sees all of one or none of it, on a disk or in remote storage."""
 
-import hashlib
-import os
 import shutil
 import sys
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import orjson
-from filelock import FileLock
 
 from raytrain.errors import DamagedFile, LeaseLost, UserError
-from raytrain.storage.paths import AnyPath, RemotePath, files_below, reason, stamp
+from raytrain.storage.paths import AnyPath, RemotePath, Stamp, files_below, patiently, reason, stamp
 
 UNFINISHED = ".unfinished-"
 _COPY_BYTES = 8 * 2**20
-_UPLOAD_SECONDS = 15
 
 
 @contextmanager
@@ -68,11 +64,27 @@ def _transfer(source: Any, target: AnyPath) -> None:
             _transfer(file, target / str(file.relative_to(source)))
         return
     if isinstance(target, RemotePath):
-        _check_lease(target)
-        writer = target.filesystem.open_output_stream(target.inner, compression=None)
+        target.patiently(lambda: _upload(source, target))
     else:
         target.parent.mkdir(parents=True, exist_ok=True)
-        writer = target.open("wb")
+        patiently(source, lambda: _pour(source, target.open("wb")))
+
+
+def _upload(source: Path, target: RemotePath) -> None:
+    """pyarrow cannot abort an upload: it stores whatever was written. So none goes straight over an older file."""
+    _check_lease(target)
+    first = target.parent / f"{UNFINISHED}{uuid.uuid4().hex[:8]}" if target.exists() else target
+    try:
+        _pour(source, target.filesystem.open_output_stream(first.inner, compression=None))
+        if first != target:
+            target.filesystem.move(first.inner, target.inner)
+    except BaseException:
+        with suppress(OSError):
+            target.filesystem.delete_file(first.inner)
+        raise
+
+
+def _pour(source: AnyPath, writer: IO[bytes]) -> None:
     with writer, source.open("rb") as reader:
         shutil.copyfileobj(reader, writer, _COPY_BYTES)
 
@@ -83,7 +95,7 @@ def _check_lease(path: RemotePath) -> None:
 
 
 @contextmanager
-def mirrored(remote: AnyPath) -> Iterator[Path]:
+def mirrored(remote: AnyPath, seconds: float = 15) -> Iterator[Path]:
     """For a file or folder in remote storage, a local one that goes on from it and is copied back now and then."""
     if isinstance(remote, Path):
         yield remote
@@ -94,12 +106,13 @@ def mirrored(remote: AnyPath) -> Iterator[Path]:
             copy(remote, local)
 
         def upload() -> None:
-            finished = False
+            finished, sent = False, list[Stamp]()
             while not finished:
-                finished = done.wait(_UPLOAD_SECONDS)
+                finished = done.wait(seconds)
                 try:
-                    if local.exists():
+                    if (versions := list(map(stamp, files_below(Path(folder))))) != sent:
                         copy(local, remote)
+                        sent = versions
                 except (OSError, LeaseLost) as error:
                     print(f"Warning: {remote} could not be updated: {error}", file=sys.stderr)
 
@@ -123,24 +136,13 @@ def downloaded(source: AnyPath) -> Iterator[Path]:
         yield Path(scratch, source.name)
 
 
-def cached(source: AnyPath) -> Path:
-    """A local path with the content of `source`, which is fetched once for each machine."""
-    if isinstance(source, Path):
-        return source
-    versions = [(str(file), stamp(file)) for file in (files_below(source) if source.is_dir() else [source])]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raytrain")
-    folder = cache / hashlib.sha256(repr([source.query, versions]).encode()).hexdigest()[:24]
-    with FileLock(folder / ".lock"):
-        if not (folder / source.name).exists():
-            copy(source, folder / source.name)
-    return folder / source.name
-
-
 def remove(path: AnyPath) -> None:
     if isinstance(path, RemotePath):
         if path.exists():
             _check_lease(path)
-            (path.filesystem.delete_dir if path.is_dir() else path.filesystem.delete_file)(path.inner)
+            delete = path.filesystem.delete_dir if path.is_dir() else path.filesystem.delete_file
+            with suppress(FileNotFoundError):  # A try whose answer was lost may have done it.
+                path.patiently(lambda: delete(path.inner))
     elif path.is_dir():
         # Renamed first, so that a kill leaves no half of a folder under its real name.
         shutil.rmtree(path.rename(path.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:8]}")))

@@ -1,5 +1,6 @@
 """Keeping a second live run out of a run's folder."""
 
+import fcntl
 import threading
 import time
 import uuid
@@ -19,9 +20,24 @@ RENEW_SECONDS = 5.0
 _MISSED_RENEWALS = 6
 
 
-def locked(folder: AnyPath) -> AbstractContextManager[AnyPath]:
-    """Gives the path to write through."""
-    return _file_lock(folder) if isinstance(folder, Path) else _lease(folder)
+def locked(folder: AnyPath, patience: float) -> AbstractContextManager[AnyPath]:
+    """Gives the path to write through, which waits `patience` seconds for storage that has stopped answering."""
+    return _file_lock(folder) if isinstance(folder, Path) else _lease(folder, patience)
+
+
+def is_held(folder: AnyPath) -> bool:
+    """Whether a run is live there. In remote storage this trusts the clocks, which taking the lease does not."""
+    if isinstance(folder, RemotePath):
+        _, _, renewed = _holder(folder / ".lease").rpartition(" ")
+        return renewed.replace(".", "").isdigit() and time.time() - float(renewed) < RENEW_SECONDS * _MISSED_RENEWALS
+    try:  # Read-only, so that it works on another user's run.
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 def _in_use(folder: AnyPath) -> UserError:
@@ -34,7 +50,7 @@ def _file_lock(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=0.5)  # `is_held` takes it for a moment.
     except Timeout:
         raise _in_use(folder) from None
     try:
@@ -44,7 +60,7 @@ def _file_lock(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _lease(folder: RemotePath) -> Iterator[RemotePath]:
+def _lease(folder: RemotePath, patience: float) -> Iterator[RemotePath]:
     """A file that its holder keeps changing. A newcomer watches it, so no two clocks need agree.
 
     A holder that was cut off may wake up after another has taken over. So every write, on any node, looks first.
@@ -55,11 +71,12 @@ def _lease(folder: RemotePath) -> Iterator[RemotePath]:
         time.sleep(RENEW_SECONDS / 5)
         if _holder(lease) != found:
             raise _in_use(folder)
-    write_text(lease, owner)
+    write_text(lease, f"{owner} {time.time()}")
     time.sleep(RENEW_SECONDS / 5)  # Of two that arrive together, the later writer stays.
-    if _holder(lease) != owner:
+    if not _holder(lease).startswith(owner):
         raise _in_use(folder)
-    held, done = replace(folder, check_lease=partial(_check, lease, owner)), threading.Event()
+    lease, done = replace(lease, patience=patience), threading.Event()
+    held = replace(folder, check_lease=partial(_check, lease, owner), patience=patience)
 
     def renew() -> None:
         with suppress(LeaseLost):  # The run's own next write reports it.

@@ -2,18 +2,22 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from raytrain.errors import UserError
+from raytrain.storage import outage
 
 # A question mark is also a wildcard, so it opens the options only before `name=`.
 _URI = re.compile(r"(?P<root>\w+://[^/?]*)(?P<key>.*?)(?:\?(?P<query>\w+=.*))?", re.DOTALL)
 _READ_BYTES = 2**20
+_T = TypeVar("_T")
+SENT = "_sent_"
+"""In a submitted job's working folder, it stands for the root of the user's machine."""
 
 
 class Stamp(NamedTuple):
@@ -33,6 +37,8 @@ class RemotePath:
     """Whether the URI came with its options, and not the job."""
     check_lease: Callable[[], None] | None = field(default=None, compare=False, repr=False)
     """Is called before each write to this path, or below it."""
+    patience: float = field(default=0, compare=False, repr=False)
+    """Seconds to wait if the storage does not answer."""
 
     def __str__(self) -> str:
         return f"{self.root}{self.key}"
@@ -80,22 +86,28 @@ class RemotePath:
         info = self._info()
         return Stamp(info.size, (info.mtime_ns,))
 
-    def files_below(self) -> Iterator["RemotePath"]:
+    def listed(self, *, recursive: bool) -> list[tuple["RemotePath", bool]]:
+        """What lies in this folder, and whether each is a file."""
         from pyarrow.fs import FileSelector
 
-        for info in self.filesystem.get_file_info(FileSelector(self.inner, allow_not_found=True, recursive=True)):
-            if info.is_file:
-                yield self / info.path.removeprefix(self.inner).lstrip("/")
+        infos = self.patiently(lambda: self.filesystem.get_file_info(FileSelector(self.inner, True, recursive)))
+        return [(self / info.path.removeprefix(self.inner).lstrip("/"), info.is_file) for info in infos]
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
-        return io.BufferedReader(self.filesystem.open_input_file(self.inner), _READ_BYTES)
+        return io.BufferedReader(self.patiently(lambda: self.filesystem.open_input_file(self.inner)), _READ_BYTES)
 
     def read_bytes(self) -> bytes:
-        with self.filesystem.open_input_file(self.inner) as file:
-            return bytes(file.read())
+        def read() -> bytes:
+            with self.filesystem.open_input_file(self.inner) as file:
+                return bytes(file.read())
+
+        return self.patiently(read)
+
+    def patiently(self, call: Callable[[], _T]) -> _T:
+        return outage.patiently(self.root, self.patience, call)
 
     def _info(self) -> Any:
-        return self.filesystem.get_file_info(self.inner)
+        return self.patiently(lambda: self.filesystem.get_file_info(self.inner))
 
 
 AnyPath = Path | RemotePath
@@ -137,8 +149,28 @@ def stamp(file: AnyPath) -> Stamp:
 def files_below(folder: AnyPath) -> list[Any]:
     """In order of their names. None if the folder is not there."""
     if isinstance(folder, RemotePath):
-        return sorted(folder.files_below())
+        return sorted(path for path, is_file in folder.listed(recursive=True) if is_file)
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def folders_in(folder: AnyPath) -> Sequence[AnyPath]:
+    if isinstance(folder, RemotePath):
+        return sorted(path for path, is_file in folder.listed(recursive=False) if not is_file)
+    return sorted(path for path in folder.glob("*") if path.is_dir())
+
+
+def patiently(path: AnyPath, call: Callable[[], _T]) -> _T:
+    """For work on a stream, which must start over if an outage breaks it."""
+    return path.patiently(call) if isinstance(path, RemotePath) else call()
+
+
+def impatient(path: AnyPath) -> AnyPath:
+    return replace(path, patience=0) if isinstance(path, RemotePath) else path
+
+
+def as_typed(text: str) -> str:
+    """With the files that `submit` sent named as they are on the user's machine."""
+    return text.replace(f"{SENT}/", "/")
 
 
 def reason(error: OSError) -> str:

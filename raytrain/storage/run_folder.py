@@ -50,6 +50,9 @@ class RunFolder:
     path: AnyPath
 
     log = _Entry("train.log")
+    transcript = _Entry("terminal.log")
+    status = _Entry("status.json")
+    stop = _Entry(".stop")
     metrics = _Entry("metrics.jsonl")
     restarts = _Entry("restarts.jsonl")
     checkpoints = _Entry("checkpoints")
@@ -89,11 +92,11 @@ class RunFolder:
             return Job.load(local)
 
     @contextmanager
-    def locked(self) -> Iterator["RunFolder"]:
+    def locked(self, patience: float = 0) -> Iterator["RunFolder"]:
         """The folder to write to, for as long as this run holds it."""
         with ExitStack() as stack:
             with writing_to(self.path):
-                held = RunFolder(stack.enter_context(locked(self.path)))
+                held = RunFolder(stack.enter_context(locked(self.path, patience)))
             remove_unfinished(self.path)
             yield held
 

@@ -17,7 +17,7 @@ from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.models.packing import move
-from raytrain.storage.files import cached
+from raytrain.storage.cache import cached
 from raytrain.storage.paths import RemotePath, locate
 from raytrain.tasks.fields import Record
 from raytrain.tasks.outcome import Counts, Outcome, total

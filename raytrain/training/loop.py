@@ -76,13 +76,13 @@ class Trainer:
                 progress.baseline = self._validate()
             prefetcher.wait_for_first()  # Start-up is not part of any step.
             self._recorder.report(TrainingBegan())
-            after_step = stack.enter_context(_diagnosed(run, self._world, len(steps)))
+            after_step = stack.enter_context(_diagnosed(run, self._world, self.strategy.precision, len(steps)))
             meter = Meter(run, self._world, progress)
             for step in steps:
                 asked = time.perf_counter()
                 batches = prefetcher.take()
                 waited = time.perf_counter() - asked
-                units, stops, overdue = self._agree(batches)
+                units, stops, overdue = self._agree(step, batches)
                 meter.add(batches, waited, *self._step(step, batches, units))
                 progress.step = step
                 after_step()
@@ -111,14 +111,15 @@ class Trainer:
                 )
             tune_layers(model, run.job.train)
             strategy = create_strategy(model, run.job, self._world)
+            self._world.limit_waits()  # DeepSpeed makes groups of its own.
             if step:
                 strategy.load_optimizer(load_tensors(checkpoints.file(step, OPTIMIZER)))
         return strategy
 
-    def _agree(self, batches: list[Batch]) -> list[int]:
+    def _agree(self, step: int, batches: list[Batch]) -> list[int]:
         """The step's loss units on all ranks, and whether the leader wants to stop, or to save, after it."""
         leads, units = self._world.leads, sum(batch.loss_units for batch in batches)
-        return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_overdue)
+        return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_due(step))
 
     def _step(self, step: int, batches: list[Batch], units: int) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss, and the gradient's norm."""
@@ -143,7 +144,7 @@ class Trainer:
         self._log_training(meter)
         scores = self._validate() if selects or probed else None
         if (selects and scores and self._select(scores)) or saves or self._out_of_patience:
-            self._recorder.save(self.progress, self.strategy.full_state())
+            self._recorder.save(self.progress, self.strategy.full_state)
         meter.restart()
         return scores
 
@@ -203,7 +204,7 @@ def _seed_dropout(*entropy: int) -> None:
 
 
 @contextmanager
-def _diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None]]:
+def _diagnosed(run: Run, world: World, precision: Precision, steps: int) -> Iterator[Callable[[], None]]:
     """Anomaly mode and the profiler, where the job asks. Gives a function to call after each of the `steps`."""
 
     def write(profiler: torch.profiler.profile) -> None:
@@ -213,8 +214,7 @@ def _diagnosed(run: Run, world: World, steps: int) -> Iterator[Callable[[], None
     with ExitStack() as stack:
         if run.job.train.detect_anomaly:
             # Under fp16 a NaN in a gradient is an overflow, which the loss scale deals with.
-            check_nan = not Precision.of(run.job, world.device).scales_loss
-            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan))
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=not precision.scales_loss))
         if not run.job.train.profile:
             yield lambda: None
             return

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from raytrain.errors import UserError, did_you_mean
 from raytrain.job import Job, Train, WarmStart
 from raytrain.models.torch_compat import allow_recompiles
-from raytrain.storage.files import cached
+from raytrain.storage.cache import cached
 from raytrain.storage.paths import AnyPath
 from raytrain.tasks.contract import Task, TaskModel
 

@@ -5,8 +5,9 @@ import resource
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import cast
 
@@ -15,9 +16,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from raytrain.errors import LeaseLost
+from raytrain.errors import LeaseLost, StorageAway
 from raytrain.events import Event, Listener, Notice
 from raytrain.results import Figures, Progress
+from raytrain.storage import outage
 from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
 from raytrain.storage.files import downloaded, json_line, read_json_lines, remove_unfinished, write_bytes, write_json
 from raytrain.storage.paths import AnyPath
@@ -28,6 +30,8 @@ from raytrain.training.model_setup import Keys
 from raytrain.training.run import Run
 from raytrain.training.strategies.strategy import LEAST_LOSS_SCALE, State, Tensors
 from raytrain.training.world import World
+
+_LEAST_SECONDS_BETWEEN_SAVES = 60
 
 
 class Meter:
@@ -127,7 +131,7 @@ class Journal:
         if self._sending and not self._sending.done():
             return
         # Any other failure may pass. If not, it shows in `flush`, before it can matter.
-        if self._sending and isinstance(lost := self._sending.exception(), LeaseLost):
+        if self._sending and isinstance(lost := self._sending.exception(), LeaseLost | StorageAway):
             raise lost
         self._sending = self._sender.submit(self._send)
 
@@ -152,13 +156,16 @@ class Recorder:
         self.resumed: Progress = world.gather(self.checkpoints.latest() if world.leads else Progress())[0]
         self._journal = Journal(run.folder, self.resumed.step) if world.leads else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._writings: deque[Future[None]] = deque()
+        self._queued: dict[int, tuple[Progress, State]] = {}
+        self._queue_lock = threading.Lock()
         self._saved_at = time.monotonic()
+        self._save_seconds: float | None = None
 
     def log(self, line: Mapping[str, object], event: Event) -> None:
         if self._journal:
-            if self._writing and self._writing.done():
-                self.wait()
+            while self._writings and self._writings[0].done():
+                self._writings.popleft().result()
             with explaining_full_disk(self._run.folder):
                 self._journal.append(line)
             self.report(event)
@@ -169,27 +176,43 @@ class Recorder:
             counts = f"{len(keys.loaded)} keys loaded, {len(keys.missing)} missing, {len(keys.unused)} unused"
             self.report(Notice(f"Warm start from the prefix '{keys.prefix}': {counts}; see {file}"))
 
-    @property
-    def save_is_overdue(self) -> bool:
-        minutes = self._run.job.train.save_minutes
-        return bool(minutes and time.monotonic() - self._saved_at >= minutes * 60)
+    def save_is_due(self, step: int) -> bool:
+        """By the clock. A cheap checkpoint is taken often, but only where a line is logged anyway."""
+        train, seconds = self._run.job.train, time.monotonic() - self._saved_at
+        if not train.save_minutes:
+            return False
+        is_cheap = seconds >= _LEAST_SECONDS_BETWEEN_SAVES and (self._save_seconds or 0) < seconds * train.save_share
+        return seconds >= train.save_minutes * 60 or (is_cheap and self._run.is_due(step, train.log_every))
 
-    def save(self, progress: Progress, state: State) -> None:
-        """`state` must share no memory with the training."""
+    def save(self, progress: Progress, copy_state: Callable[[], State]) -> None:
+        """All ranks call this together. While the storage is away, the best and the latest wait in memory."""
         self._saved_at = time.monotonic()
-        if self._journal:
-            self.wait()
-            self._writing = self._writer.submit(self._write, self._journal, progress.model_copy(deep=True), state)
+        state, copying = copy_state(), time.monotonic() - self._saved_at
+        if not self._journal:
+            return
+        while self._writings and not outage.is_under_way():
+            if wait([self._writings[0]], timeout=0.5).done:
+                self._writings.popleft().result()
+        with self._queue_lock:
+            self._queued = {step: each for step, each in self._queued.items() if step == progress.best_step}
+            self._queued[progress.step] = progress.model_copy(deep=True), state
+        self._writings.append(self._writer.submit(self._write_next, self._journal, copying))
 
     def wait(self) -> None:
-        """Until the last checkpoint is stored. Raises what went wrong with it."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Until the last checkpoint is stored. Raises what went wrong with any."""
+        while self._writings:
+            self._writings.popleft().result()
 
-    def _write(self, journal: Journal, progress: Progress, state: State) -> None:
+    def _write_next(self, journal: Journal, copying: float) -> None:
+        with self._queue_lock:
+            if not self._queued:
+                return
+            progress, state = self._queued.pop(min(self._queued))
+        began = time.monotonic()
         with explaining_full_disk(self._run.folder):
             journal.flush()
             with self.checkpoints.saving(progress, self._run.job.train.keep_last) as draft:
                 save_file(state.weights, draft / WEIGHTS)
                 save_file(state.optimizer, draft / OPTIMIZER)
+        # The least, since an outage says nothing of the next save.
+        self._save_seconds = min(self._save_seconds or math.inf, copying + time.monotonic() - began)

@@ -1,11 +1,13 @@
 """The processes that train together, seen from one of them, and the watchdog that names one that is stuck."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
 
@@ -15,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.models.torch_compat import collectives_entered, default_store
+from raytrain.models.torch_compat import collectives_entered, default_store, set_timeout_of_all_groups
 from raytrain.process import keep_freed_memory
 
 _T = TypeVar("_T")
@@ -29,6 +31,8 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    timeout: timedelta | None = None
+    """How long a collective may wait. By default, as long as torch has it."""
 
     @property
     def leads(self) -> bool:
@@ -49,7 +53,7 @@ class World:
 
     @cached_property
     def _host_group(self) -> distributed.ProcessGroup | None:
-        return None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
+        return None if self.device.type == "cpu" else distributed.new_group(backend="gloo", timeout=self.timeout)
 
     def gather(self, value: _T) -> list[_T]:
         if self.size == 1:
@@ -61,6 +65,14 @@ class World:
     def wait_for_all(self) -> None:
         self.gather(None)
 
+    def limit_waits(self) -> None:
+        if self.timeout:
+            set_timeout_of_all_groups(self.timeout)
+
+    def gpu_capabilities(self) -> list[tuple[int, int]]:
+        """Of every rank. All ranks call this together."""
+        return self.gather(torch.cuda.get_device_capability(self.device)) if self.device.type == "cuda" else []
+
     def settle(self, threads: int) -> None:
         """Ready the calling thread for heavy work. This changes the process, so it must be one of raytrain's own."""
         torch.set_num_threads(threads)
@@ -71,7 +83,24 @@ class World:
             keep_freed_memory()
 
 
+def gpu_fault() -> str | None:
+    """Why torch cannot use the GPU that Ray has given this process, if it cannot."""
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except (AssertionError, RuntimeError) as error:  # A build for CPUs raises the first.
+        build = f"torch {torch.__version__}, built for " + (
+            f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs"
+        )
+        return (
+            f"scaling.device: Ray sees a GPU on {socket.gethostname()}, but {build}, cannot use it: "
+            f"{str(error).strip().splitlines()[0]} Mend torch or the driver there, or say scaling.device=cpu."
+        )
+    return None
+
+
 def lone_world(on_gpu: bool, threads: int) -> World:
+    if on_gpu and (fault := gpu_fault()):
+        raise UserError(fault)
     world = World(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     world.settle(threads)
     return world

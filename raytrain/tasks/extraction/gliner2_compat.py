@@ -16,6 +16,7 @@ from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.inference.schema_model import SchemaInput
 from gliner2.models.base import load_extractor_tokenizer
+from gliner2.models.loading import reconcile_encoder_embeddings
 from gliner2.processor import PreprocessedBatch, SchemaTransformer
 from torch import Tensor
 
@@ -114,6 +115,7 @@ class Source:
     def export(self, weights: Mapping[str, Tensor], word_splitter: str, folder: Path) -> None:
         tokenizer = load_extractor_tokenizer(self.name)
         model = self._class(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
+        reconcile_encoder_embeddings(model, dict(weights))  # A checkpoint's table may be larger than its tokenizer.
         model.load_state_dict(weights)
         model.config.word_splitter = word_splitter
         model.save_pretrained(str(folder))

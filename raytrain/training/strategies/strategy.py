@@ -1,7 +1,7 @@
 """What the loop asks of a strategy, and what all have alike: their precision, and the state that they save."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,10 +28,11 @@ class Precision:
     half_weights: bool
 
     @classmethod
-    def of(cls, job: Job, device: torch.device) -> "Precision":
+    def of(cls, job: Job, capabilities: Sequence[tuple[int, int]] = ()) -> "Precision":
+        """`capabilities` are those of all the group's GPUs, since scaled and unscaled gradients must not be summed."""
         name = job.train.precision
-        if name == "auto" and device.type == "cuda":
-            name = "bf16" if torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16 else "fp16"
+        if name == "auto" and capabilities:
+            name = "bf16" if min(capabilities) >= _FIRST_WITH_BF16 else "fp16"
         dtype = _DTYPES.get(name, torch.float32)
         # DeepSpeed's loss scale belongs to its half-weights mode.
         forced = dtype == torch.float16 and job.scaling.strategy.startswith("zero")
@@ -76,7 +77,7 @@ class Strategy(ABC):
     def __init__(self, model: TaskModel, job: Job, world: World) -> None:
         """`model` is on the CPU, in fp32, and has the same weights on every rank."""
         self.model = model
-        self.precision = Precision.of(job, world.device)
+        self.precision = Precision.of(job, world.gpu_capabilities())
         self._world = world
         model.sharded = world.size > 1 and job.scaling.strategy in ("zero3", "fsdp")
         self._trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]

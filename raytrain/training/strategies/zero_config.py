@@ -43,7 +43,7 @@ def with_deepspeed_checked(job: Job) -> Job:
     given = job.scaling.deepspeed
     source, entries = (given, _read(Path(given))) if isinstance(given, str) else ("scaling.deepspeed", given or {})
     faults = [f"remove '{entry}', and use {_REFUSED[entry]}" for entry in entries if entry in _REFUSED]
-    decided, own = _decided(job, Precision.of(job, torch.device("cpu"))), _own_entries(entries)
+    decided, own = _decided(job, Precision.of(job)), _own_entries(entries)
     faults += [
         f"'{entry}' is {json.dumps(own[entry])}, but the job makes it {json.dumps(decided[entry])}; use {key}"
         for entry, key in _DECIDED_BY.items()

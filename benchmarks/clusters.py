@@ -1,0 +1,214 @@
+"""What a submitted run survives on separate hosts, with Ray's default settings and S3 as the only shared storage.
+
+    python -m benchmarks.clusters [--outage SECONDS] [--release FOLDER]
+
+It unplugs a host, stops the S3 server, drains a host and restarts the head. It prints what each cost, and exits with 1
+unless every step was logged once, with the loss of one machine. `--release` names a checkout of the first release,
+whose time after an unplugged host is measured too.
+"""
+
+import argparse
+import json
+import math
+import re
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from huggingface_hub import snapshot_download
+
+from benchmarks._common import prepared
+from benchmarks.hosts import BIN, Command, Host, Network, S3Server, network, wait_until
+from benchmarks.local_cluster import ROOT
+from raytrain import Job
+from raytrain.storage.files import read_json_lines
+
+_COPY = """
+import sys; from pathlib import Path
+from raytrain.storage.paths import locate
+Path(sys.argv[2]).write_bytes(locate(sys.argv[1]).read_bytes())
+"""
+
+
+class Site:
+    """A head with no cores, two hosts that train, an S3 server, and a laptop that alone has the data and the model."""
+
+    def __init__(self, hosts: Network, model: str | Path, rows: Path) -> None:
+        self._hosts = hosts
+        self.s3 = S3Server(hosts)
+        self.laptop = hosts.add_host("laptop")
+        shutil.copytree(model, self.laptop.home / "encoder")
+        shutil.copyfile(rows, self.laptop.home / "rows.jsonl")
+        shutil.copyfile(ROOT / "benchmarks/waiting.py", self.laptop.home / "waiting.py")
+        self._alone = {"model.name": str(model), "data.train": str(rows), "scaling": {}, "task": "extraction"}
+        self.head = hosts.add_host("head")
+        self.workers: dict[str, Host] = {}
+        self.start_ray()
+
+    def start_ray(self) -> None:
+        self.head.start_ray("--head", "--num-cpus=0", "--dashboard-host=0.0.0.0")
+        for _ in range(2):
+            self.add_worker()
+
+    def add_worker(self) -> Host:
+        host = self._hosts.add_host(f"worker{len(self._hosts.hosts)}")
+        host.start_ray(f"--address={self.head.address}:6379", "--num-cpus=1")
+        self.workers[host.name] = host
+        return host
+
+    def restart_head(self) -> None:
+        """Ray's other nodes do not outlive it."""
+        for host in (self.head, *self.workers.values()):
+            host.power_off()
+        self.head, self.workers = self._hosts.add_host("head", self.head.address), {}
+        self.start_ray()
+
+    def drain(self, host: Host) -> None:
+        find = (
+            f"import ray; ray.init(); print(*(n['NodeID'] for n in ray.nodes() if n['NodeName'] == '{host.address}'))"
+        )
+        node = re.findall(r"^[0-9a-f]{56}$", self.head.run(sys.executable, "-c", find).finished(), re.MULTILINE)[-1]
+        reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot", "--deadline-remaining-seconds=120"]
+        self.head.run(BIN / "ray", "drain-node", f"--node-id={node}", *reason).finished()
+
+    def job(self, values: dict[str, Any]) -> Job:
+        return Job(
+            storage="s3://bucket/runs",
+            storage_options=self.s3.options,
+            model={"name": "encoder", "dropout": 0.0},
+            data={"train": "rows.jsonl"},
+            train={"batch_size": 4, "log_every": 1, "warmup": 5, "save_every": 10, "head_lr": 1e-5},
+            scaling={"device": "cpu", "workers": 2, "resources": {"CPU": 1}},
+        ).replace(values)
+
+    def submit(self, job: Job, *options: object, **variables: str) -> Command:
+        (self.laptop.home / "job.yaml").write_text(job.to_yaml())
+        address = f"--address={self.head.address}:8265"
+        return self.laptop.raytrain("submit", "train", "job.yaml", address, *options, **variables)
+
+    def uri(self, name: str = "") -> str:
+        return f"s3://bucket/runs/{name}?{urlencode(self.s3.options)}"
+
+    def status(self, job: Job) -> dict[str, Any]:
+        return json.loads(self.laptop.raytrain("status", self.uri(job.name), "--json").finished())
+
+    def losses(self, job: Job) -> list[tuple[int, float]]:
+        self.laptop.run(sys.executable, "-c", _COPY, self.uri(f"{job.name}/metrics.jsonl"), "metrics.jsonl").finished()
+        return _losses(self.laptop.home / "metrics.jsonl")
+
+    def losses_alone(self, job: Job, steps: int) -> list[tuple[int, float]]:
+        """Of its first steps, in this process."""
+        import torch
+
+        from raytrain.training.batches import feed_in_process
+        from raytrain.training.loop import Stopped, Trainer
+        from raytrain.training.world import World
+
+        with tempfile.TemporaryDirectory() as storage:
+            run, world = prepared(job.replace(self._alone | {"storage": storage})), World(torch.device("cpu"))
+            trainer = Trainer(run, world, lambda event: None, lambda: trainer.progress.step + 1 >= steps)
+            with suppress(Stopped):
+                trainer.fit(feed_in_process(run, world))
+            return _losses(run.folder.metrics)
+
+
+def _losses(metrics: Any) -> list[tuple[int, float]]:
+    return [(line["step"], line["loss"]) for line in read_json_lines(metrics) if "loss" in line]
+
+
+def agree(found: list[tuple[int, float]], expected: list[tuple[int, float]]) -> bool:
+    return len(found) == len(expected) > 0 and all(
+        step == number and math.isclose(loss, other, rel_tol=1e-3)
+        for (step, loss), (number, other) in zip(found, expected, strict=True)
+    )
+
+
+def last_step(command: Command) -> int:
+    return int(([0, *re.findall(r"^step (\d+)/", command.output, re.MULTILINE)])[-1])
+
+
+def train_on(command: Command, steps: int) -> None:
+    goal = last_step(command) + steps
+    wait_until(lambda: last_step(command) >= goal or command.process.poll() is not None, command)
+
+
+def seconds_to_recover(command: Command, harm: Callable[[], object]) -> float:
+    """From the harm to the first step of a group that was started after it."""
+    before = len(command.output)
+    harm()
+    began = time.monotonic()
+    again = re.compile(r"^Going on from step.*^step ", re.MULTILINE | re.DOTALL)
+    wait_until(lambda: again.search(command.output[before:]) or command.process.poll() is not None, command)
+    return time.monotonic() - began
+
+
+def paced_job(site: Site, values: dict[str, Any]) -> Job:
+    """It is stopped long before its end."""
+    return site.job({"task": "waiting:WaitingTask", "train.max_steps": 2000, "scaling.workers": [1, 2], **values})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser.add_argument("--outage", type=float, default=120)
+    parser.add_argument("--release", type=Path)
+    options = parser.parse_args()
+    with network() as hosts:
+        site = Site(hosts, snapshot_download(options.model), ROOT / "jobs/example/validation.jsonl")
+        if options.release:
+            # The first release must be told its Python and gloo's interface, and keeps the task elsewhere.
+            variables = {"GLOO_SOCKET_IFNAME": "eth0", "PATH": f"{BIN}:/usr/bin"}
+            (site.laptop.home / "env.yaml").write_text(json.dumps({"env_vars": variables}))
+            task = (site.laptop.home / "waiting.py").read_text().replace("extraction_task", "_task")
+            (site.laptop.home / "old_waiting.py").write_text(task)
+            old = paced_job(site, {"name": "release", "task": "old_waiting:WaitingTask"}).model_dump(
+                exclude_defaults=True
+            )
+            (site.laptop.home / "old.yaml").write_text(json.dumps(old))
+            arguments = ["submit", "train", "old.yaml", f"--address={site.head.address}:8265", "--runtime-env=env.yaml"]
+            run = site.laptop.raytrain(*arguments, PYTHONPATH=f"{options.release}:{ROOT}")
+            train_on(run, 15)
+            seconds = seconds_to_recover(run, site.workers.popitem()[1].unplug)
+            print(f"unplugged host, first release: {seconds:.0f} s", flush=True)
+            site.restart_head()
+
+        job = paced_job(site, {})
+        run = site.submit(job)
+        train_on(run, 15)
+        print(f"unplugged host: {seconds_to_recover(run, site.workers.popitem()[1].unplug):.0f} s", flush=True)
+        site.add_worker()
+        run.wait_for("step ", after="room for more workers")
+
+        before = last_step(run)
+        site.s3.stop()
+        time.sleep(options.outage)
+        print(
+            f"S3 stopped for {options.outage:g} s: {last_step(run) - before} steps were trained meanwhile", flush=True
+        )
+        site.s3.start()
+        run.wait_for("The storage answers again")
+
+        seconds = seconds_to_recover(run, lambda: site.drain(site.workers.popitem()[1]))
+        steps = re.findall(r"^step (\d+)/", run.output.partition("room for more workers")[2], re.MULTILINE)
+        print(f"drained host: {seconds:.0f} s, and {len(steps) - len(set(steps))} steps trained twice", flush=True)
+
+        train_on(run, 15)
+        site.restart_head()
+        run = site.submit(job)
+        train_on(run, 1)
+        print("restarted head:", *re.findall("Going on from.*", run.output), flush=True)
+        site.laptop.raytrain("stop", site.uri(job.name)).finished()
+        found = site.losses(job)
+        is_right = agree(found, site.losses_alone(job, found[-1][0]))
+        print(f"{len(found)} steps: " + ("each logged once, with one machine's loss" if is_right else "THEY DIFFER"))
+    sys.exit(not is_right)
+
+
+if __name__ == "__main__":
+    main()

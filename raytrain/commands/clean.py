@@ -1,0 +1,72 @@
+"""`raytrain clean`: find what no run in a storage needs, and remove it if asked."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from raytrain.commands.runs import runs_in, stored_status
+from raytrain.data.store import MANIFEST
+from raytrain.results import Leftover
+from raytrain.storage.files import UNFINISHED, remove, writing_to
+from raytrain.storage.lease import is_held
+from raytrain.storage.paths import AnyPath, files_below, folders_in, locate, stamp
+from raytrain.storage.run_folder import RunFolder
+
+_SECONDS_UNTOUCHED = 600
+"""`check` holds no run's folder, and may still be at work on what is newer."""
+
+
+def clean(storage: str, *, checkpoints: bool, removes: bool) -> list[Leftover]:
+    runs, found = runs_in(storage), []
+    live = [run for run in runs if is_held(run.path)]
+    for run in (run for run in runs if run not in live):
+        if own := [(path, what, _size(path)) for path, what in _in_run(run, checkpoints)]:
+            found += own
+            if removes:
+                with run.locked() as held:  # So that it cannot be resumed meanwhile.
+                    for path, _, _ in own:
+                        remove(held.path / str(path.relative_to(run.path)))  # type: ignore[arg-type]
+    for path, what in _shared(place := locate(storage).absolute(), runs, live):
+        if all(time.time() - stamp(file).changed[0] / 1e9 > _SECONDS_UNTOUCHED for file in _files(path)):
+            found.append((path, what, _size(path)))
+            if removes:
+                with writing_to(place):
+                    for voucher in (file for file in _files(path) if file.name in (MANIFEST, ".whole")):
+                        remove(voucher)  # First, since remote storage deletes file by file.
+                    remove(path)
+    return [Leftover(path=str(path), what=what, bytes=size) for path, what, size in found]
+
+
+def _in_run(run: RunFolder, checkpoints: bool) -> Iterator[tuple[AnyPath, str]]:
+    drafts = set()
+    for file in files_below(run.path):
+        parts = file.relative_to(run.path).parts
+        if depth := next((depth for depth, part in enumerate(parts, 1) if part.startswith(UNFINISHED)), 0):
+            drafts.add("/".join(parts[:depth]))
+    yield from ((run.path / name, "a draft that a killed run left") for name in sorted(drafts))
+    if files_below(run.scratch):
+        yield run.scratch, "Ray's files of a killed run"
+    if checkpoints and run.result.exists():
+        for owner in (run, *map(RunFolder, folders_in(run.trials))):
+            if files_below(owner.checkpoints):
+                yield owner.checkpoints, "a finished run's checkpoints"
+
+
+def _shared(storage: AnyPath, runs: Sequence[RunFolder], live: Sequence[RunFolder]) -> Iterator[tuple[AnyPath, str]]:
+    if all(stored_status(run).corpora is not None for run in live):  # Or one has yet to say which it reads.
+        unfinished = (run for run in runs if run in live or not run.result.exists())
+        needed = {name for run in unfinished for name in stored_status(run).corpora or ()}
+        unused = (corpus for corpus in folders_in(storage / ".prepared") if corpus.name not in needed)
+        yield from ((corpus, "a prepared corpus that no unfinished run reads") for corpus in unused)
+    if not live:
+        yield from ((model, "a copy of a local model, made for a cluster") for model in folders_in(storage / ".models"))
+        jobs = b"".join(run.job.read_bytes() for run in runs if run.job.exists())
+        unnamed = (rows for rows in files_below(storage / ".given") if rows.name.encode() not in jobs)
+        yield from ((rows, "rows given from Python, for no run that is left") for rows in unnamed)
+
+
+def _files(path: AnyPath) -> list[AnyPath]:
+    return files_below(path) if path.is_dir() else [path]
+
+
+def _size(path: AnyPath) -> int:
+    return sum(stamp(file).size for file in _files(path))

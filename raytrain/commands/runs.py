@@ -1,0 +1,157 @@
+"""`raytrain list`, `status`, `logs`, `stop` and `fetch`. They need only the run's folder, and no Ray."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from raytrain.errors import UserError
+from raytrain.reporting.page.records import Curves
+from raytrain.results import RunResult, RunState, RunStatus, StoredFindings, objective
+from raytrain.search.state import SweepState
+from raytrain.storage.control import Status
+from raytrain.storage.files import copy, read_json_lines, write_text, writing_to
+from raytrain.storage.lease import is_held
+from raytrain.storage.paths import AnyPath, folders_in, locate, location, stamp
+from raytrain.storage.run_folder import RunFolder, read_record
+
+_POLL_SECONDS = 1.0
+_KILLED = "its driver was killed, or lost with its machine"
+
+
+def find_run(name: str) -> RunFolder:
+    """A bare name may also be that of a run in the default storage."""
+    for place in (locate(name), Path("runs", name)):
+        if _is_run(folder := RunFolder(place.absolute())):
+            return folder
+    raise UserError(f"{name}: there is no run in this folder; raytrain list STORAGE names the runs")
+
+
+def runs_in(storage: str) -> list[RunFolder]:
+    if not (place := locate(storage).absolute()).is_dir():
+        raise UserError(f"{storage}: there is no such folder; name the job's storage")
+    return list(filter(_is_run, map(RunFolder, folders_in(place))))
+
+
+def _is_run(folder: RunFolder) -> bool:
+    return folder.status.exists() or folder.is_run
+
+
+def list_runs(storage: str) -> list[RunStatus]:
+    """The latest first. A run that cannot be read hides no other."""
+    found = []
+    for folder in runs_in(storage):
+        try:
+            found.append(status(folder))
+        except UserError as error:
+            found.append(_bare_status(folder, "failed", str(error)))
+    return sorted(found, key=lambda each: -each["updated"])
+
+
+def stored_status(folder: RunFolder) -> Status:
+    if folder.status.exists():
+        return read_record(folder.status, Status)
+    command = "tune" if folder.sweep.exists() else "train"  # The first release kept no status.
+    return Status(command=command, task=folder.read_job().task, state="stopped", awaits=None)
+
+
+def status(folder: RunFolder) -> RunStatus:
+    is_live = is_held(folder.path)  # First, so that a run that ends meanwhile is not taken for a killed one.
+    stored = stored_status(folder)
+    if is_live or folder.result.exists():
+        found = _bare_status(folder, "running" if is_live else "finished", None)
+    elif stored.state == "running":
+        found = _bare_status(folder, "failed", _KILLED)
+    else:  # One that had finished has since been given more to do.
+        found = _bare_status(folder, "failed" if stored.error else "stopped", stored.error)
+    found.update({"command": stored.command, "task": stored.task, "awaits": stored.awaits if is_live else None})
+    if not folder.findings.exists():
+        return found
+
+    found["metric"] = metric = read_record(folder.findings, StoredFindings)["metric"]
+    found["restarts"] = read_json_lines(folder.restarts)
+    sweep = SweepState.read(folder)
+    found["trials"] = {
+        state: sum(trial.status == state for trial in sweep.trials)
+        for state in sorted({trial.status for trial in sweep.trials})
+    }
+    shown = sweep.leader() or next(iter(sweep.trials), None)
+    curves = Curves.read(folder.trial(shown.number) if shown else folder)
+    if scored := [line["validation"] for line in curves.validation if line["step"] and metric in line["validation"]]:
+        found["score"] = max(scored, key=lambda scores: objective(scores, metric))[metric]
+    if last := next(reversed(curves.training), None):
+        found["step"], found["total_steps"] = last["step"], last["total_steps"]
+        if is_live and not (stored.awaits or sweep.trials):
+            found["rows_per_second"] = last["rows_per_second"]
+            found["seconds_left"] = (last["total_steps"] - last["step"]) * last["step_seconds"]
+    if found["state"] == "finished":
+        result = read_record(folder.result, RunResult)
+        found["score"], found["test_score"] = (
+            (each or {}).get(metric) for each in (result["validation"], result["test"])
+        )
+    return found
+
+
+def _bare_status(folder: RunFolder, state: RunState, error: str | None) -> RunStatus:
+    files = (folder.status, folder.identity, folder.metrics, folder.sweep, folder.result)
+    return RunStatus(
+        name=folder.path.name,
+        folder=location(folder.path),
+        command=None,
+        task=None,
+        state=state,
+        awaits=None,
+        error=error,
+        updated=max(stamp(file).changed[0] for file in files if file.exists()) / 1e9,
+        step=0,
+        total_steps=None,
+        rows_per_second=None,
+        seconds_left=None,
+        metric=None,
+        score=None,
+        test_score=None,
+        restarts=[],
+        trials={},
+    )
+
+
+def logs(folder: RunFolder, *, follow: bool, everything: bool) -> Iterator[str]:
+    """What the run has told its terminal, line by line. `follow` goes on until the run ends."""
+    file: AnyPath = folder.log if everything or not folder.status.exists() else folder.transcript
+    position, goes_on = 0, True
+    while goes_on:
+        goes_on = follow and is_held(folder.path)
+        if file.exists():
+            with file.open("rb") as log:
+                log.seek(position)
+                *lines, _ = log.read().split(b"\n")
+            position += sum(len(line) + 1 for line in lines)
+            yield from (line.decode(errors="replace") for line in lines)
+        time.sleep(_POLL_SECONDS * goes_on)
+
+
+def stop(folder: RunFolder) -> RunStatus:
+    """Returns once the run has saved and ended."""
+    if is_held(folder.path):
+        if not folder.status.exists():
+            raise UserError(f"{folder.path}: an earlier raytrain runs it, which only Ctrl-C or SIGTERM stops")
+        with writing_to(folder.path):
+            write_text(folder.stop, "")
+    while is_held(folder.path):
+        time.sleep(_POLL_SECONDS)
+    return status(folder)
+
+
+def fetch(folder: RunFolder, target: Path | None) -> list[str]:
+    """Copies the model, the report and the result. Returns where each is."""
+    if not folder.result.exists():
+        raise UserError(f"{folder.path}: the run has not finished, so it has no model yet; see raytrain status")
+    local, model = RunFolder(target or Path(folder.path.name)), read_record(folder.result, RunResult)["model"]
+    wanted = [each for each in (folder.result, folder.model, folder.adapter, folder.report) if each.exists()]
+    is_earlier_fetch = local.result.exists() and read_record(local.result, RunResult)["model"] == model
+    taken = [local.path / each.name for each in wanted if (local.path / each.name).exists()]
+    if taken and (_is_run(local) or not is_earlier_fetch):
+        raise UserError(f"{taken[0]} is already there; name another folder, as in: raytrain fetch RUN FOLDER")
+    with writing_to(local.path):
+        for each in wanted:
+            copy(each, local.path / each.name)
+    return [str(local.path / each.name) for each in wanted]
