@@ -25,8 +25,8 @@ def train(
 ) -> RunResult:
     """Train, select the best checkpoint, export it and test it. Returns what `result.json` holds.
 
-    `job` may be a mapping of its keys. Each split may be given as paths, as rows or as a Ray Dataset, and then
-    takes the place of the job's own.
+    `job` may be a mapping of its keys. Each split may be given as paths, as rows, as a pandas frame or as a
+    Dataset of Ray's or of `datasets`, and then takes the place of the job's own.
     """
     from raytrain.commands import train as command
 
@@ -43,12 +43,21 @@ def tune(
 
 
 def check(
-    job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
+    job: _Job,
+    *,
+    train: _Data | None = None,
+    validation: _Data | None = None,
+    test: _Data | None = None,
+    write_splits: _Path | None = None,
 ) -> CheckResult:
-    """Validate the job and its data, and train nothing. Returns the findings of each split, and the plan."""
+    """Validate the job and its data, and train nothing. Returns the findings of each split, and the plan.
+
+    `write_splits` is a folder for each split's rows.
+    """
     from raytrain.commands import check as command
 
-    return command.check(_with_data(job, train=train, validation=validation, test=test), owns_process=False)
+    job = _with_data(job, train=train, validation=validation, test=test)
+    return command.check(job, owns_process=False, write_splits=os.fspath(write_splits) if write_splits else None)
 
 
 def evaluate(model: _Path, data: _Data, *, validation: _Data | None = None, overrides: _Values = None) -> Scores:

@@ -96,7 +96,11 @@ def _tune(arguments: _Arguments = None, as_json: _Json = False, stop_is_success:
 
 
 @_app.command("check")
-def _check(arguments: _Arguments = None, as_json: _Json = False) -> None:
+def _check(
+    arguments: _Arguments = None,
+    as_json: _Json = False,
+    write_splits: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write each split's rows there.")] = None,
+) -> None:
     """Validate the job and its data, and print the plan. Trains nothing."""
     from raytrain.reporting.summary import describe_check
 
@@ -104,20 +108,23 @@ def _check(arguments: _Arguments = None, as_json: _Json = False) -> None:
         job = _load(arguments or [])
         from raytrain.commands.check import check
 
-        result = check(job, owns_process=True)
+        result = check(job, owns_process=True, write_splits=write_splits)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_check(result)))
 
 
 @_app.command("init")
 def _init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a glob, or a folder with the splits' files.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Keys of data that cannot be guessed.")
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file that fits the data."""
-    from raytrain.data.guess import guess_job
+    from raytrain.data.guess.job_text import guess_job
 
     with _exiting_on_error():
-        text = guess_job(data)
+        text = guess_job(data, dict(parse_override(each, Job) for each in overrides or ()))
         try:
             with output.open("x", encoding="utf-8", errors="surrogateescape") as file:
                 file.write(text)

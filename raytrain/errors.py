@@ -4,6 +4,7 @@ Code tells them apart by their class and their fields, never by their wording. F
 error can be pickled on its way from a worker.
 """
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -44,9 +45,19 @@ class RowLeftOut(RowError):
     """The row is meant not to be used. It is counted and listed like a bad one, but stops nothing."""
 
 
+class NeedsKey(RowError):
+    """The row is likely sound, and a job key would read it. The message names the key, and skipping is not advised."""
+
+
 class LabelNotInText(RowError):
     """The row is bad, and its label counts among those that cannot be learnt."""
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    return f"did you mean '{get_close_matches(name, list(valid), n=1, cutoff=0)[0]}'?"
+    spelled = {folded(each): each for each in valid}
+    return f"did you mean '{spelled[get_close_matches(folded(name), list(spelled), n=1, cutoff=0)[0]]}'?"
+
+
+def folded(name: str) -> str:
+    """Without the differences of letter case and width."""
+    return unicodedata.normalize("NFKC", name).casefold()

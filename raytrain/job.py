@@ -74,6 +74,13 @@ _Factor = Annotated[float, Field(gt=0, le=1)]
 _CluePreset = Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"]
 _CodePreset = Literal["code_to_name", "code_to_docstring"]
 _Validation = _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | Annotated[float, Field(strict=True)]
+_Format = Literal["jsonl", "json", "csv", "tsv", "conll", "parquet", "text"]
+_Marks = Annotated[
+    list[Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value], list[str | float] | str | float),
+]
+_OF_FILES = Trait.READING | Trait.INFERENCE
+_OF_ROWS = _OF_FILES | Trait.EXPORTED
 _Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -119,8 +126,8 @@ class Model(_Section):
 
 
 class Fields(_Section):
-    text: _Text = "text"
-    """The field with the text, for classification and regression."""
+    text: _Text | Annotated[list[_Text], Field(min_length=1)] = "text"
+    """The field with the text, or several that are joined. In any field, `a.b` reaches into an object or a list."""
     text_pair: _Text = "text_pair"
     """The field with a second text, in the rows that have one."""
     label: _Text = "label"
@@ -144,8 +151,12 @@ class Data(_Section):
     """For each entry of `train`, its share of the rows drawn. Without them, each row is drawn once an epoch."""
     validation: Annotated[_Validation | None, Trait.DATA | Trait.SCORING] = None
     """Files, named sets of them, or a share of `train`. The first set selects the checkpoint to export."""
-    test: Annotated[_Names | None, Trait.DATA | Trait.SCORING] = None
-    """Scored once, with the exported model."""
+    test: Annotated[_Names | Annotated[float, Field(strict=True)] | None, Trait.DATA | Trait.SCORING] = None
+    """Files, or a share of `train`. Scored once, with the exported model."""
+    group_by: Annotated[_Text | None, Trait.READING | Trait.SCORING] = None
+    """A field, such as a customer's id. A share keeps the rows that agree in it together."""
+    stratify: Annotated[bool, Trait.READING | Trait.SCORING] = True
+    """For classification, a share takes that part of each label's rows."""
     limit: Annotated[PositiveInt | None, Trait.READING] = None
     """Train on the first this many rows."""
     on_error: Annotated[Literal["fail", "skip"], Trait.READING | Trait.INFERENCE] = "fail"
@@ -159,8 +170,47 @@ class Data(_Section):
         Annotated[list[_Text], Field(min_length=2, max_length=2)] | None, Trait.READING | Trait.INFERENCE
     ] = None
     """The endings of two text files with a source and a target on each line, as in `[.en, .de]`. Name the first."""
+    format: Annotated[_Format | None, _OF_FILES] = None
+    """By default each file's ending tells it, or else its first characters."""
+    encoding: Annotated[_Text | None, _OF_FILES] = None
+    """Of text files that are not UTF-8 or UTF-16, by Python's name for it, such as `cp1252` or `shift_jis`."""
+    columns: Annotated[_Names | None, _OF_FILES] = None
+    """The names of the columns of a table that has no header."""
+    quotes: Annotated[bool | None, _OF_FILES] = None
+    """Whether quotes enclose a table's cells, or are plain characters. By default they do, unless a TSV shows not."""
+    conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None, _OF_FILES] = None
+    """The columns of a CoNLL file with the token and the tag, counted from 1. By default, the first and the last."""
+    token_columns: Annotated[Annotated[list[_Text], Field(min_length=3, max_length=3)] | None, _OF_FILES] = None
+    """For rows of one token each: the fields with the sentence's id, the token and the tag."""
+    offsets: Annotated[Literal["characters", "utf-16"], _OF_FILES] = "characters"
+    """What a span's `start` and `end` count. Tools that run in a browser may count an emoji as two, in `utf-16`."""
+    label_separator: Annotated[_Text | None, _OF_ROWS] = None
+    """What stands between a row's labels, as `|` does in `billing|delivery`."""
+    label_names: Annotated[_Names | None, _OF_ROWS] = None
+    """The names of the labels 0, 1, 2 and so on, or of the places in a `one_hot` label."""
+    one_hot: Annotated[bool, _OF_ROWS] = False
+    """A label is a list with a 0 or 1 for each class. In a row without it, the fields `label_names` hold them."""
+    no_label: Annotated[_Marks, _OF_ROWS] = []
+    """Values that mean no label, as in `[-1, '']`. Such a row is left out and counted, or in `test` only predicted."""
+    first_choice: Annotated[Literal[0, 1, "A"] | None, _OF_ROWS] = None
+    """For multiple choice, the label that stands for the first choice. By default a label is a choice, or from 0."""
 
-    @field_validator("validation", mode="wrap")
+    @property
+    def shares(self) -> dict[str, float]:
+        """The splits that are taken out of `train`."""
+        given = {"test": self.test, "validation": self.validation}
+        return {split: share for split, share in given.items() if isinstance(share, float)}
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("Python knows no such encoding; Excel's usual one is cp1252") from None
+        return encoding
+
+    @field_validator("validation", "test", mode="wrap")
     @classmethod
     def _read_share(cls, value: object, otherwise: Callable[[object], object]) -> object:
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -175,6 +225,14 @@ class Data(_Section):
             raise ValueError(f"weights has {len(self.weights)} entries, but train has {len(self.train)}")
         if self.weights and self.limit:
             raise ValueError("limit would leave out the later corpora; with weights, use train.max_steps")
+        return self
+
+    @model_validator(mode="after")
+    def _check_shares_and_names(self) -> Self:
+        if sum(self.shares.values()) >= 1:
+            raise ValueError("the shares of validation and test leave no row to train on")
+        if self.label_names and len(set(self.label_names)) < len(self.label_names):
+            raise ValueError("label_names has a name twice")
         return self
 
 
@@ -615,6 +673,8 @@ class Job(_Section):
         reader = "seq2seq" if self.data.preset in get_args(_CodePreset) else "classification"
         if self.data.preset and self.task in _TASKS and self.task != reader:
             raise ValueError(f"data.preset: {self.data.preset} is for the task {reader}")
+        if self.task == "extraction" and isinstance(self.data.fields.text, list):
+            raise ValueError("data.fields.text: extraction reads one field, since its offsets count from that start")
         if self.model.warm_start.path and self.train.lora.rank:
             raise ValueError("model.warm_start: it cannot be combined with LoRA, whose base is model.name")
         if self.model.trust_remote_code and self.task == "extraction":

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from types import GenericAlias, UnionType
@@ -19,6 +20,8 @@ _MAX_KEYS = 10_000
 _MAX_BYTES = 2**20
 _NOT_TEXT = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool"))
 _SCIENTIFIC = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
+_ODD_SPACE_AT_KEY = re.compile(rf"^[ -]*(?:[\w.]+ *(?:: *)?)?({_ODD_SPACE})", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -71,6 +74,8 @@ def read_mapping(
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a {kind}")
+        if model:
+            _refuse_odd_spaces(content.decode("utf-8-sig", errors="replace"), path)
         places = _key_places(root := yaml.compose(content, _Loader), path)
         mapping = _construct(root, "", model)
     except OSError as error:
@@ -86,6 +91,13 @@ def read_mapping(
     if not isinstance(mapping, dict):
         raise UserError(f"{path}:1: a {kind} holds keys, each with its value")
     return mapping, places
+
+
+def _refuse_odd_spaces(text: str, path: AnyPath) -> None:
+    """To YAML they are letters, so its own error would be about something else."""
+    if found := _ODD_SPACE_AT_KEY.search(text):
+        line, name = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[1]).lower()
+        raise UserError(f"{path}:{line}: the line has a {name} (U+{ord(found[1]):04X}); type a plain space there")
 
 
 def _construct(root: yaml.Node | None, key: str, model: type[BaseModel] | None) -> object:

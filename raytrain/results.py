@@ -96,6 +96,8 @@ class SplitSummary(TypedDict):
     gold_labels: int
     learnable_labels: int
     best_recall: float | None
+    doubts: NotRequired[list[str]]
+    left_out: NotRequired[dict[str, int]]
 
 
 class StoredFindings(TypedDict):
@@ -210,8 +212,17 @@ class TrainingPlan(TypedDict):
     mixture: list[CorpusDraws] | None
 
 
+class RowPreview(TypedDict):
+    at: str
+    input: str
+    answer: str
+
+
 class CheckResult(TypedDict):
     format: int
+    task: str
+    preview: list[RowPreview]
+    written: list[str]
     data: dict[str, SplitSummary]
     remedies: dict[str, str]
     lists: list[str]

@@ -16,6 +16,7 @@ from raytrain.data import prepare as preparation
 from raytrain.data.store import SplitReader
 from raytrain.storage.files import read_json
 from raytrain.tasks.extraction.parse import parse_row
+from tests import stored_rows
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import SHORT, make_job, row, span
 
@@ -40,13 +41,9 @@ def as_parquet(rows):
 
 
 def read(folder, model, name, content, **values):
-    path = folder / name
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    run = make_run(make_job(folder, model, {"task": "classification", "data.train": str(path)} | values))
-    reader, ids = SplitReader(run.corpus, "train"), np.arange(run.corpus.splits["train"].rows)
-    rows = [run.task.parse(json.loads(record)) for record in reader.records(ids)]
-    return rows, [int(place.rpartition(":")[2]) for place in reader.places(ids)], run
+    run = stored_rows.read(folder, model, name, content, values)
+    places = SplitReader(run.corpus, "train").places(np.arange(run.corpus.splits["train"].rows))
+    return stored_rows.parsed(run), [int(place.rpartition(":")[2]) for place in places], run
 
 
 FILES = {

@@ -66,7 +66,7 @@ def test_rows_keep_their_file_and_line_across_shards(tmp_path, encoder, monkeypa
     ("line", "cause"),
     [
         (b'{"input": "a", ', "broken JSON"),
-        (b'{"input": "\xff"}', "invalid UTF-8 at byte 12"),
+        (b'{"input": "\xff"}', "invalid UTF-8 .*data.encoding"),
         (b'"text"', "must be a JSON object"),
         ({"input": "a"}, "needs 'input' and 'output'"),
         ({"text": " ", "schema": {"entities": {}}}, "'text' is empty"),

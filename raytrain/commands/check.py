@@ -1,5 +1,7 @@
 """`raytrain check`: all that `train` does before its first step, and the plan that follows."""
 
+import numpy as np
+import orjson
 import torch
 
 from raytrain.cluster.connection import Connection
@@ -9,30 +11,53 @@ from raytrain.cluster.session import cluster_is_given, usable_cores
 from raytrain.commands.steps import load_task
 from raytrain.data.plan import Mixture
 from raytrain.data.prepare import prepare
-from raytrain.data.store import LOST_LABELS, REJECTED
+from raytrain.data.store import LOST_LABELS, REJECTED, SplitReader
+from raytrain.data.write_splits import write_out
 from raytrain.job import Job
 from raytrain.reporting.terminal import open_terminal
-from raytrain.results import CheckResult, CorpusDraws, TrainingPlan
-from raytrain.storage.paths import files_below, stamp
+from raytrain.results import CheckResult, CorpusDraws, RowPreview, TrainingPlan
+from raytrain.storage.paths import files_below, locate, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder
 from raytrain.training.model_setup import adapt
 from raytrain.training.run import Run
 from raytrain.training.strategies.zero_config import with_deepspeed_checked
 
+_ROWS_SHOWN = 3
 _BYTES_PER_WEIGHT = 4
 _MOMENTS_PER_WEIGHT = 2
 
 
-def check(job: Job, *, owns_process: bool) -> CheckResult:
+def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> CheckResult:
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
     with open_terminal(owns_process=owns_process) as terminal, Connection(job, folder, terminal) as cluster:
         task = load_task(job, cluster)
-        corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
+        corpus = prepare(job, task, folder.cache, cluster.starmap_for(job), reread=True)
         run = Run(task, corpus, folder)
         run.selection_metric()
-        plan = _plan(run)
+        plan, described, preview = _plan(run), task.describe_task(run.labels), _preview(run)
+        written = write_out(job, corpus, locate(write_splits, job.storage_options)) if write_splits else []
     lists = [str(path) for name in (REJECTED, LOST_LABELS) if stamp(path := corpus.folder / name).size]
-    return CheckResult(format=FORMAT, data=corpus.summary(), remedies=task.remedies, lists=lists, plan=plan)
+    return CheckResult(
+        format=FORMAT,
+        task=described,
+        preview=preview,
+        data=corpus.summary(),
+        remedies=task.remedies,
+        lists=lists,
+        written=written,
+        plan=plan,
+    )
+
+
+def _preview(run: Run) -> list[RowPreview]:
+    """The first, a middle and the last training row, from the shards that the workers will read."""
+    reader = SplitReader(run.corpus, "train")
+    ids = np.unique(np.linspace(0, run.corpus.splits["train"].rows - 1, _ROWS_SHOWN, dtype=np.int64))
+    shown = (run.task.preview_row(run.task.parse(orjson.loads(record)), run.labels) for record in reader.records(ids))
+    return [
+        {"at": at, "input": text, "answer": answer}
+        for at, (text, answer) in zip(reader.places(ids), shown, strict=True)
+    ]
 
 
 def _plan(run: Run) -> TrainingPlan:

@@ -32,7 +32,7 @@ def hold_folder(
     check_storage_lasts(job)
     with ExitStack() as stack:
         interruption = stack.enter_context(catching_signals())
-        folder = stack.enter_context(RunFolder.of(job).locked(job.storage_timeout))
+        folder = stack.enter_context(_locked_and_tidied(RunFolder.of(job), job.storage_timeout))
         if os.environ.get(SUBMITTED):
             print(HOLDS_ITS_FOLDER, flush=True)
         terminal = stack.enter_context(open_terminal(folder, owns_process=owns_process))
@@ -43,6 +43,19 @@ def hold_folder(
         )
         control = stack.enter_context(Control(folder, status, interruption, terminal.say))
         yield folder, terminal, control, stack.enter_context(Connection(job, folder, terminal))
+
+
+@contextmanager
+def _locked_and_tidied(folder: RunFolder, patience: float) -> Iterator[RunFolder]:
+    """A job that is refused before it begins leaves no folder, unless it was submitted: then the folder tells why."""
+    is_new, held = not (folder.path.exists() or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ), None
+    try:
+        with folder.locked(patience) as held:
+            yield held
+    except UserError:
+        if is_new and held and not folder.identity.exists():
+            remove(folder.path)
+        raise
 
 
 def load_task(job: Job, cluster: Connection) -> Task:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,8 +13,8 @@ import numpy as np
 
 from raytrain.data.formats.jsonl import ByteRange, read_lines
 from raytrain.data.formats.parquet import without_nulls
-from raytrain.data.formats.spool import as_line, format_of, read_rows
-from raytrain.data.formats.text import Fault, lines_of
+from raytrain.data.formats.spool import as_line, format_of, read_rows, texts_of
+from raytrain.data.formats.text import Fault
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.storage.files import copy, writing_to
@@ -40,15 +41,22 @@ def read_inputs(files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[Li
     """Relative paths start at `folder`."""
     for named in files:
         file = folder / named if isinstance(named, Path) else named
-        name, kind = str(named).encode(errors="backslashreplace").decode(), format_of(file, job)
-        rows: Iterable[tuple[int, bytes | str | Fault]]
-        if kind == "plain":
-            rows = enumerate(read_lines(ByteRange(file, 0, 2**62)), 1)
-        elif kind == "table" and ".txt" in file.name.lower():
-            rows = enumerate((line.strip() for line in lines_of(file)), 1)
-        else:
-            rows = ((number, row if isinstance(row, Fault) else as_line(row)) for number, row in read_rows(file, job))
-        yield from (Line(f"{name}:{number}", row) for number, row in rows if row)
+        name = str(named).encode(errors="backslashreplace").decode()
+        rows = numbered_rows(file, job, format_of(file, job, may_be_texts=True))
+        yield from (
+            Line(f"{name}:{number}", row)
+            for number, row in rows
+            if row and not (isinstance(row, Fault) and row.is_left_out)
+        )
+
+
+def numbered_rows(file: AnyPath, job: Job, kind: str) -> Iterable[tuple[int, bytes | str | Fault]]:
+    """With the line numbers that preparation gives them. `kind` is what `format_of` gave."""
+    if kind == "plain":
+        return enumerate(read_lines(ByteRange(file, 0, 2**62)), 1)
+    if kind == "text":
+        return texts_of(file, job)
+    return ((number, row if isinstance(row, Fault) else as_line(row)) for number, row in read_rows(file, job, kind))
 
 
 def in_chunks(lines: Iterable[Line]) -> Iterator[list[Line]]:
@@ -100,9 +108,28 @@ def as_lines(data: object, name: str) -> Iterator[bytes]:
 def _rows(data: object, name: str) -> Iterable[object]:
     if isinstance(data, Dataset):
         return _rows_of_dataset(data)
+    # Neither library is imported here: a caller who has such an object has done so.
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        if not data.columns.is_unique:
+            raise UserError(f"{name}: two columns are named '{data.columns[data.columns.duplicated()][0]}'")
+        return map(without_nulls, data.astype(object).where(data.notna(), None).to_dict("records"))
+    if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset | datasets.IterableDataset):
+        return (without_nulls(_with_class_names(row, data.features)) for row in data.with_format(None))
     if isinstance(data, dict) or hasattr(data, "columns") or not isinstance(data, Iterable):
-        raise UserError(f"{name}: give paths, a list of rows or a Ray Dataset, not a {type(data).__name__}")
+        kinds = "paths, a list of rows, a pandas frame, or a Dataset of Ray's or of datasets"
+        raise UserError(f"{name}: give {kinds}, not a {type(data).__name__}")
     return data
+
+
+def _with_class_names(value: object, feature: object) -> object:
+    """To `datasets`, the class -1 is none."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {key: _with_class_names(member, feature.get(key)) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_with_class_names(member, getattr(feature, "feature", None)) for member in value]
+    if isinstance(value, int) and (names := getattr(feature, "names", None)):
+        return names[value] if value >= 0 else None
+    return value
 
 
 def _rows_of_dataset(dataset: Any) -> Iterator[object]:

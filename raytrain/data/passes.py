@@ -6,16 +6,22 @@ They are two because a row's length depends on the labels of the whole corpus.
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import orjson
 
-from raytrain.data.duplicates import HASH_RANGE, hash_input, write_hashes
+from raytrain.data.doubts import signs_in
+from raytrain.data.duplicates import hash_input, write_hashes
 from raytrain.data.formats.jsonl import ByteRange, decode_line, read_lines
 from raytrain.data.formats.spool import read_spool
 from raytrain.data.formats.text import Fault
+from raytrain.data.records import Record, spelling, value_at, with_label_read
+from raytrain.data.shares import Member, Shares
 from raytrain.data.store import TRUNCATED, Findings, Shard, place, read_rows, write_lengths, write_rows
-from raytrain.errors import LabelNotInText, RowError, RowLeftOut
+from raytrain.data.tools import from_tool
+from raytrain.errors import LabelNotInText, NeedsKey, RowError, RowLeftOut
+from raytrain.job import Job
 from raytrain.storage.files import write_json_lines
 from raytrain.storage.paths import AnyPath
 
@@ -42,6 +48,8 @@ class Measurer(Protocol):
 class RowFormat(Protocol):
     """The part of a task that preparation needs; see `Task` for each method."""
 
+    job: Job
+
     def signature(self) -> object: ...
     def parse(self, record: dict[str, object]) -> object: ...
     def check_row(self, row: Any, split: str) -> None: ...
@@ -64,8 +72,8 @@ class Part(NamedTuple):
     split: str
     lines: ByteRange
     is_spool: bool
-    held_out: float
-    """If the file serves both training and validation, the share of its inputs that goes to validation."""
+    shares: Shares | None
+    """If the file serves several splits, how its rows are divided among them."""
 
 
 class Scanned(NamedTuple):
@@ -75,28 +83,37 @@ class Scanned(NamedTuple):
     rejected: int
     faults: int
     not_in_text: int
+    needs_key: bool
+    left_out: Counter[str]
+    signs: Counter[str]
+    first_lines: dict[str, int]
+    """Of each sign."""
 
 
 def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
     """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
     records, lines, rows, rejections = [], [], [], []
-    digest = hashlib.sha256()
-    line = not_in_text = 0
+    digest, signs, first_lines = hashlib.sha256(), Counter[str](), dict[str, int]()
+    line = not_in_text = needs_key = 0
+    role = "train" if part.shares else part.split
+    lists_rejections = role == part.split  # Or a file that serves several splits would have them listed for each.
     for line, given in _numbered(part):
         if not given:
             continue
         try:
-            if isinstance(given, Fault):
-                raise RowError(given.reason)
-            record, stored = decode_line(given)
+            record, stored = _read(given, task.job, role)
+            for sign in signs_in(record, task.job) if lists_rejections else ():
+                signs[sign] += 1
+                first_lines.setdefault(sign, line)
             row = task.parse(record)
-            task.check_row(row, part.split)
+            task.check_row(row, role)
+            if part.shares and part.shares.split_of(_unit(task, record, row)) != part.split:
+                continue
         except RowError as error:
-            if part.split == "train" or not part.held_out:  # Or it would be listed twice.
+            if lists_rejections:
                 rejections.append(_rejection(line, error, given))
                 not_in_text += isinstance(error, LabelNotInText)
-            continue
-        if part.held_out and (hash_input(task.input_of(row)) < part.held_out * HASH_RANGE) == (part.split == "train"):
+                needs_key += isinstance(error, NeedsKey)
             continue
         rows.append(row)
         records.append(stored)
@@ -105,12 +122,42 @@ def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
     write_rows(shard, records, lines)
     write_json_lines(shard.with_suffix(".labels"), [task.gather_labels(rows)])
     write_json_lines(shard.with_suffix(".rejected"), rejections)
-    faults = sum(bad["fault"] for bad in rejections)
-    return Scanned(len(rows), 0 if part.is_spool else line, digest.hexdigest(), len(rejections), faults, not_in_text)
+    left_out = Counter(bad["reason"] for bad in rejections if not bad["fault"])
+    counts = len(rejections), len(rejections) - left_out.total(), not_in_text, bool(needs_key)
+    return Scanned(len(rows), 0 if part.is_spool else line, digest.hexdigest(), *counts, left_out, signs, first_lines)
+
+
+def survey(task: RowFormat, part: Part) -> list[Member]:
+    """The good rows of a byte range, as shares are dealt from them."""
+    members: list[Member] = []
+    for _, given in _numbered(part):
+        with suppress(RowError):  # `scan` lists it.
+            record, _ = _read(given, task.job, "train")
+            task.check_row(row := task.parse(record), "train")
+            label = record.get(task.job.data.fields.label)
+            members.append((_unit(task, record, row), [*map(spelling, label if isinstance(label, list) else [label])]))
+    return members
 
 
 def _numbered(part: Part) -> Iterator[tuple[int, bytes | Fault]]:
     return read_spool(part.lines) if part.is_spool else enumerate(read_lines(part.lines), 1)
+
+
+def _read(given: bytes | Fault, job: Job, split: str) -> tuple[Record, bytes]:
+    """The record as the task is to parse it, and as it is stored."""
+    if isinstance(given, Fault):
+        raise (RowLeftOut if given.is_left_out else RowError)(given.reason)
+    decoded, stored = decode_line(given)
+    record = with_label_read(decoded if job.has_own_task else from_tool(decoded, job), job, split)
+    return record, stored if record is decoded else orjson.dumps(record)
+
+
+def _unit(task: RowFormat, record: Record, row: object) -> int:
+    if not (field := task.job.data.group_by):
+        return hash_input(task.input_of(row))
+    if not (group := spelling(value_at(record, field))):
+        raise RowError(f"the field '{field}' is missing or empty; data.group_by names it")
+    return hash_input(group)
 
 
 def _rejection(line: int, error: RowError, row: bytes | Fault) -> _Rejection:

@@ -1,30 +1,26 @@
 """Turning a job's files into a prepared corpus, once for each corpus and tokenizer."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import orjson
-from filelock import FileLock
-from pydantic import BaseModel
 
+from raytrain.data.cache import CacheEntry, Files, digest_of, digests_of_run
+from raytrain.data.doubts import Signs, doubts_about_labels, doubts_about_rows
 from raytrain.data.duplicates import count_duplicates
 from raytrain.data.formats.jsonl import split_file
-from raytrain.data.formats.parallel import with_targets
 from raytrain.data.formats.spool import format_of, write_spool
-from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan
+from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan, survey
+from raytrain.data.shares import Shares, deal, is_stratified, needs_dealing
 from raytrain.data.sources import split_files
-from raytrain.data.store import LOST_LABELS, MANIFEST, NOT_IN_TEXT, REJECTED, Corpus, Findings, Shard, Split, place
+from raytrain.data.store import LOST_LABELS, NOT_IN_TEXT, REJECTED, Corpus, Findings, Shard, Split, place, source_name
 from raytrain.errors import UserError
-from raytrain.job import Data, Job, dump_keys_with
-from raytrain.keys import Trait
-from raytrain.storage.files import atomic, remove, write_json_lines, writing_to
-from raytrain.storage.paths import AnyPath, as_typed, stamp
-from raytrain.storage.run_folder import FORMAT, read_record, write_record
+from raytrain.job import Data, Job
+from raytrain.storage.files import atomic, remove, write_json_lines
+from raytrain.storage.paths import AnyPath, stamp
 
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
 RANGE_BYTES = 4 * 2**20
@@ -32,41 +28,36 @@ _RANGES_IN_PROCESS = 2
 """So many ranges' worth of rows are done sooner than a cluster's tasks can start."""
 
 _T = TypeVar("_T")
-_Files = Mapping[str, Sequence[tuple[int, AnyPath]]]
 _SHOWN = 5
-
-
-class _Manifest(BaseModel):
-    splits: dict[str, Split]
 
 
 class Starmap(Protocol):
     def __call__(self, function: Callable[..., _T], calls: Sequence[tuple[object, ...]], /) -> Iterable[_T]: ...
 
 
-def prepare(job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap) -> Corpus:
-    """The prepared corpus, from the cache if its files and the task's signature are unchanged."""
+def prepare(
+    job: Job, task: RowFormat, cache: AnyPath, parallel_map: Starmap = starmap, *, reread: bool = False
+) -> Corpus:
+    """The prepared corpus, from the cache if its files and the task's signature are unchanged.
+
+    A run that has begun keeps its rows and splits. With `reread`, it does not keep what an earlier release misread.
+    """
     files = split_files(job)
-    stamps = {
-        split: [
-            (entry, ascii(read), ascii(read.absolute()), *stamp(read))
-            for entry, file in files[split]
-            for read in with_targets([file], job.data)
-        ]
-        for split in files
-    }
-    settings = dump_keys_with(Trait.READING, job)["data"]
-    folder = cache / _digest([FORMAT, RANGE_BYTES, stamps, settings, _held_out(job), task.signature()])
-    # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
-    with writing_to(cache), FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext():
-        if not (folder / MANIFEST).exists():
-            try:
-                splits = _Preparation(job, task, folder, files, parallel_map).run()
-            except UserError:
-                remove(folder)
-                raise
-            write_record(folder / MANIFEST, _Manifest(splits=splits).model_dump(mode="json"))
-    return Corpus(folder, read_record(folder / MANIFEST, _Manifest).splits)
+    entry, begun = CacheEntry.of(job, task.signature(), files, cache, RANGE_BYTES), digests_of_run(job)
+    for corpus in () if reread or not begun else filter(None, (entry.current(), entry.earlier())):
+        if corpus.has_digests(begun):
+            return corpus
+    corpus = entry.get(lambda folder: _Preparation(job, task, folder, files, parallel_map).run())
+    if begun and is_stratified(job) and not corpus.has_digests(begun):  # The first release did not stratify.
+        plain = job.replace({"data.stratify": False})
+        other = CacheEntry.of(plain, task.signature(), files, cache, RANGE_BYTES).get(
+            lambda folder: _Preparation(plain, task, folder, files, parallel_map).run()
+        )
+        corpus = other if other.has_digests(begun) else corpus
+    if reread or not (begun and corpus.has_digests(begun)):
+        for name, split in corpus.splits.items():
+            _refuse(name, split.refusals)
+    return corpus
 
 
 def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: object) -> Corpus:
@@ -75,16 +66,13 @@ def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: object)
     return Corpus(folder, _Preparation(job, task, folder, files, starmap).run(labels))
 
 
-def _held_out(job: Job) -> float:
-    return job.data.validation if isinstance(job.data.validation, float) else 0.0
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
+def _refuse(split: str, reasons: Sequence[str]) -> None:
+    if reasons:
+        raise UserError("\n".join(f"data.{split}: {reason}" for reason in reasons))
 
 
 class _Preparation:
-    def __init__(self, job: Job, task: RowFormat, folder: AnyPath, files: _Files, parallel_map: Starmap) -> None:
+    def __init__(self, job: Job, task: RowFormat, folder: AnyPath, files: Files, parallel_map: Starmap) -> None:
         self._job = job
         self._task = task
         self._folder = folder
@@ -99,6 +87,7 @@ class _Preparation:
             parts.append(part)
             shards.append(shard.model_copy(update={"name": f"{len(shards):06d}"}))
         run = self._map_for(sum(part.lines.stop - part.lines.start for part in parts))
+        parts = self._with_shares_dealt(parts, run)
         calls = [(self._task, part, self._folder / shard.name) for part, shard in zip(parts, shards, strict=True)]
         scanned: dict[str, list[tuple[Shard, Scanned]]] = {name: [] for name in self._files}
         lines_before = 0
@@ -107,9 +96,14 @@ class _Preparation:
             lines_before = shard.lines_before + result.lines
             scanned[part.split].append((shard, result))
             self._rejections.add(part.split, shard, ".rejected", result.rejected, result.faults)
+            self._rejections.needs_key |= result.needs_key
         if isinstance(self._folder, Path):  # Elsewhere, another process may still be reading them.
             for spool in spools.values():
                 remove(spool)
+        doubts = {name: list(doubts_about_rows(_signs(own), self._job, name)) for name, own in scanned.items()}
+        for name, own in scanned.items():  # Such a doubt explains the bad rows, which must then not be skipped.
+            if any(result.faults for _, result in own):
+                _refuse(name, [doubt.text for doubt in doubts[name] if doubt.stops])
         self._rejections.check({name: sum(shard.rows for shard, _ in own) for name, own in scanned.items()})
 
         splits: dict[str, Split] = {}
@@ -120,8 +114,19 @@ class _Preparation:
         self._rejections.write()
         for name, split in splits.items():
             self._require_rows(name, split.shards)
+            training = splits.get("train", split).findings.labels
+            doubts[name] += doubts_about_labels(split.findings.labels, training, self._job, name)
+            split.findings.doubts = [doubt.text for doubt in doubts[name]]
+            split.refusals = [doubt.text for doubt in doubts[name] if doubt.stops]
         count_duplicates(self._folder, splits)
         return splits
+
+    def _with_shares_dealt(self, parts: list[Part], run: Starmap) -> list[Part]:
+        own = [part for part in parts if part.split == "train"]
+        if not needs_dealing(self._job, sum(part.lines.stop - part.lines.start for part in own)):
+            return parts
+        shares = deal(self._job, chain.from_iterable(run(survey, [(self._task, part) for part in own])))
+        return [part._replace(shares=part.shares and shares) for part in parts]
 
     def _map_for(self, size: int) -> Starmap:
         return starmap if size <= _RANGES_IN_PROCESS * RANGE_BYTES else self._parallel_map
@@ -143,12 +148,11 @@ class _Preparation:
 
     def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
         for split, files in self._files.items():
-            held_out = _held_out(self._job) if split != "test" else 0.0
+            shares = Shares(sizes) if (sizes := self._job.data.shares) and split in ("train", *sizes) else None
             for entry, file in files:
-                source = as_typed(str(file)).encode(errors="surrogateescape").decode(errors="replace")
                 for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
-                    shard = Shard(name="", rows=0, source=source, lines_before=0, entry=entry)
-                    yield Part(split, lines, str(file) in spools, held_out), shard
+                    shard = Shard(name="", rows=0, source=source_name(file), lines_before=0, entry=entry)
+                    yield Part(split, lines, str(file) in spools, shares), shard
 
     def _split(self, name: str, scanned: Sequence[tuple[Shard, Scanned]], training: object) -> Split:
         shards = [shard for shard, _ in scanned]
@@ -158,10 +162,11 @@ class _Preparation:
         return Split(
             shards=kept,
             labels=self._task.merge_labels(labels, training),
-            digest=_digest([result.digest for _, result in scanned]),
+            digest=digest_of([result.digest for _, result in scanned]),
             findings=Findings(
                 rejected=sum(result.rejected for _, result in scanned),
                 lost_labels=+Counter({NOT_IN_TEXT: sum(result.not_in_text for _, result in scanned)}),
+                left_out=sum((result.left_out for _, result in scanned), Counter()),
                 past_limit=sum(shard.rows for shard in shards) - sum(shard.rows for shard in kept),
             ),
         )
@@ -170,8 +175,8 @@ class _Preparation:
         weighed = split == "train" and self._job.data.weights
         filled = {shard.entry for shard in shards}
         empty = [str(file) for entry, file in self._files[split] if not shards or (weighed and entry not in filled)]
-        if empty and split == "validation" and _held_out(self._job):
-            raise UserError("data.validation: the share is too small to hold a single row")
+        if empty and split in self._job.data.shares:
+            raise UserError(f"data.{split}: the share is too small to hold a single row")
         if empty:
             raise UserError(f"data.{split}: no usable row in {', '.join(empty[:5])}{self._rejections.first_of(split)}")
 
@@ -187,6 +192,11 @@ class _Preparation:
                 self._rejections.add(name, scanned, ".unfit", findings.rejected, findings.faults)
                 if findings.examples:
                     listed.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
+
+
+def _signs(scanned: Sequence[tuple[Shard, Scanned]]) -> Signs:
+    places = {sign: place(shard, line) for shard, own in reversed(scanned) for sign, line in own.first_lines.items()}
+    return Signs(sum((own.signs for _, own in scanned), Counter()), places)
 
 
 def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:
@@ -205,6 +215,7 @@ class Rejections:
         self._data = data
         self._lists: list[tuple[str, Shard, str]] = []
         self._faults = Counter[str]()
+        self.needs_key = False
 
     def add(self, split: str, shard: Shard, suffix: str, rejected: int, faults: int) -> None:
         """A pass has listed so many rows beside the shard."""
@@ -212,12 +223,14 @@ class Rejections:
         self._faults[split] += faults
 
     def check(self, good_rows: Mapping[str, int]) -> None:
+        if self.needs_key and (self._data.on_error == "fail" or not any(good_rows.values())):
+            raise self._error(None, "Set that key, or mend them.")
         if self._faults.total() and not any(good_rows.values()):
             raise self._error(None, "No row fits: check the task and data.fields, which raytrain init can guess.")
         if self._faults.total() and self._data.on_error == "fail":
             raise self._error(None, "Mend them, or leave them out with data.on_error=skip.")
         for split, faults in (+self._faults).items():
-            held_out = good_rows["validation"] if split == "train" and isinstance(self._data.validation, float) else 0
+            held_out = sum(good_rows[name] for name in self._data.shares) if split == "train" else 0
             if (share := faults / (faults + good_rows[split] + held_out)) > self._data.max_rejected:
                 limit = f"data.max_rejected={self._data.max_rejected:g}"
                 raise self._error(split, f"That is {share:.1%} of data.{split}, which is more than {limit} allows.")

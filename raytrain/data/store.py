@@ -1,7 +1,7 @@
 """A prepared corpus on disk: Arrow shards of opaque rows, an index of their lengths, and a manifest with findings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from raytrain.results import SplitSummary
 from raytrain.storage.cache import cached
 from raytrain.storage.files import atomic
-from raytrain.storage.paths import AnyPath
+from raytrain.storage.paths import AnyPath, as_typed
 
 EXAMPLES_KEPT = 3
 DUPLICATE = "repeats an earlier row's input"
@@ -51,6 +51,10 @@ class Findings(BaseModel):
     """How many rows the task had each remark for."""
     examples: dict[str, list[str]] = {}
     """The first few cases of each reason or remark, each beginning with its `file:line`."""
+    doubts: list[str] = []
+    """Warnings that the labels may not be meant as they were read."""
+    left_out: Counter[str] = Counter()
+    """The rejected rows that are not bad, by reason."""
 
     def note(self, reason: str, where: str, label: str | None = None) -> None:
         if len(kept := self.examples.setdefault(reason, [])) < EXAMPLES_KEPT:
@@ -97,6 +101,8 @@ class Split(BaseModel):
     digest: str
     """Changes with the rows' content, and not with where or when their files were written."""
     findings: Findings
+    refusals: list[str] = []
+    """The doubts that keep a new run from starting."""
 
     @property
     def rows(self) -> int:
@@ -111,6 +117,9 @@ class Split(BaseModel):
 class Corpus:
     folder: AnyPath
     splits: dict[str, Split]
+
+    def has_digests(self, digests: Mapping[str, str]) -> bool:
+        return all(digests.get(name) == split.digest for name, split in self.splits.items())
 
     def summary(self) -> dict[str, SplitSummary]:
         return {name: split.findings.summary() for name, split in self.splits.items()}
@@ -160,6 +169,10 @@ class SplitReader:
     def _locate(self, ids: Ids) -> list[tuple[int, int]]:
         shards = np.searchsorted(self._first_ids, ids, side="right") - 1
         return list(zip(shards.tolist(), (ids - self._first_ids[shards]).tolist(), strict=True))
+
+
+def source_name(file: AnyPath) -> str:
+    return as_typed(str(file)).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def place(shard: Shard, line: int) -> str:

@@ -28,6 +28,7 @@ _Splits = Mapping[str, SplitSummary]
 _LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
 _PREDICTIONS_SHOWN = 3
 _LABEL_WIDTH = 48
+_PREVIEW_WIDTH = 200
 
 
 class Finding(NamedTuple):
@@ -48,6 +49,7 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
             yield f"Warning: {name}: {split['rejected']:,} rows left out" + (
                 f"; see {folder / REJECTED}" if folder else ""
             )
+        yield from (f"Warning: {name}: {doubt}" for doubt in split.get("doubts", ()))
         losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
         losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
         losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
@@ -65,6 +67,11 @@ def _thin_validation(data: _Splits) -> Iterator[str]:
 
 
 def describe_check(result: CheckResult) -> Iterator[str]:
+    yield f"task: {result['task']}"
+    for row in result["preview"]:
+        yield f"  {row['at']}: {_one_line(row['input'])}"
+        yield from [f"    -> {_one_line(row['answer'])}"] if row["answer"] else ()
+    yield ""
     for name, split in result["data"].items():
         yield from map(str, describe_split(name, split, result["remedies"]))
         yield ""
@@ -80,6 +87,11 @@ def describe_check(result: CheckResult) -> Iterator[str]:
         yield f"  Warning: this machine or cluster has no room now for {plan['waits_for']}"
     yield f"  {plan['parameters'] / 1e6:,.1f} M parameters; about {plan['disk_bytes'] / 1e9:,.2f} GB of disk"
     yield from (f"Listed in full in {path}" for path in result["lists"])
+    yield from (f"Written to {path}" for path in result["written"])
+
+
+def _one_line(text: str) -> str:
+    return (text if len(text) <= _PREVIEW_WIDTH else text[: _PREVIEW_WIDTH - 3] + "...").replace("\n", "\\n")
 
 
 def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) -> Iterator[Finding]:
@@ -100,6 +112,9 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that 100% means all.
         learnable = f"{split['learnable_labels']:,} of {split['gold_labels']:,} gold labels"
         yield Finding("fact", f"learnable: {learnable}; recall can reach {recall:g}%")
+    for reason, count in islice(split.get("left_out", {}).items(), _LABELS_SHOWN):
+        yield Finding("fact", f"{count:,} left out: {reason}")
+    yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
     for reason, count in split["lost_labels"].items():
         yield from found(count, f"{count:,} labels {reason}", reason)
     for remark, count in split["remarks"].items():

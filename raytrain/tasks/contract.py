@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from raytrain.data.passes import Measure
+from raytrain.data.records import as_list
 from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
 from raytrain.job import Job
@@ -176,6 +177,14 @@ class Preparation(TaskCore[RowT, LabelsT]):
     def merge_labels(self, parts: Iterable[Any], training: LabelsT | None = None) -> Any:
         """A split's `labels`, from its shards' summaries. Every other split is also given the training split's."""
 
+    def describe_task(self, labels: LabelsT) -> str:
+        """For `check`: what the model is to learn, in a line."""
+        return self.job.task
+
+    def preview_row(self, row: RowT, labels: LabelsT) -> tuple[str, str]:
+        """For `check`: what the model reads, and the answer that it is taught."""
+        return repr(row), ""
+
     def identity(self, labels: LabelsT) -> dict[str, str]:
         """Digests of what a run cannot resume without, beside its job and its rows."""
         return {}
@@ -245,7 +254,7 @@ class Prediction(TaskCore[RowT, LabelsT]):
 
     def record_of(self, text: str) -> Record:
         """The row that a bare text stands for."""
-        return {self.job.data.fields.text: text}
+        return {as_list(self.job.data.fields.text)[0]: text}
 
     def parse_input(self, record: Record, labels: LabelsT) -> RowT:
         """A row that is only to be predicted, whatever answer it may carry."""

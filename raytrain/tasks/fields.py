@@ -2,21 +2,25 @@
 
 import json
 import unicodedata
+from collections.abc import Sequence
 
+from raytrain.data.records import Record as Record
+from raytrain.data.records import value_at
 from raytrain.errors import RowError
-
-Record = dict[str, object]
-"""A row as its file has it, not yet checked."""
 
 _MOST_CHARACTERS_PER_TOKEN = 256
 _MOST_LABELS = 100_000
+_NAMES_SHOWN = 30
 
 
-def read_text(record: Record, field: str, key: str) -> str:
-    if field not in record:
+def read_text(record: Record, field: str | list[str], key: str) -> str:
+    """Of several fields, those that the row has are joined by line feeds."""
+    if isinstance(field, list):
+        present = [name for name in field if value_at(record, name) is not None] or field
+        return "\n".join(filter(None, (read_text(record, name, key) for name in present)))
+    if (value := value_at(record, field)) is None and field not in record:
         has = ", ".join(map(repr, list(record)[:8])) or "none"
         raise RowError(f"the field '{field}' is missing (the row has {has}); {key} names it")
-    value = record[field]
     text = unwrapped(value)
     if not isinstance(text, str):
         raise RowError(f"'{field}' should be text, not {brief(value)}")
@@ -39,12 +43,16 @@ def check_label_count(count: int) -> None:
 
 
 def read_optional_text(record: Record, field: str, key: str) -> str | None:
-    return None if record.get(field) is None else read_text(record, field, key)
+    return None if value_at(record, field) is None else read_text(record, field, key)
 
 
 def brief(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 40 else text[:37] + "..."
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
 
 
 def clip_text(text: str, tokens: int) -> str:

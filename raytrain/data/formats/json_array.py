@@ -17,9 +17,9 @@ _LONGEST_TOKEN = 16
 _DECODER = json.JSONDecoder(parse_int=str)
 
 
-def read_json(path: AnyPath) -> Rows:
+def read_json(path: AnyPath, encoding: str | None) -> Rows:
     """Rows that share a line are numbered from 1 instead, so that an error can tell them apart."""
-    with open_text(path, newline="\n") as file:
+    with open_text(path, encoding, newline="\n") as file:
         rows = _Scanner(path, file).rows()
         first = list(islice(rows, 2))
         share_a_line = len(first) == 2 and first[0][0] == first[1][0]

@@ -8,12 +8,13 @@ from typing import IO, NamedTuple
 
 import orjson
 
-from raytrain.errors import RowError
+from raytrain.errors import NeedsKey, RowError
 from raytrain.storage.paths import AnyPath, stamp
 
 MOST_LINE_BYTES = 64 * 2**20
 TOO_LONG = f"the row is longer than {MOST_LINE_BYTES // 2**20} MiB"
 TOO_DEEP = "the row is nested more than 250 levels deep"
+SET_ENCODING = "data.encoding names its encoding, such as cp1252 for a CSV file from Excel in Western Europe"
 _SKIPPED_AT_A_TIME = 2**20
 _LONGEST_INTEGER = 18
 
@@ -72,15 +73,25 @@ _DECODER = json.JSONDecoder(
 )
 
 
+def _bad_byte(line: bytes, at: int) -> str:
+    """With the text before it, since a copied row no longer has its file's positions."""
+    before = line[:at].decode().rpartition('"')[2][-20:]
+    return f"after '{before}'" if before else "at the start of a value"
+
+
 def decode_line(line: bytes) -> tuple[dict[str, object], bytes]:
     """A user's row, and the bytes that it is stored as, whatever its file's spacing and escapes."""
     if len(line) > MOST_LINE_BYTES:
         raise RowError(TOO_LONG)
     try:
         record = _DECODER.decode(line.decode().removeprefix("\ufeff"))  # Joined files have a mark at each seam.
+        if isinstance(record, list) and list(map(type, record)) == [str, dict]:  # As spaCy's examples are written.
+            record = record[1] | {"text": record[0]}
         stored = orjson.dumps(record)
     except UnicodeDecodeError as error:
-        raise RowError(f"invalid UTF-8 at byte {error.start + 1}") from None
+        raise NeedsKey(
+            f"invalid UTF-8 {_bad_byte(line, error.start)}. If the file is not UTF-8, {SET_ENCODING}"
+        ) from None
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         raise RowError(f"broken JSON at column {error.colno}: {cause}") from None

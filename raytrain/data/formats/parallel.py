@@ -27,7 +27,7 @@ def _target_file(source: AnyPath, data: Data) -> AnyPath:
 def read_parallel(source: AnyPath, data: Data) -> Rows:
     target = _target_file(source, data)
     sources = targets = 0
-    for left, right in zip_longest(lines_of(source, newline="\n"), lines_of(target, newline="\n")):
+    for left, right in zip_longest(*(lines_of(file, data.encoding, newline="\n") for file in (source, target))):
         sources, targets = sources + (left is not None), targets + (right is not None)
         if left and right and (left + right).strip():
             yield sources, {data.fields.source: left.strip(), data.fields.target: right.strip()}

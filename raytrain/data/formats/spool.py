@@ -8,58 +8,99 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from raytrain.data.formats.conll import read_conll
+from raytrain.data.formats.conll import as_sentences, read_conll
 from raytrain.data.formats.json_array import read_json
 from raytrain.data.formats.jsonl import MOST_LINE_BYTES, TOO_LONG, ByteRange, read_lines
 from raytrain.data.formats.parallel import read_parallel
 from raytrain.data.formats.parquet import read_parquet
 from raytrain.data.formats.table import read_table
-from raytrain.data.formats.text import HEAD_BYTES, Fault, Packing, Rows, lines_of, open_text, packing_of
+from raytrain.data.formats.text import HEAD_BYTES, Fault, Packing, Rows, is_parquet, lines_of, open_text, packing_of
+from raytrain.data.records import columns_read
 from raytrain.data.sources import COMPRESSED
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.storage.files import atomic
 from raytrain.storage.paths import AnyPath
 
-_SPREAD_OUT = re.compile(r'\[|\{[ \t]*\r?\n\s+"')
+_SPREAD_OUT = re.compile(r'\[(?!")|\{[ \t]*\r?\n\s+"')
 _LONE_RETURN = re.compile(r"\}\r\{")
-_TAGGED_LINE = re.compile(r"^\S+[ \t](.*[ \t])?(O|[BI]-\S+)\r?$", re.MULTILINE)
+_TAGGED_LINE = re.compile(r"^\S+[ \t](.*[ \t])?(O|[BI]-\S+)\r?$|^O[ \t]\S+\r?$", re.MULTILINE)
+_JSON_ROW = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_CONLL_ENDINGS = (".conll", ".bio", ".iob", ".iob2")
 
 
-def format_of(path: AnyPath, job: Job) -> str:
-    """`plain` needs no spool. A table goes by its ending, and the rest by their first characters."""
-    if job.data.parallel:
-        return "parallel"
-    with open_text(path) as file:
-        head = file.read(HEAD_BYTES).lstrip()
-    name = PurePath(path.name.lower())
+def format_of(path: AnyPath, job: Job, *, may_be_texts: bool = False) -> str:
+    """`data.format`, or what the file's ending or first characters tell. `plain` is JSONL that needs no spool."""
+    data, name = job.data, PurePath(path.name.lower())
     ending = PurePath(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
-    if head.startswith("PAR1"):
+    if data.parallel:
+        return "parallel"
+    if data.format == "parquet" or (not data.format and (ending == ".parquet" or is_parquet(path))):
         return "parquet"
-    if ending in (".json", ".jsonl", ".ndjson") or (ending not in (".csv", ".tsv") and head.startswith(("{", "["))):
-        if _SPREAD_OUT.match(head):
+    with open_text(path, data.encoding) as file:
+        head = file.read(HEAD_BYTES).lstrip()
+    if not data.format and may_be_texts and ending in (".txt", ".text") and not _holds_rows(head):
+        return "text"
+    match data.format or _kind_of(path, ending, head, job):
+        case "json" if _SPREAD_OUT.match(head):
             return "json"
-        return "plain" if packing_of(path) == Packing(None, "utf-8-sig") and not _LONE_RETURN.search(head) else "jsonl"
-    if "\0" in head and ending not in (".csv", ".tsv"):
+        case "json" | "jsonl":
+            is_plain = packing_of(path, data.encoding) == Packing(None, "utf-8-sig") and not _LONE_RETURN.search(head)
+            return "plain" if is_plain and not data.token_columns else "jsonl"
+        case "csv" | "tsv":
+            return "table"
+        case kind:
+            return kind
+
+
+def _holds_rows(head: str) -> bool:
+    """Whether a text file is JSON or CoNLL throughout, and not just by the look of one line."""
+    lines = [line for line in head.splitlines()[: -1 if len(head) > HEAD_BYTES // 2 else None] if line.strip()]
+    if _JSON_ROW.match(head):
+        return bool(_SPREAD_OUT.match(head)) or sum(line.lstrip()[0] == "{" for line in lines) > len(lines) / 2
+    tagged = [_TAGGED_LINE.match(line) for line in lines if not line.startswith("#")]
+    return all(tagged) and any(line.endswith(("\tO", " O")) for line in lines)
+
+
+def _kind_of(path: AnyPath, ending: str, head: str, job: Job) -> str:
+    is_table = ending in (".csv", ".tsv")
+    if ending in (".json", ".jsonl", ".ndjson") or (not is_table and head.startswith(("{", "["))):
+        return "conll" if ending in _CONLL_ENDINGS and not _JSON_ROW.match(head) else "json"
+    if "\0" in head and not is_table:
         raise UserError(f"{path}:1: the file is not text, nor Parquet, gzip or zstd")
-    is_tagged = job.task == "extraction" and ending != ".csv" and _TAGGED_LINE.search(head)
-    return "conll" if is_tagged or ending in (".conll", ".bio", ".iob", ".iob2") else "table"
+    if ending in _CONLL_ENDINGS:
+        return "conll"
+    may_be_conll = job.task == "extraction" and ending != ".csv" and not (job.data.token_columns or job.data.columns)
+    return "conll" if may_be_conll and (job.data.conll_columns or _TAGGED_LINE.search(head)) else "csv"
 
 
-def read_rows(path: AnyPath, job: Job) -> Rows:
-    match format_of(path, job):
+def read_rows(path: AnyPath, job: Job, kind: str | None = None) -> Rows:
+    """`kind` is what `format_of` gave."""
+    data = job.data
+    match kind or format_of(path, job):
         case "parallel":
-            return read_parallel(path, job.data)
-        case "parquet":
-            return read_parquet(path)
-        case "json":
-            return read_json(path)
+            return read_parallel(path, data)
         case "conll":
-            return read_conll(path)
+            return read_conll(path, data)
+        case "parquet":
+            rows = read_parquet(path, None if job.has_own_task or data.preset else columns_read(job))
+        case "json":
+            rows = read_json(path, data.encoding)
         case "table":
-            return read_table(path, job)
+            rows = read_table(path, job)
+        case "text":
+            return (
+                (number, Fault("with data.format=text, a line has no label", line))
+                for number, line in texts_of(path, job)
+            )
         case _:
-            return ((number, line.strip(" \t\r\n")) for number, line in enumerate(lines_of(path), 1) if line.strip())
+            rows = texts_of(path, job)
+    return as_sentences(path, rows, data.token_columns) if data.token_columns else rows
+
+
+def texts_of(path: AnyPath, job: Job) -> Iterator[tuple[int, str]]:
+    lines = enumerate(lines_of(path, job.data.encoding), 1)
+    return ((number, text) for number, line in lines if (text := line.strip()))
 
 
 def write_spool(path: AnyPath, job: Job, spool: AnyPath) -> None:

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from raytrain.data.formats.jsonl import MOST_LINE_BYTES, TOO_LONG
+from raytrain.data.formats.jsonl import MOST_LINE_BYTES, SET_ENCODING, TOO_LONG
 from raytrain.errors import UserError
 from raytrain.storage.paths import AnyPath, reason
 
@@ -22,6 +22,8 @@ class Fault(NamedTuple):
 
     reason: str
     text: str
+    is_left_out: bool = False
+    """Whether it is no row at all, such as a second header."""
 
 
 Rows = Iterator[tuple[int, str | dict[str, object] | Fault]]
@@ -33,7 +35,13 @@ class Packing(NamedTuple):
     encoding: str
 
 
-def packing_of(path: AnyPath) -> Packing:
+def is_parquet(path: AnyPath) -> bool:
+    """The byte after the mark opens a page, and is one that no text has there."""
+    with _bytes_of(path, None) as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+def packing_of(path: AnyPath, encoding: str | None) -> Packing:
     with _bytes_of(path, None) as file:
         head = file.read(8)
     for magic, name in _ARCHIVES.items():
@@ -44,6 +52,9 @@ def packing_of(path: AnyPath) -> Packing:
         head = file.read(4)
     if not head:
         raise UserError(f"{path}: the file is empty")
+    if encoding:
+        name = codecs.lookup(encoding).name
+        return Packing(compression, "utf-8-sig" if name == "utf-8" else name)
     if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
         return Packing(compression, "utf-32")
     if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
@@ -78,19 +89,20 @@ class _Unpacked(io.RawIOBase):
 
 
 @contextmanager
-def open_text(path: AnyPath, *, newline: str = "") -> Iterator[IO[str]]:
-    """Bytes that are not UTF-8 become lone surrogates, for which their row alone is rejected."""
-    compression, encoding = packing_of(path)
+def open_text(path: AnyPath, encoding: str | None, *, newline: str = "") -> Iterator[IO[str]]:
+    """Bytes that the encoding lacks become lone surrogates, for which their row alone is rejected."""
+    compression, encoding = packing_of(path, encoding)
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
     with _bytes_of(path, compression) as file:
         try:
-            yield io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "surrogatepass", newline)
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path}: the file begins as {encoding.upper()}, but is not: {error.reason}") from None
+            yield io.TextIOWrapper(file, encoding, errors, newline)
+        except UnicodeError as error:
+            raise UserError(f"{path}: the file is not {encoding.upper()} ({error}); {SET_ENCODING}") from None
 
 
-def lines_of(path: AnyPath, *, newline: str = "") -> Iterator[str]:
+def lines_of(path: AnyPath, encoding: str | None, *, newline: str = "") -> Iterator[str]:
     """With their endings. U+2028 and U+0085 end no line."""
-    with open_text(path, newline=newline) as file:
+    with open_text(path, encoding, newline=newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), ""), 1):
             if len(line) > MOST_LINE_BYTES:
                 raise UserError(f"{path}:{number}: {TOO_LONG}")

@@ -26,7 +26,7 @@ from raytrain.tasks.extraction.questions import Answer, Kind, Question, Row, Sch
 from raytrain.tasks.extraction.row_layouts import UNSPACED
 from raytrain.tasks.extraction.span_model import ExtractionModel, Scores, decode
 from raytrain.tasks.extraction.windows import STORED, Example, from_record
-from raytrain.tasks.fields import Record
+from raytrain.tasks.fields import Record, listed
 from raytrain.tasks.outcome import Counts, Outcome
 
 
@@ -47,6 +47,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         windows.CUT: "set extraction.windows=true, or raise model.max_length",
         NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
         windows.OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
+        windows.AFTER_EMOJI: "if their offsets count an emoji as two, as JavaScript does, set data.offsets=utf-16",
         windows.TOO_WIDE: "raise extraction.max_width",
         windows.TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
         windows.SPREAD: "raise extraction.window_overlap or model.max_length",
@@ -81,7 +82,24 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         ]
 
     def parse(self, record: Record) -> Row:
-        return from_record(record) if record.keys() == {STORED} else parse_row(record, self.job.extraction.tags)
+        if record.keys() == {STORED}:
+            return from_record(record)
+        return parse_row(record, self.job.extraction.tags, in_utf16=self.job.data.offsets == "utf-16")
+
+    def describe_task(self, labels: ExtractionLabels) -> str:
+        asked = (f"{each.name} ({listed(each.fields)})" for each in _questions(labels))
+        return f"extraction of {'; '.join(asked)}"
+
+    def preview_row(self, row: Row, labels: ExtractionLabels) -> tuple[str, str]:
+        answers = [f"{each.name}: {label}" for each in row.questions for label in each.true_labels]
+        answers += [
+            f"{field if each.kind == 'entity' else f'{each.name}.{field}'}: {mention.text}"
+            for each in row.questions
+            for instance in each.instances
+            for field, mentions in instance.items()
+            for mention in mentions
+        ]
+        return row.text, "; ".join(answers) or "nothing"
 
     def input_of(self, row: Row) -> str:
         return row.text
@@ -205,7 +223,7 @@ prediction = model.extract(text, schema, threshold={threshold}, include_confiden
         return {"questions": [], "word_splitter": splitter}
 
     def parse_input(self, record: Record, labels: ExtractionLabels) -> Row:
-        return read_input(record, self.job.data.fields.text, _questions(labels))
+        return read_input(record, str(self.job.data.fields.text), _questions(labels))
 
     def with_schema(self, labels: ExtractionLabels, schema: object) -> tuple[ExtractionLabels, bool]:
         try:

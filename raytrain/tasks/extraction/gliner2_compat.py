@@ -5,8 +5,9 @@ Several of the calls are private to gliner2, hence the narrow version range and 
 
 import copy
 import logging
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +18,7 @@ from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.inference.schema_model import SchemaInput
 from gliner2.models.base import load_extractor_tokenizer
 from gliner2.models.loading import reconcile_encoder_embeddings
-from gliner2.processor import PreprocessedBatch, SchemaTransformer
+from gliner2.processor import PreprocessedBatch, SchemaTransformer, WhitespaceTokenSplitter
 from torch import Tensor
 
 from raytrain.errors import UserError
@@ -45,6 +46,25 @@ logging.getLogger("gliner2.processor").addFilter(lambda record: "produced no sub
 # transformers warns of a checkpoint's config each time that its tokenizer is loaded, which is of no consequence.
 logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "`extractor`" not in str(record.msg))
 _DECODER = ExtractorRuntimeMixin()
+_WORDS: re.Pattern[str] = WhitespaceTokenSplitter._PATTERN
+_MAILBOX, _DOMAIN = "[a-z0-9._%+-]", r"@[a-z0-9.-]+\.[a-z]{2,}"
+_WORDS_BUT_ADDRESSES = re.compile(_WORDS.pattern.replace(f"|{_MAILBOX}+{_DOMAIN}", ""), _WORDS.flags)
+_MAILBOXES = re.compile(f"(?<!{_MAILBOX}){_MAILBOX}++(?={_DOMAIN})", re.IGNORECASE)
+
+
+def split_words(text: str, lower: bool = True) -> Iterator[tuple[str, int, int]]:
+    """gliner2's words, in linear time. Its own pattern looks for an e-mail address from every dash in a row of them."""
+    mailboxes = {at for found in _MAILBOXES.finditer(text) for at in range(*found.span())} if "@" in text else ()
+    end = 0
+    while word := _WORDS_BUT_ADDRESSES.search(text, end):
+        if word.start() in mailboxes:
+            word = _WORDS.match(text, word.start()) or word
+        start, end = word.span()
+        yield word[0].lower() if lower else word[0], start, end
+
+
+def _splitter(name: str) -> object:
+    return split_words if name == "whitespace" else name
 
 
 class Source:
@@ -93,12 +113,12 @@ class Source:
 
     def prompter(self, word_splitter: str) -> "Prompter":
         if word_splitter not in self._prompters:
-            processor = SchemaTransformer(tokenizer=self._tokenizer, word_splitter=word_splitter)
+            processor = SchemaTransformer(tokenizer=self._tokenizer, word_splitter=_splitter(word_splitter))
             self._prompters[word_splitter] = Prompter(processor)
         return self._prompters[word_splitter]
 
     def load(self, word_splitter: str) -> Extractor:
-        options = {"use_flashdeberta": False, "word_splitter": word_splitter}
+        options = {"use_flashdeberta": False, "word_splitter": _splitter(word_splitter)}
         try:
             if self.has_heads:
                 return self._class.from_pretrained(self.name, config=self.config, **options)

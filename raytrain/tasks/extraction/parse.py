@@ -1,13 +1,15 @@
 """Reading GLiNER2's training format, and saying what is wrong with a row."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import TypeVar
 
-from raytrain.errors import LabelNotInText, RowError, did_you_mean
+from raytrain.errors import LabelNotInText, NeedsKey, RowError, did_you_mean
 from raytrain.tasks.extraction.gliner2_compat import RESERVED_TOKENS
 from raytrain.tasks.extraction.questions import Kind, Mention, Question, Row, distinct_instances
-from raytrain.tasks.extraction.row_layouts import text_and_output
+from raytrain.tasks.extraction.row_layouts import ASTRAL, TOKENS, text_and_output
 from raytrain.tasks.fields import Record, check_label_count, composed
 
 _T = TypeVar("_T")
@@ -26,7 +28,7 @@ _CLASSIFICATION_KEYS = (
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
-def parse_row(record: Record, tag_names: Sequence[str] | None = None) -> Row:
+def parse_row(record: Record, tag_names: Sequence[str] | None = None, *, in_utf16: bool = False) -> Row:
     text_key, given_text, given_output = text_and_output(record, tag_names)
     if not (text := _expect(given_text, str, f"'{text_key}'")).strip():
         raise RowError(f"'{text_key}' is empty")
@@ -34,7 +36,7 @@ def parse_row(record: Record, tag_names: Sequence[str] | None = None) -> Row:
     output = _expect(given_output, dict, f"'{output_key}'")
     _check_keys(output, _OUTPUT_KEYS, f"'{output_key}'")
     labelled = frozenset(kind for key, kind in _KIND_KEYS.items() if output.get(key) is not None)
-    mentions = _MentionReader(text)
+    mentions = _MentionReader(text, in_utf16=in_utf16 and text_key not in TOKENS)
     questions = [
         *_structures(output, mentions),
         *_entities(output, mentions),
@@ -47,7 +49,8 @@ def parse_row(record: Record, tag_names: Sequence[str] | None = None) -> Row:
 
 
 class _MentionReader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, in_utf16: bool) -> None:
+        self._in_utf16 = in_utf16
         self.text = composed(text)
         self._given = text
         self._lowered = self.text.lower()
@@ -68,16 +71,31 @@ class _MentionReader:
                 raise LabelNotInText(f"the mention {_show(mention)} of {owner} is not in the text")
             return Mention(mention)
         text, start, end = item.get("text"), item.get("start"), item.get("end")
-        if not isinstance(text, str) or type(start) is not int or type(end) is not int:
+        if not isinstance(text, str | None) or type(start) is not int or type(end) is not int:
             raise RowError(f"a span of {owner} needs 'text' and whole numbers 'start' and 'end': {_show(item)}")
+        named = f"offsets {start} to {end} of {owner}"
+        if self._in_utf16:
+            start, end = (offset - bisect_left(self._pairs, offset) for offset in (start, end))
         if not 0 <= start < end <= len(self._given):
-            raise RowError(f"offsets {start} to {end} of {owner} are not within the {len(self._given)} characters")
+            raise self._bad_offsets(f"{named} are not within the {len(self._given)} characters", end)
         covered = self._given[start:end]
-        if composed(covered) != composed(text) or not text.strip():
-            raise RowError(f"offsets {start} to {end} of {owner} cover {_show(covered)}, not {_show(text)}")
+        if not covered.strip() or (text is not None and composed(covered).strip() != composed(text).strip()):
+            raise self._bad_offsets(f"{named} cover {_show(covered)}, not {_show(text) if text else 'a word'}", end)
+        # A mouse easily takes in the space beside a word.
+        start, end = end - len(covered.lstrip()), start + len(covered.rstrip())
         if len(self.text) != len(self._given):
             start, end = (len(composed(self._given[:offset])) for offset in (start, end))
         return Mention(self.text[start:end], (start, end))
+
+    @cached_property
+    def _pairs(self) -> list[int]:
+        """Where each character that takes two units of UTF-16 begins, in those units."""
+        return [found.start() + before for before, found in enumerate(ASTRAL.finditer(self._given))]
+
+    def _bad_offsets(self, cause: str, end: int) -> RowError:
+        if self._in_utf16 or not ASTRAL.search(self._given, 0, max(end, 0)):
+            return RowError(cause)
+        return NeedsKey(f"{cause}; if they count an emoji as two, as JavaScript does, set data.offsets=utf-16")
 
 
 def _entities(output: Record, mentions: _MentionReader) -> Iterator[Question]:

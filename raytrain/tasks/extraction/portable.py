@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import ValidationError
 
+from raytrain.data.records import value_at
 from raytrain.errors import RowError
 from raytrain.tasks.extraction.gliner2_compat import checked_schema
 from raytrain.tasks.extraction.parse import checked_name
@@ -156,7 +157,7 @@ def _text(record: Record, field: str) -> str:
     if name not in record and (tokens := next((record[key] for key in TOKENS if key in record), None)):
         return str(text_and_output({"tokens": tokens, "tags": []}, None)[1])
     read_text(record, name, "data.fields.text")
-    return str(unwrapped(record[name]))
+    return str(unwrapped(value_at(record, name)))
 
 
 def _holds_answers(schema: object) -> bool:

@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from raytrain.errors import RowError
+from raytrain.errors import NeedsKey, RowError
 from raytrain.tasks.fields import Record, brief, unwrapped
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
 """The characters of scripts that put no space between words."""
+ASTRAL = re.compile("[\U00010000-\U0010ffff]")
+"""The characters that UTF-16 counts as two."""
 TOKENS = ("tokenized_text", "tokens", "words")
 _TAGS = ("ner_tags", "tags", "labels", "label", "ner")
 _SPANS = ("entities", "spans", "ner", "labels", "label")
-_TYPES = ("label", "type", "entity", "entity_type", "entity_group", "tag")
+_TYPES = ("label", "type", "entity", "entity_type", "entity_group", "tag", "labels")
 _OUTPUT = (
     "json_structures",
     "relations",
@@ -52,7 +54,7 @@ def text_and_output(record: Record, tag_names: Sequence[str] | None) -> tuple[st
             f"this one has {', '.join(map(repr, list(record)[:8])) or 'nothing'}"
         )
     if isinstance(text, str) and isinstance(output, dict) and isinstance(output.get("entities"), list):
-        output = output | _from_spans(text, list(map(_read_span, output["entities"])), output.get("relations"))
+        output = output | _from_spans(list(map(_read_span, output["entities"])), output.get("relations"))
     return text_key, text, output
 
 
@@ -63,7 +65,8 @@ def _first(record: Record, keys: Sequence[str]) -> str | None:
 def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> tuple[str, Record]:
     tokens = record[key]
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
-        raise RowError(f"'{key}' must be a list of strings, not {brief(tokens)}")
+        advice = "; for one token a row, set data.token_columns" * (isinstance(tokens, str) and " " not in tokens)
+        raise RowError(f"'{key}' must be a list of strings, not {brief(tokens)}{advice}")
     text, starts = _joined(tokens)
     marks_key = _first(record, (*_TAGS, "entities"))
     marks = record[marks_key] if marks_key else None
@@ -79,7 +82,7 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
         if not 0 <= span.start < span.end <= len(tokens):
             raise RowError(f"a span of {brief(span.name)} from token {span.start} is outside the {len(tokens)} tokens")
     spans = [_Span(starts[each.start], starts[each.end - 1] + len(tokens[each.end - 1]), each.name) for each in spans]
-    return text, _from_spans(text, spans, record.get("relations"))
+    return text, _from_spans(spans, record.get("relations"))
 
 
 def _joined(tokens: Sequence[str]) -> tuple[str, list[int]]:
@@ -99,7 +102,7 @@ def _tag_name(tag: object, names: Sequence[str] | None) -> str:
     if type(tag) is not int:
         raise RowError(f"a tag must be a string or a number, not {brief(tag)}")
     if not names or not 0 <= tag < len(names):
-        raise RowError(f"the tag {tag} has no name; extraction.tags lists them, as in [O, B-person, I-person]")
+        raise NeedsKey(f"the tag {tag} has no name; extraction.tags lists them, as in [O, B-person, I-person]")
     return names[tag]
 
 
@@ -126,19 +129,21 @@ def _read_span(given: object) -> _Span:
     elif isinstance(given, dict) and (key := _first(given, _TYPES)):
         offsets: Any = [given.get(side, given.get(f"{side}_offset")) for side in ("start", "end")]
         span = _Span(offsets[0], offsets[1], given[key], given.get("text"))
-    if not span or type(span.start) is not int or type(span.end) is not int or type(span.name) not in (str, int):
-        raise RowError(f"a span must be [start, end, type], or have 'start', 'end' and 'label', not {brief(given)}")
+    names = span and (span.name if isinstance(span.name, list) else [span.name])  # Label Studio gives a list.
+    if not (span and names and type(span.start) is type(span.end) is int and {*map(type, names)} <= {str, int}):
+        shown = f"one with {', '.join(map(repr, list(given)[:8]))}: " if isinstance(given, dict) else ""
+        raise RowError(
+            f"a span must be [start, end, type], or have 'start', 'end' and 'label', not {shown}{brief(given)}"
+        )
     return span
 
 
-def _from_spans(text: str, spans: Sequence[_Span], relations: object) -> Record:
-    mentions = [
-        {"text": text[span.start : span.end] if span.text is None else span.text, "start": span.start, "end": span.end}
-        for span in spans
-    ]
+def _from_spans(spans: Sequence[_Span], relations: object) -> Record:
+    mentions = [{"text": span.text, "start": span.start, "end": span.end} for span in spans]
     entities: dict[str, list[object]] = {}
     for span, mention in zip(spans, mentions, strict=True):
-        entities.setdefault(str(span.name), []).append(mention)
+        for name in span.name if isinstance(span.name, list) else [span.name]:
+            entities.setdefault(str(name), []).append(mention)
     if not isinstance(relations, list):
         return {"entities": entities, "relations": relations}
     return {"entities": entities, "relations": [_relation(each, mentions) for each in relations]}

@@ -21,10 +21,12 @@ from raytrain.tasks.extraction.questions import (
     spans_in,
     with_spans_changed,
 )
+from raytrain.tasks.extraction.row_layouts import ASTRAL
 from raytrain.tasks.fields import Record
 
 CUT = "cut by model.max_length"
 OFF_BOUNDARIES = "not on word boundaries"
+AFTER_EMOJI = "not on word boundaries, with offsets that may be counted in UTF-16"
 TOO_WIDE = "wider than extraction.max_width"
 TOO_MANY = f"past the limit of {MAX_INSTANCES} instances"
 SPREAD = "spread over more than one window"
@@ -109,7 +111,9 @@ class Example:
         spans = self.spans(question, field, mention)
         inside_word = mention.offsets and not all(map(_holds, (self.uncut.starts, self.uncut.ends), mention.offsets))
         if not spans or inside_word:
-            return OFF_BOUNDARIES
+            return (
+                AFTER_EMOJI if mention.offsets and ASTRAL.search(self.text, 0, mention.offsets[1]) else OFF_BOUNDARIES
+            )
         first, last = spans[0]
         if last - first >= max_width:
             return TOO_WIDE

@@ -150,6 +150,14 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
         labels: Seq2SeqLabels = {"vocabulary": fitted, "digest": hashlib.sha256(orjson.dumps(fitted)).hexdigest()[:16]}
         return labels | {"longest": max(len(self._vocabulary(labels).encode(text, "target")) for text in targets)}
 
+    def describe_task(self, labels: Seq2SeqLabels) -> str:
+        return f"seq2seq, with an output of up to {self._most_tokens(labels):,} tokens for each row"
+
+    def preview_row(self, row: Pair, labels: Seq2SeqLabels) -> tuple[str, str]:
+        tokens, limit = self._vocabulary(labels), self.job.model.max_length
+        target = tokens.encode(clip_text(row.target or "", limit), "target", limit)
+        return self.job.seq2seq.prefix + row.source, tokens.decode(target)
+
     def identity(self, labels: Seq2SeqLabels) -> dict[str, str]:
         return {"vocabulary": labels["digest"]} if self._from_scratch else {}
 

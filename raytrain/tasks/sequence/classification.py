@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from raytrain.errors import RowError, RowLeftOut, UserError, did_you_mean
 from raytrain.tasks.contract import Batch
-from raytrain.tasks.fields import Record, brief, check_label_count, composed, read_text
+from raytrain.tasks.fields import Record, brief, check_label_count, composed, listed, read_text
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcomes, per_label, precision_recall_f1
 from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
 
@@ -47,7 +47,8 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         if isinstance(label, float) and label.is_integer():
             label = int(label)
         if not isinstance(label, str | int) or label == "":
-            raise RowError(f"a label should be a name or a whole number, not {brief(label)}")
+            advice = "; data.no_label lists the values that mean none" * (label == "" or label != label)
+            raise RowError(f"a label should be a name or a whole number, not {brief(label)}{advice}")
         name = str(label).lower() if isinstance(label, bool) else composed(str(label))
         if (allowed := self.job.classification.labels) and name not in allowed:
             raise RowError(f"the label '{name}' is not in classification.labels; {did_you_mean(name, allowed)}")
@@ -66,7 +67,7 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
         asked = self.job.classification.multi_label
         multi_label = any(part["multi_label"] for part in parts) if asked == "auto" else asked
-        classes = self.job.classification.labels or self._ordered(counts)
+        classes = self.job.classification.labels or self.job.data.label_names or self._ordered(counts)
         if len(classes) < (1 if multi_label else 2):
             raise UserError(f"data.train: there is nothing to tell apart, as the labels are only {classes}")
         rows = sum(part["rows"] for part in parts)
@@ -80,6 +81,10 @@ class ClassificationTask(SequenceTask[ClassLabels]):
 
     def _classes_of_model(self) -> list[str]:
         return [name for _, name in sorted((self.config.id2label or {}).items())]
+
+    def describe_task(self, labels: ClassLabels) -> str:
+        kind = "multi-label, with any number" if labels["multi_label"] else "single-label, with one"
+        return f"classification, {kind} of {len(labels['classes']):,} labels for each row: {listed(labels['classes'])}"
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)

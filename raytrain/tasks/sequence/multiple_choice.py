@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForMultipleChoice
 
-from raytrain.errors import RowError
+from raytrain.data.records import spelling, value_at
+from raytrain.errors import NeedsKey, RowError
 from raytrain.tasks.contract import Card
 from raytrain.tasks.fields import Record, brief, composed, read_optional_text, read_text, unwrapped
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
@@ -20,17 +21,22 @@ class MultipleChoiceTask(SequenceTask[None]):
     def parse(self, record: Record) -> Row:
         fields = self.job.data.fields
         question = read_optional_text(record, fields.question, "data.fields.question")
-        has_context = question is None or record.get(fields.context) is not None
+        has_context = question is None or value_at(record, fields.context) is not None
         context = read_text(record, fields.context, "data.fields.context") if has_context else None
-        choices, label = record.get(fields.choices), record.get(fields.label)
+        choices, label = value_at(record, fields.choices), record.get(fields.label)
         if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(each, str) for each in choices):
             raise RowError(f"'{fields.choices}' should be a list of two or more texts, not {brief(choices)}")
         choices, label = list(map(composed, choices)), unwrapped(label)
         if isinstance(label, str):
             label = composed(label)
             if label.isdecimal() and label in choices and choices.index(label) != int(label):
-                raise RowError(f"'{fields.label}' is {brief(label)}, which may be a choice or an index; give a number")
-            label = choices.index(label) if label in choices else int(label) if label.isdecimal() else label
+                cause = "which may be a choice or an index; give a number, or set data.first_choice"
+                raise NeedsKey(f"'{fields.label}' is {brief(label)}, {cause}")
+            label = choices.index(label) if label in choices else label
+            if isinstance(label, str) and len(label) == 1 and label.isalpha():
+                raise NeedsKey(f"'{fields.label}' is {brief(label)}; for letters, set data.first_choice=A")
+        if isinstance(label, str | float) and spelling(label).isdecimal():
+            label = int(spelling(label))
         if label is not None and not (type(label) is int and 0 <= label < len(choices)):
             raise RowError(
                 f"'{fields.label}' should be a choice, or its index from 0 to {len(choices) - 1}, not {brief(label)}"
@@ -38,6 +44,15 @@ class MultipleChoiceTask(SequenceTask[None]):
         first, lead = (question or "", "") if context is None else (context, f"{question} " if question else "")
         sequences: list[Texts] = [(first, lead + choice) for choice in choices]
         return Row(sequences, label, {"context": context, "question": question, "choices": choices})
+
+    def describe_task(self, labels: None) -> str:
+        return "multiple choice, with one right choice for each row"
+
+    def preview_row(self, row: Row, labels: None) -> tuple[str, str]:
+        right = row._replace(sequences=[row.sequences[row.label]])
+        return super().preview_row(right, labels)[
+            0
+        ], f"{row.shown['choices'][row.label]}, of {len(row.sequences)} choices"
 
     def head_settings(self, labels: None) -> HeadSettings:
         return {}

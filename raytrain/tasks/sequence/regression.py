@@ -26,6 +26,9 @@ class RegressionTask(SequenceTask[None]):
             raise RowError(f"'{field}' should be a finite number, not {brief(given)}")
         return self.row_of(texts, label)
 
+    def describe_task(self, labels: None) -> str:
+        return "regression, with one number for each row"
+
     def head_settings(self, labels: None) -> HeadSettings:
         return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
 

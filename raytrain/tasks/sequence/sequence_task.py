@@ -1,6 +1,7 @@
 """What classification, regression and multiple choice have alike: the row, the model, the task and the collator."""
 
 import copy
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -177,6 +178,10 @@ class SequenceTask(Task[Row, LabelsT]):
     def input_of(self, row: Row) -> list[Texts]:
         return row.sequences
 
+    def preview_row(self, row: Row, labels: LabelsT) -> tuple[str, str]:
+        token_ids = _Collator(self, labels, training=True).encode([row], self.job.model.max_length)["input_ids"]
+        return " | ".join(self.tokenizer.batch_decode(token_ids)), json.dumps(row.label, ensure_ascii=False)
+
     def collator(self, labels: LabelsT, *, training: bool) -> Collator[Row]:
         return _Collator(self, labels, training=training)
 
@@ -233,7 +238,7 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         self._max_length = task.job.model.max_length
 
     def measure(self, row: Row) -> Measure:
-        task, encoded = self._task, self._encode([row], self._max_length + 1)
+        task, encoded = self._task, self.encode([row], self._max_length + 1)
         lengths = list(map(len, encoded["input_ids"]))
         if not min(lengths):
             raise RowError("the text has no token")
@@ -242,7 +247,7 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         return Measure(sum(kept), kept != lengths, task.lost_labels(row, self._labels), task.label_names(row), remarks)
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
-        task, encoded = self._task, self._encode(rows, self._max_length)
+        task, encoded = self._task, self.encode(rows, self._max_length)
         lengths = list(map(len, encoded["input_ids"]))
         outputs = np.arange(sum(lengths)) if pools_by_mean(task.config) else np.cumsum([0, *lengths[:-1]])
         targets, scored = task.targets(rows, self._labels)
@@ -252,7 +257,7 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         references = () if self._training else (rows, task.head_settings(self._labels))
         return Batch(inputs, len(rows), sum(scored), sum(lengths), padding, references)
 
-    def _encode(self, rows: Sequence[Row], limit: int) -> Any:
+    def encode(self, rows: Sequence[Row], limit: int) -> Any:
         inputs = [
             (clip_text(first, limit), clip_text(second, limit)) if second else clip_text(first, limit)
             for row in rows

@@ -1,0 +1,122 @@
+"""A commented job that fits some data, from its files' names and its first rows."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from raytrain.data.formats.parquet import class_names
+from raytrain.data.formats.text import is_parquet
+from raytrain.data.guess.fields import guess_labels, guess_task, has_spans
+from raytrain.data.guess.sample import Guess, Guesses, Sample, sample_of
+from raytrain.data.records import as_list, value_at
+from raytrain.data.sources import HUB, find_files, name_of, split_named_by
+from raytrain.errors import UserError
+from raytrain.job import Data, Job
+from raytrain.keys import Values, assign
+from raytrain.storage.paths import AnyPath
+
+_FILES_COMPARED = 8
+_MODELS = {"extraction": "fastino/gliner2-base-v1", "seq2seq": "google-t5/t5-small"}
+_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_RATES = {"extraction": ("1e-5", "5e-4"), "seq2seq": ("3e-4", "3e-4")}
+
+
+def guess_job(source: str, given: Values) -> str:
+    """As YAML. `given` has the keys that the user has settled."""
+    if other := next((key for key in given if key != "task" and not key.startswith("data.")), None):
+        raise UserError(f"{other}: init takes only task and the keys of data; write the others into the job")
+    checked = Job.build({"data": {"train": source}, "model": {"name": _ENCODER}}, given)
+    text = as_list(checked.data.fields.text)[0]
+    reader = checked.replace({"task": "extraction", "data.preset": None, "data.fields.text": text})
+    splits = _sort_files(find_files(source, "DATA", reader))
+    samples = {split: sample_of(own[0], reader) for split, own in splits.items()}
+    if not (rows := samples["train"].rows):
+        raise UserError(f"{splits['train'][0]}: no row can be read; raytrain check data.train=... says why")
+    task, keys = _guess_keys(splits["train"][0], samples, reader, given)
+    sample = json.dumps(rows[:50], ensure_ascii=False)
+    is_latin = sum(letter > "\u024f" for letter in sample) < len(sample) / 20
+    model = _MODELS.get(task, _ENCODER) if is_latin or task == "seq2seq" else _MULTILINGUAL
+    encoder_lr, head_lr = _RATES.get(task, ("1e-4", "2e-3"))
+    names = {split: [name_of(file, source) for file in own] for split, own in splits.items()}
+    files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
+    data = {
+        "train": f"{files['train']}",
+        "validation": f"{files.get('validation', 0.1)} # selects the checkpoint: files, or a share of train",
+        "test": f"{files.get('test', 'null')} # scored once, with the exported model: files, or a share of train",
+        "on_error": "fail # or skip, to list bad rows and go on",
+    } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
+    tags = keys.get("extraction.tags")
+    lines = [
+        f"# Guessed from the first {len(rows)} rows. raytrain check says whether it fits them all.",
+        *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
+        f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
+        f"task: {task} # extraction, classification, regression, multiple_choice or seq2seq",
+        "model:",
+        f"  name: {model} # a hub id or a folder",
+        "  max_length: 512 # tokens in a row; what is cut is counted",
+        "data:",
+        *(f"  {key}: {value}" for key, value in data.items()),
+        *(["extraction:", f"  tags: {_yaml(tags.value)} # {tags.why}"] if tags else []),
+        "train:",
+        "  epochs: 3",
+        "  batch_size: 32 # rows in a step, over all workers",
+        f"  encoder_lr: {encoder_lr} # raytrain tune searches both rates",
+        f"  head_lr: {head_lr}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _guess_keys(file: AnyPath, samples: Mapping[str, Sample], reader: Job, given: Values) -> tuple[str, Guesses]:
+    """The task, and the keys that are not at their defaults."""
+    named = str(given["task"]) if "task" in given else None
+    task, keys = guess_task(samples["train"].rows, reader, named)
+    job: dict[str, Any] = {"data": {"train": "-"}}
+    for key, value in (
+        {key: guess.value for key, guess in keys.items()} | dict(given)
+    ).items():  # The user's come last.
+        assign(job, key, value)
+    data = Data.model_validate(job["data"])
+    label = data.fields.label
+    if task in ("classification", "regression", "multiple_choice") and "data.one_hot" not in keys:
+        has_label = [[row for row in each.rows if label.partition(".")[0] in row] for each in samples.values()]
+        keys |= guess_labels(task, [[value_at(row, label) for row in rows] for rows in has_label])
+    if is_parquet(file):
+        why = "as the Parquet file notes them"
+        if task == "classification" and (names := class_names(file, label)):
+            keys["data.label_names"] = Guess(names, why)
+        elif task == "extraction" and (names := class_names(file, "ner_tags") or class_names(file, "tags")):
+            keys["extraction.tags"] = Guess(names, why)
+    values = data.model_dump(exclude_defaults=True)
+    own = {key.split(".")[1] for key in given if key != "task"}
+    settled = {f"data.{name}": Guess(values[name], "as given") for name in sorted(own & values.keys())}
+    return named or task, samples["train"].keys | keys | settled
+
+
+def _name_for(file: AnyPath, source: str, task: str) -> str:
+    """After the data, so that two corpora do not share a run's folder."""
+    stem = file.name.partition(".")[0]
+    name = file.absolute().parent.name if "train" in stem.lower() else stem
+    name = source.split("/")[4].partition("@")[0] if source.startswith(HUB) else name
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or task
+
+
+def _other_kinds(files: Sequence[AnyPath], task: str, reader: Job) -> Iterator[str]:
+    for file in files[1:_FILES_COMPARED]:
+        if (rows := sample_of(file, reader).rows) and has_spans(rows) != (task == "extraction"):
+            yield f"# Warning: {_yaml(str(file))} seems to hold the rows of another task."
+
+
+def _yaml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _sort_files(files: Sequence[AnyPath]) -> dict[str, list[AnyPath]]:
+    """The training split comes first."""
+    splits: dict[str | None, list[AnyPath]] = {}
+    for file in files:
+        splits.setdefault(split_named_by(file), []).append(file)
+    if not (train := splits.pop("train", None) or splits.get(None)):
+        return {"train": list(files)}
+    return {"train": train} | {split: own for split, own in splits.items() if split}
