@@ -10,7 +10,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,mlflow,wandb,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,mlflow,serve,wandb,dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -60,4 +60,5 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training_speed $(DATA)
 	$(BIN)/python -m benchmarks.overhead $(DATA)
 	$(BIN)/python -m benchmarks.predict_speed $(DATA)
+	$(BIN)/python -m benchmarks.serve_speed $(DATA)
 	$(BIN)/python -m benchmarks.quality $(DATA)

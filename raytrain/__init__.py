@@ -8,8 +8,20 @@
 Public are the names in `__all__` here, in `raytrain.job` and in `raytrain.tasks`. All else may change in any release.
 """
 
-from raytrain.api import check, evaluate, predict, report, train, tune
+from raytrain.api import check, compare, evaluate, load, predict, report, train, tune
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 
-__all__ = ["Job", "TrainingError", "UserError", "check", "evaluate", "predict", "report", "train", "tune"]
+__all__ = [
+    "Job",
+    "TrainingError",
+    "UserError",
+    "check",
+    "compare",
+    "evaluate",
+    "load",
+    "predict",
+    "report",
+    "train",
+    "tune",
+]

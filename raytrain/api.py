@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Union, overload
 
 from raytrain.job import Job
 from raytrain.keys import Values
-from raytrain.results import CheckResult, OutputRows, PredictionSummary, RunResult, Scores
+from raytrain.results import CheckResult, Comparison, OutputRows, PredictionSummary, RunResult, Scores
 from raytrain.storage.paths import locate
 from raytrain.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
+    from raytrain.commands.load import LoadedModel
     from raytrain.data.inputs import Dataset
 
 _Path = str | os.PathLike[str]
@@ -60,33 +61,75 @@ def check(
     return command.check(job, owns_process=False, write_splits=os.fspath(write_splits) if write_splits else None)
 
 
-def evaluate(model: _Path, data: _Data, *, validation: _Data | None = None, overrides: _Values = None) -> Scores:
-    """The scores of a run, an export or a hub model, with intervals. `overrides` are dotted job keys.
+def evaluate(
+    model: _Path,
+    data: _Data | None = None,
+    *,
+    validation: _Data | None = None,
+    overrides: _Values = None,
+    mistakes: _Path | None = None,
+) -> Scores:
+    """The scores of a run, a checkpoint, an export or a hub model, with intervals. `overrides` are dotted job keys.
 
-    The best threshold is chosen on `validation`, or on a run's own validation files.
+    Without `data`, a run is scored on its own test set, or else its validation set. The best threshold is chosen on
+    `validation`, or on a run's own validation files. Every wrong row is written to the file `mistakes`.
     """
     from raytrain.commands import evaluate as command
 
-    return command.evaluate(os.fspath(model), data, validation, overrides or {}, owns_process=False)
+    listed = None if mistakes is None else os.fspath(mistakes)
+    return command.evaluate(os.fspath(model), data, validation, overrides or {}, owns_process=False, mistakes=listed)
+
+
+def compare(*models: _Path, data: _Data | None = None, overrides: _Values = None) -> Comparison:
+    """Keys and scores side by side, and each run against the first: on `data`, or on the rows that all held out."""
+    from raytrain.commands import compare as command
+
+    return command.compare([os.fspath(model) for model in models], data, overrides or {}, owns_process=False)
 
 
 @overload
 def predict(
-    model: _Path, data: _Data, output: None = None, *, schema: _Values = None, overrides: _Values = None
+    model: _Path,
+    data: _Data,
+    output: None = None,
+    *,
+    schema: _Values = None,
+    overrides: _Values = None,
+    top_k: int | None = None,
 ) -> OutputRows: ...
 @overload
 def predict(
-    model: _Path, data: _Data, output: _Path, *, schema: _Values = None, overrides: _Values = None
+    model: _Path,
+    data: _Data,
+    output: _Path,
+    *,
+    schema: _Values = None,
+    overrides: _Values = None,
+    top_k: int | None = None,
 ) -> PredictionSummary: ...
 def predict(
-    model: _Path, data: _Data, output: _Path | None = None, *, schema: _Values = None, overrides: _Values = None
+    model: _Path,
+    data: _Data,
+    output: _Path | None = None,
+    *,
+    schema: _Values = None,
+    overrides: _Values = None,
+    top_k: int | None = None,
 ) -> OutputRows | PredictionSummary:
     """The rows of `data`, each with its `prediction` or an `error`. With `output`, they go there and are counted."""
     from raytrain.commands.predict import predict_rows, predict_to_file
 
+    name, values = os.fspath(model), overrides or {}
     if output is None:
-        return predict_rows(os.fspath(model), data, schema, overrides or {}, owns_process=False)
-    return predict_to_file(os.fspath(model), data, os.fspath(output), schema, overrides or {}, owns_process=False)
+        return predict_rows(name, data, schema, values, owns_process=False, top_k=top_k)
+    return predict_to_file(name, data, os.fspath(output), schema, values, owns_process=False, top_k=top_k)
+
+
+def load(model: _Path, *, schema: _Values = None, overrides: _Values = None, top_k: int | None = None) -> "LoadedModel":
+    """A predictor that stays in memory and starts no Ray. It takes a text, a row, a list of them or a Ray Dataset."""
+    from raytrain.commands import load as command
+
+    return command.load(os.fspath(model), schema, top_k, overrides or {})
 
 
 def report(run: _Path) -> str:

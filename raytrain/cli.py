@@ -53,7 +53,8 @@ _Arguments = Annotated[
     ),
 ]
 _Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run, an exported model or a hub model.", autocompletion=_complete)
+    str,
+    typer.Argument(metavar="MODEL", help="A run, a checkpoint, an export or a hub model.", autocompletion=_complete),
 ]
 _Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder: a path or a URI.", autocompletion=_complete)
@@ -66,6 +67,8 @@ _StopIsSuccess = Annotated[
     bool, typer.Option("--stop-is-success", help="Exit with 0 after raytrain stop, so that no scheduler tries again.")
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else.")]
+_Schema = Annotated[str | None, typer.Option(help="For extraction: a gliner2 schema, as JSON or YAML.")]
+_TopK = Annotated[int | None, typer.Option(min=1, help="Give the best so many labels, in place of all scores.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -137,23 +140,27 @@ def _init(
 def _evaluate(
     model: _Model,
     arguments: Annotated[
-        list[str], typer.Argument(metavar="DATA [key=value ...]", help="Labelled rows.", autocompletion=_complete)
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="[DATA] [key=value ...]",
+            help="Labelled rows. By default, the run's test set, or else its validation set.",
+            autocompletion=_complete,
+        ),
+    ] = None,
     validation: Annotated[
         str | None, typer.Option(help="The rows to choose a threshold on. By default, a run's own.")
     ] = None,
+    mistakes: Annotated[str | None, typer.Option(help="A .csv, .jsonl or .parquet file for every wrong row.")] = None,
     as_json: _Json = False,
 ) -> None:
     """Score a model, with intervals, and find its best threshold."""
     from raytrain.reporting.summary import describe_evaluation
 
     with _exiting_on_error():
-        sources, overrides = _sources_and_overrides(arguments)
-        if not sources:
-            raise UserError("name the data to score, as in: raytrain evaluate runs/run test.jsonl")
+        sources, overrides = _sources_and_overrides(arguments or [])
         from raytrain.commands.evaluate import evaluate
 
-        result = evaluate(model, sources, validation, overrides, owns_process=True)
+        result = evaluate(model, sources or None, validation, overrides, owns_process=True, mistakes=mistakes)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_evaluation(result)))
 
 
@@ -164,9 +171,10 @@ def _predict(
         list[str] | None,
         typer.Argument(metavar="[INPUT] [key=value ...]", help="The rows to predict.", autocompletion=_complete),
     ] = None,
-    output: Annotated[str | None, typer.Option("--output", "-o", help="A .jsonl or .parquet file to write.")] = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="A .jsonl, .csv or .parquet file.")] = None,
     text: Annotated[list[str] | None, typer.Option(help="In place of INPUT: a text to answer at once.")] = None,
-    schema: Annotated[str | None, typer.Option(help="For extraction: a gliner2 schema, as JSON or YAML.")] = None,
+    schema: _Schema = None,
+    top_k: _TopK = None,
     as_json: _Json = False,
 ) -> None:
     """Add a prediction to each row."""
@@ -180,17 +188,64 @@ def _predict(
         from raytrain.commands.predict import Texts, predict_rows, predict_to_file
 
         if output:
-            summary = predict_to_file(model, sources, output, asked, overrides, owns_process=True)
+            summary = predict_to_file(model, sources, output, asked, overrides, owns_process=True, top_k=top_k)
             _print(json.dumps(summary, indent=2) if as_json else "\n".join(describe_predictions(summary)))
             return
-        for row in predict_rows(model, Texts(text or []), asked, overrides, owns_process=True):
+        for row in predict_rows(model, Texts(text or []), asked, overrides, owns_process=True, top_k=top_k):
             if "error" in row:
                 raise UserError(row["error"])
             readable = json.dumps(row, ensure_ascii=False)  # The terminal's escapes are not JSON's.
             print(readable if _for_terminal(readable) == readable else json.dumps(row))
 
 
-@_app.command("report")
+@_app.command("compare", rich_help_panel="Trained models")
+def _compare(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN RUN... [key=value ...]", help="The first is the base.", autocompletion=_complete),
+    ],
+    data: Annotated[
+        list[str] | None, typer.Option(help="Labelled rows. By default, those that all the runs held out.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Show runs side by side, and whether they differ by more than chance."""
+    from raytrain.reporting.comparison import describe_comparison
+
+    with _exiting_on_error():
+        models, overrides = _sources_and_overrides(arguments)
+        from raytrain.commands.compare import compare
+
+        result = compare(models, data or None, overrides, owns_process=True)
+    _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_comparison(result)))
+
+
+@_app.command("serve", rich_help_panel="Trained models")
+def _serve(
+    model: _Model,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="Such as scaling.workers=4.", autocompletion=_complete),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    max_bytes: Annotated[int, typer.Option(min=1, help="The largest body of a request.")] = 2**20,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most rows that may wait for an answer.")] = 1024,
+    schema: _Schema = None,
+    top_k: _TopK = None,
+) -> None:
+    """Answer POST /predict, from replicas on Ray Serve."""
+    with _exiting_on_error():
+        overrides = dict(parse_override(each, Job) for each in arguments or [])
+        asked = read_schema(schema) if schema else None
+        from raytrain.commands.serve import Options, open_server
+
+        options = Options(host, port, max_bytes, max_queue, asked, top_k)
+        with open_server(model, options, overrides, owns_process=True) as server:
+            server.run()
+
+
+@_app.command("report", rich_help_panel="Runs")
 def _report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.", autocompletion=_complete)],
 ) -> None:
@@ -199,7 +254,7 @@ def _report(
         _print(raytrain.report(run))
 
 
-@_app.command("schema")
+@_app.command("schema", rich_help_panel="Editors")
 def _schema() -> None:
     """Print the job's JSON Schema, for editors."""
     _print(json.dumps(Job.model_json_schema(), indent=2))
@@ -210,7 +265,7 @@ class _Command(StrEnum):
     TUNE = "tune"
 
 
-@_app.command("submit")
+@_app.command("submit", rich_help_panel="Runs")
 def _submit(
     command: _Command,
     address: Annotated[

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from raytrain.results import TrainingLine, TrialSummary, Validation
+from raytrain.results import Start, TrainingLine, TrialSummary, Validation
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class WorkersStarted(Event):
     resumed_step: int
     reservation: object = None
     """Ray's handle on the resources that the workers hold."""
+
+
+@dataclass(frozen=True)
+class StartLoaded(Event):
+    start: Start
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ class WarmStart(_Section):
 
 class Model(_Section):
     name: Annotated[_Text, Trait.EXPORTED] = "fastino/gliner2-base-v1"
-    """A hub id, a folder or a URI. A plain encoder gets fresh heads. For seq2seq, also `transformer` or `lstm`."""
+    """A hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain encoder gets fresh heads.
+    For seq2seq, also `transformer` or `lstm`."""
     max_length: Annotated[PositiveInt, Trait.EXPORTED | Trait.INFERENCE] = 512
     """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
     dropout: Annotated[_Share | None, Trait.SAME_CORPUS | Trait.SAME_LOSS] = None
@@ -414,9 +415,9 @@ class RateChange(_Section):
 
 
 class Train(_Section):
-    epochs: PositiveInt = 3
-    """Passes over the training rows."""
-    max_steps: PositiveInt | None = None
+    epochs: Annotated[PositiveInt, Trait.LENGTH] = 3
+    """Passes over the training rows. Raise it, and a run goes on from its last checkpoint, even a finished one."""
+    max_steps: Annotated[PositiveInt | None, Trait.LENGTH] = None
     """Optimizer steps, in place of `epochs`. They may span epochs."""
     batch_size: PositiveInt = 32
     """Rows per optimizer step, over all workers."""

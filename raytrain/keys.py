@@ -23,6 +23,8 @@ class Trait(Flag):
     """Changes how fast or how loudly a run goes, but not what it learns. A resume may change it."""
     BUDGET = auto()
     """A sweep goes on under a new value, even a finished one."""
+    LENGTH = auto()
+    """A run goes on under a higher value, even a finished one."""
     DATA = auto()
     """Names data files. A resume compares their content and not their names, and `submit` sends them."""
     FILE = auto()

@@ -108,6 +108,26 @@ class StoredFindings(TypedDict):
     remedies: dict[str, str]
 
 
+class Start(TypedDict):
+    """`start.json`: what became of the starting model's modules, and of its labels if it had any."""
+
+    unused: list[str]
+    fresh: list[str]
+    kept: NotRequired[list[str]]
+    added: NotRequired[list[str]]
+    dropped: NotRequired[list[str]]
+
+
+class Change(TypedDict):
+    """A score on the same rows, before and after."""
+
+    metric: str
+    before: float
+    after: float
+    interval: list[float] | None
+    """The central 95% of `after - before`, from a paired bootstrap."""
+
+
 class Restart(TypedDict):
     cause: str
     step: int
@@ -162,6 +182,8 @@ class RunResult(SweepSummary):
     baseline: Scores | None
     validation: Scores | None
     validation_sets: NotRequired[dict[str, Scores]]
+    validation_changes: NotRequired[dict[str, Change]]
+    """Of each named set, since step 0. Only a drop has an interval."""
     test: Scores | None
 
 
@@ -191,6 +213,17 @@ class Leftover(TypedDict):
     path: str
     what: str
     bytes: int
+
+
+class Extension(TypedDict):
+    """A line of `extensions.jsonl`: at `step`, the run's length changed from `planned` to `steps`."""
+
+    step: int
+    planned: int
+    steps: int
+    time: float
+    result: RunResult | None
+    """What it had finished with, if it had."""
 
 
 class CorpusDraws(TypedDict):
@@ -246,10 +279,48 @@ class Threshold(TypedDict):
     scores: dict[str, float]
 
 
+class ScoredOn(TypedDict):
+    files: list[str]
+    split: str | None
+    """If the rows are a run's own."""
+
+
+class LabelChange(Change):
+    kind: str
+    label: str
+
+
+class Paired(TypedDict):
+    """One model against the first, on the rows that both can read."""
+
+    rows: int
+    left_out: int
+    metrics: list[Change]
+    labels: list[LabelChange]
+    """Those whose F1 changed, from the largest gain to the largest loss."""
+
+
+class Comparison(TypedDict):
+    format: int
+    models: list[str]
+    keys: dict[str, list[object]]
+    """Those that differ, with each model's value."""
+    scores: list[dict[str, dict[str, float]]]
+    """Each model's stored ones, by split."""
+    scored_on: ScoredOn | None
+    paired: list[Paired]
+    unpaired_because: str | None
+
+
 def headlines(scores: Mapping[str, object], metric: str) -> list[str]:
     """The names of the few scores that are worth a line, `metric` first."""
     shown = [name for name in scores if name in _HEADLINES or (name.endswith("_f1") and "macro" not in name)]
     return [name for name in dict.fromkeys([metric, *shown]) if isinstance(scores.get(name), int | float)]
+
+
+def exceeds_chance(change: Change) -> bool:
+    low, high = change["interval"] or (0, 0)
+    return low > 0 or high < 0
 
 
 def objective(scores: Scores, metric: str) -> float:

@@ -1,4 +1,4 @@
-"""Extraction tasks that really go wrong, and one that tells where each of its steps ran."""
+"""Tasks that really go wrong, and one that tells where each of its steps ran."""
 
 import json
 import os
@@ -15,6 +15,7 @@ import torch
 from raytrain.storage.files import write_text
 from raytrain.storage.paths import files_below, locate
 from raytrain.tasks.extraction.extraction_task import ExtractionTask
+from raytrain.tasks.sequence.classification import ClassificationTask
 
 
 class _Faulty(ExtractionTask):
@@ -178,3 +179,22 @@ class Interrupting(Witness):
             time.sleep(0.5)  # So that the trial is still running when the wish to stop arrives.
             if step == 3:
                 os.kill(int(driver.read_text()), signal.SIGINT)
+
+
+class Touchy(ClassificationTask):
+    """In `task_options.folder` it notes each batch's size. The texts `hold`, `crash` and `die` do as they say."""
+
+    def predict(self, model, batch, rows):
+        folder, texts = Path(self.job.task_options["folder"]), [row.shown for row in rows]
+        with (folder / "batches").open("a") as file:
+            print(len(rows), file=file)
+        if "hold" in texts:
+            (folder / "hold").touch()
+            while (folder / "hold").exists():
+                time.sleep(0.05)
+        if "crash" in texts:
+            raise ValueError("it crashed")
+        if "die" in texts and not (folder / "died").exists():
+            (folder / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().predict(model, batch, rows)

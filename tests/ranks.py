@@ -5,20 +5,24 @@ import os
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import torch
 
+from raytrain.commands import steps
+from raytrain.commands.extend import extend
 from raytrain.data.prepare import prepare
 from raytrain.events import StepsTrained
+from raytrain.inference.locating import starting_model
 from raytrain.reporting.model_card import write_model_card
+from raytrain.reporting.terminal import open_terminal
 from raytrain.storage.files import read_json_lines
-from raytrain.storage.run_folder import RunFolder
+from raytrain.storage.run_folder import RunFolder, write_record
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import feed_in_process
 from raytrain.training.export import evaluate_export, export_model
-from raytrain.training.loop import Trainer
+from raytrain.training.loop import Stopped, Trainer
 from raytrain.training.run import Run
 from raytrain.training.world import World
 
@@ -30,6 +34,7 @@ _PROCESSES.set_forkserver_preload(["tests.ranks"])
 
 def make_run(job):
     folder, task = RunFolder.of(job), create_task(job)
+    task.model_folder = starting_model(job, task.model_folder)
     return Run(task, prepare(job, task, folder.cache), folder)
 
 
@@ -58,6 +63,14 @@ def fit_until(step, run, world):
         next(stages)
 
 
+def interrupt_at(step, run):
+    """As Ctrl-C does."""
+    trainer = Trainer(run, ALONE, lambda event: None, lambda: trainer.progress.step == step - 1)
+    with suppress(Stopped):
+        trainer.fit(feed_in_process(run, ALONE))
+    assert trainer.progress.step == step
+
+
 def fit_and_finish(run, world=ALONE):
     progress = fit(run, world).progress
     export_model(run, world, progress, run.folder)
@@ -65,6 +78,22 @@ def fit_and_finish(run, world=ALONE):
     if world.leads:
         write_model_card(run, result)
     return result
+
+
+def begun(job):
+    """The run as `train` has it before its workers start."""
+    run = make_run(job)
+    with open_terminal(owns_process=False) as terminal:
+        extend(run, terminal)
+        steps.begin("train", run, terminal)
+    return run
+
+
+def finished(job):
+    """The folder as `train` leaves it, less the report."""
+    run = begun(job)
+    write_record(run.folder.result, fit_and_finish(run))
+    return run.folder
 
 
 class Ranks:

@@ -5,9 +5,9 @@ import pytest
 
 import raytrain
 from raytrain import UserError
-from raytrain.inference.bootstrap import Bootstrap
 from raytrain.results import label_rows
 from raytrain.tasks import Counts, Outcome
+from raytrain.training.bootstrap import Bootstrap
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, approximately, command, make_job, write_jsonl
 from tests.test_sequence import ROWS, job_for

@@ -162,7 +162,7 @@ def test_text_and_the_faults_of_a_command(tmp_path, classifier, encoder):
         ("no row could be", classifier.path, rows, "-o", out),
         ("also an input", classifier.path, rows, "-o", rows),
         ("or --text alone", classifier.path, rows),
-        ("ends in .jsonl", classifier.path, rows, "-o", tmp_path / "out.csv"),
+        ("ends in .jsonl", classifier.path, rows, "-o", tmp_path / "out.xlsx"),
         ("no such folder", tmp_path / "nothing", "--text", "a"),
         ("train it first", encoder(), "--text", "a"),
         ("no effect", classifier.path, "--text", "a", "train.epochs=2"),

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import chdir
 
 import pytest
 import torch
@@ -100,7 +101,8 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
     assert f"{expected['test'][expected['metric']]:.4f}" in card
     if case != "own":
         code, names = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {}
-        exec(code, names)
+        with chdir(alone.folder.model):
+            exec(code, names)
         assert "raytrain" not in code.partition("\n")[2]
         if job.task == "seq2seq":
             [own] = raytrain.predict(alone.folder.model, [{"source": names["text"]}])

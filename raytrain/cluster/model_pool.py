@@ -17,6 +17,7 @@ from raytrain.cluster.session import connected
 from raytrain.cluster.sharing import every_node_sees
 from raytrain.data.inputs import in_chunks, read_inputs
 from raytrain.errors import TrainingError, UserError
+from raytrain.inference.columns import with_predictions
 from raytrain.inference.predictor import Predictor, Trained
 from raytrain.job import Job
 from raytrain.reporting.terminal import Terminal
@@ -26,18 +27,63 @@ from raytrain.training.world import lone_world
 
 _BYTES_AHEAD = 256 * 2**20
 _MOST_ACTORS = 2**16
+_ROWS_PER_TABLE = 1024
+
+
+def place_models(trained: Trained, terminal: Terminal) -> Placement:
+    job = trained.task.job.replace({"train.batch_size": _MOST_ACTORS})  # `place` gives no more workers than that.
+    placement = once_there_is_room(
+        partial(place_actors, job), job.scaling.timeout, lambda lack: terminal.say(f"Waiting for {lack}")
+    )
+    if not placement.embedded:
+        _check_is_shared(trained)
+    return placement
+
+
+def _check_is_shared(trained: Trained) -> None:
+    if trained.export and not every_node_sees([trained.export]):
+        raise UserError(f"{trained.export}: not every node sees it; use a shared mount, or a URI")
+
+
+def predict_dataset(trained: Trained, dataset: Any) -> ray.data.Dataset:
+    """Lazy, on the caller's Ray. An actor takes one core, since the Dataset's other steps need the rest."""
+    scaling = trained.task.job.scaling
+    offered = ray.cluster_resources() if ray.is_initialized() else {}
+    if offered and len(ray.nodes()) > 1:
+        _check_is_shared(trained)
+    on_gpu = scaling.device == "gpu" or (scaling.device == "auto" and "GPU" in offered)
+    # On a lone core, an actor that reserved it would leave those steps waiting for ever.
+    needs = {"CPU": float(offered.get("CPU") != 1), **({"GPU": 1.0} if on_gpu else {}), **scaling.resources}
+    placement = Placement(1, needs, 0, (), embedded=False)
+    workers = scaling.workers
+    least, most = (1, None) if workers == "auto" else workers if isinstance(workers, list) else (workers, workers)
+    predicted: ray.data.Dataset = dataset.map_batches(
+        _TableActor,
+        fn_constructor_args=(trained, placement),
+        compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most),
+        batch_size=_ROWS_PER_TABLE,
+        batch_format="pyarrow",
+        accelerator_type=scaling.accelerator_type,
+        **placement.options,
+    )
+    return predicted
+
+
+class _TableActor:
+    def __init__(self, trained: Trained, placement: Placement) -> None:
+        self._world, self._threads = lone_world(placement.on_gpu, threads=1), placement.threads
+        self._trained, self._predict = trained, Predictor(trained, self._world.device)
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        self._world.settle(self._threads)
+        return with_predictions(table, self._trained, self._predict)
 
 
 def predict_on_pool(
     trained: Trained, files: Sequence[AnyPath], terminal: Terminal
 ) -> Generator[OutputRows, None, None]:
-    job = trained.task.job.replace({"train.batch_size": _MOST_ACTORS})  # `place` gives no more workers than that.
     with connected(terminal.log):
-        placement = once_there_is_room(
-            partial(place_actors, job), job.scaling.timeout, lambda lack: terminal.say(f"Waiting for {lack}")
-        )
-        if trained.export and not (placement.embedded or every_node_sees([trained.export])):
-            raise UserError(f"{trained.export}: not every node sees it; use a shared mount, or a URI")
+        placement = place_models(trained, terminal)
         if not placement.embedded:
             start_ray_data_services()
         terminal.say(f"Predicting on {placement}")
@@ -47,7 +93,7 @@ def predict_on_pool(
         options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
         chunks = dataset.map_batches(
             _read,  # type: ignore[arg-type]
-            fn_args=(files, job, Path.cwd()),
+            fn_args=(files, trained.task.job, Path.cwd()),
             batch_size=None,
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},

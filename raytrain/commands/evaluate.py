@@ -8,16 +8,18 @@ import torch
 from torch import nn
 
 from raytrain.data.inputs import as_sources
-from raytrain.data.prepare import prepare_for_scoring
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
-from raytrain.inference.bootstrap import Bootstrap
+from raytrain.inference.labelled import AllMistakes, Rows, held_out_rows, prepared, reading_of, require_labels
+from raytrain.inference.output import check_output, write_output
 from raytrain.inference.predictor import Trained, open_trained
 from raytrain.keys import Values
 from raytrain.reporting.terminal import open_terminal
-from raytrain.results import Scores, Threshold, label_rows
-from raytrain.storage.run_folder import FORMAT, RunFolder
-from raytrain.tasks.outcome import Counts
+from raytrain.results import ScoredOn, Scores, Threshold, label_rows
+from raytrain.storage.paths import locate
+from raytrain.storage.run_folder import FORMAT
+from raytrain.tasks.outcome import Counts, Outcome
+from raytrain.training.bootstrap import Bootstrap
 from raytrain.training.evaluation import collate_split, score_split
 from raytrain.training.run import Run
 from raytrain.training.world import World, local_world
@@ -25,38 +27,57 @@ from raytrain.training.world import World, local_world
 _THRESHOLDS = [step / 20 for step in range(1, 20)]
 
 
-def evaluate(model: str, data: object, validation: object, values: Values, *, owns_process: bool) -> Scores:
+def evaluate(
+    model: str, data: object, validation: object, values: Values, *, owns_process: bool, mistakes: str | None = None
+) -> Scores:
     with ExitStack() as stack:
-        stack.enter_context(open_terminal(owns_process=owns_process))
+        terminal = stack.enter_context(open_terminal(owns_process=owns_process))
         trained = open_trained(model, values)
         world = stack.enter_context(local_world(trained.task.job, owns_process=owns_process))
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
-        sources = as_sources(data, "data", Path(scratch))
-        run = _prepared(trained, sources, Path(scratch, "data"))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
+        rows = _own_rows(model, trained) if data is None else Rows(as_sources(data, "data", scratch))
+        run = prepared(trained, rows, scratch / "data", values)
+        if rows.digest not in (None, run.corpus.splits["test"].digest):
+            terminal.say(f"Warning: the rows of the run's {rows.split} set have changed since it was trained")
         labels, metric = run.corpus.splits["test"].labels, run.selection_metric()
         searches = run.task.has_threshold(labels) and metric != "loss"
         if validation is not None and not searches:
             raise UserError("--validation: it serves to choose a threshold, and this model has none")
-        held_out = (
-            _own_validation(trained) if validation is None else as_sources(validation, "validation", Path(scratch))
-        )
-        tuning = _prepared(trained, held_out, Path(scratch, "validation")) if searches and held_out else None
-        network, bootstrap = trained.load(world.device), Bootstrap()
-        scores = score_split(run, "test", collate_split(run, "test", world), network, world, bootstrap.see)
-        if metric not in scores:
-            raise UserError(f"{', '.join(sources)}: no row has a label to score; raytrain predict takes such rows")
-        intervals = _intervals(run, bootstrap, scores)
-        best = tuning and _best_threshold(tuning, run, network, world)
-    findings = run.corpus.summary()["test"]
-    return {"format": FORMAT, "metric": metric, **scores, "intervals": intervals, "threshold": best, "data": findings}
+        held_out = _own_validation(trained) if validation is None else as_sources(validation, "validation", scratch)
+        tuned_on = Rows(held_out, reading=reading_of(trained.run) if trained.run and validation is None else {})
+        tuning = prepared(trained, tuned_on, scratch / "validation", values) if searches and held_out else None
+        listed = None if mistakes is None else locate(mistakes, run.job.storage_options)
+        if listed:
+            inputs = [file for source in (*rows.sources, *held_out) for file in find_files(source, "DATA", run.job)]
+            check_output(listed, inputs, "--mistakes")
+
+        network, bootstrap, wrong = trained.load(world.device), Bootstrap(), AllMistakes(run)
+
+        def see(outcomes: dict[int, Outcome]) -> None:
+            bootstrap.see(outcomes)
+            if listed:
+                wrong.see(outcomes)
+
+        scores = score_split(run, "test", collate_split(run, "test", world), network, world, see)
+        require_labels(scores, metric, rows)
+        found: Scores = {
+            "intervals": _intervals(run, bootstrap, scores),
+            "threshold": tuning and _best_threshold(tuning, run, network, world),
+            "data": run.corpus.summary()["test"],
+        }
+        if rows.split:
+            found["scored_on"] = ScoredOn(files=rows.sources, split=rows.split)
+        if listed:
+            write_output(listed, wrong.surest_first(), "--mistakes")
+            found["mistakes"] = {"output": str(listed), "rows": len(wrong)}
+    return {"format": FORMAT, "metric": metric, **scores, **found}
 
 
-def _prepared(trained: Trained, sources: list[str], folder: Path) -> Run:
-    for source in sources:
-        find_files(source, "DATA", trained.task.job)  # So that an error does not speak of `data.test`.
-    task = trained.task.for_job(trained.task.job.replace({"data.train": sources, "data.test": sources}))
-    corpus = prepare_for_scoring(task.job, task, folder, trained.labels)
-    return Run(task, corpus, RunFolder(folder))
+def _own_rows(model: str, trained: Trained) -> Rows:
+    if not (rows := trained.run and held_out_rows(trained.run)):
+        lack = "the run has no test or validation set" if trained.run else "it is not a run"
+        raise UserError(f"{model}: {lack}, so name the data to score, as in: raytrain evaluate {model} test.jsonl")
+    return rows
 
 
 def _own_validation(trained: Trained) -> list[str]:

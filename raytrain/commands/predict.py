@@ -9,7 +9,7 @@ from typing import NamedTuple
 from raytrain.data.inputs import Line, as_lines, as_sources, in_chunks, paths_in, read_inputs
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
-from raytrain.inference.output import check_output, write_output
+from raytrain.inference.output import check_output, is_table, write_output
 from raytrain.inference.predictor import Predictor, Trained, open_trained
 from raytrain.keys import Values
 from raytrain.reporting.terminal import Terminal, open_terminal
@@ -26,13 +26,22 @@ class Texts(NamedTuple):
     texts: Sequence[str]
 
 
-def predict_rows(model: str, data: object, schema: object, values: Values, *, owns_process: bool) -> OutputRows:
-    with _predicting(model, data, None, schema, values, owns_process) as (_, chunks):
+def predict_rows(
+    model: str, data: object, schema: object, values: Values, *, owns_process: bool, top_k: int | None = None
+) -> OutputRows:
+    with _predicting(model, data, None, schema, values, top_k, owns_process) as (_, chunks):
         return [row for chunk in chunks for row in chunk]
 
 
 def predict_to_file(
-    model: str, data: object, output: str, schema: object, values: Values, *, owns_process: bool
+    model: str,
+    data: object,
+    output: str,
+    schema: object,
+    values: Values,
+    *,
+    owns_process: bool,
+    top_k: int | None = None,
 ) -> PredictionSummary:
     summary = PredictionSummary(output=output, rows=0, errors=0, truncated=0, first_error=None)
 
@@ -47,18 +56,19 @@ def predict_to_file(
         if 0 < summary["errors"] == summary["rows"]:  # Here, before the file takes an earlier one's place.
             raise UserError(f"no row could be predicted, so nothing was written; the first is {summary['first_error']}")
 
-    with _predicting(model, data, output, schema, values, owns_process) as (trained, chunks):
+    with _predicting(model, data, output, schema, values, top_k, owns_process) as (trained, chunks):
         write_output(locate(output, trained.task.job.storage_options), counted(chunks))
     return summary
 
 
 @contextmanager
 def _predicting(
-    model: str, data: object, output: str | None, schema: object, values: Values, owns_process: bool
+    model: str, data: object, output: str | None, schema: object, values: Values, top_k: int | None, owns_process: bool
 ) -> Iterator[tuple[Trained, Iterable[OutputRows]]]:
     with ExitStack() as stack:
         terminal = stack.enter_context(open_terminal(owns_process=owns_process))
-        trained = _open(model, schema, values, terminal)
+        trained = open_to_predict(model, schema, values, terminal, top_k)
+        trained.in_columns = output is not None and is_table(output)
         job, files = trained.task.job, []
         on_pool = job.scaling.workers != "auto" and not isinstance(data, Texts)
         lines: Iterable[Line]
@@ -84,8 +94,13 @@ def _predicting(
         yield trained, stack.enter_context(closing(terminal.counting_rows(chunks))) if files else chunks
 
 
-def _open(model: str, schema: object, values: Values, terminal: Terminal) -> Trained:
+def open_to_predict(model: str, schema: object, values: Values, terminal: Terminal, top_k: int | None) -> Trained:
     trained = open_trained(model, {"extraction.windows": True, **values}, schema)
+    if top_k is not None and not (type(top_k) is int and top_k > 0):
+        raise UserError(f"--top-k: it should be a whole number above 0, not {top_k!r}")
+    if top_k and (task := trained.task.job.task) in ("extraction", "regression", "seq2seq"):
+        raise UserError(f"--top-k: it ranks labels or choices, and this model's task is {task}")
+    trained.top_k = top_k
     if trained.is_off_schema:
         terminal.say(
             "Warning: this model was trained on one unvaried schema, and may miss much under another. "

@@ -8,6 +8,7 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import UserError
+from raytrain.inference.locating import starting_model
 from raytrain.job import Job
 from raytrain.process import HOLDS_ITS_FOLDER, SUBMITTED, catching_signals
 from raytrain.reporting.page.render import write_report
@@ -61,6 +62,7 @@ def _locked_and_tidied(folder: RunFolder, patience: float) -> Iterator[RunFolder
 def load_task(job: Job, cluster: Connection) -> Task:
     """The job's task, with its starting model within every node's reach."""
     task = create_task(job)
+    task.model_folder = starting_model(job, task.model_folder)
     if (start := task.warm_start_file) and not start.exists():
         raise UserError(f"model.warm_start.path: there is no file {start}")
     return cluster.shared(task)

@@ -14,6 +14,7 @@ from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
+from raytrain.inference.locating import find_model
 from raytrain.job import Job, has_trait, keys_with
 from raytrain.job_file import read_mapping
 from raytrain.keys import Trait, flatten, value_at
@@ -58,8 +59,10 @@ def pack_job(job: Job, folder: Path) -> None:
             section, _, name = key.removeprefix("data.").partition(".")
             packed = [path for source in sources for path in packer.data(source, key, job)]
             (values["data"][section] if name else values["data"])[name or section] = packed
-    if (model := Path(job.model.name).expanduser()).is_dir() and packer.take(files_below(model), model, "model.name"):
-        values["model.name"] = str(_inside(model))
+    if (model := Path(job.model.name).expanduser()).is_dir():
+        export = find_model(model).export  # Of a run, only its model travels.
+        if isinstance(export, Path) and packer.take(files_below(export), model, "model.name"):
+            values["model.name"] = str(_inside(export))
     for key in keys_with(Trait.FILE):
         name = value_at(job, key)
         if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):

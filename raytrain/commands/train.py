@@ -12,6 +12,7 @@ from raytrain.cluster.ray_data import feed_from_pool
 from raytrain.cluster.watch import GroupWatch
 from raytrain.cluster.workers import GroupLost, announce_workers, run_on_group
 from raytrain.commands import steps
+from raytrain.commands.extend import extend
 from raytrain.data.prepare import prepare
 from raytrain.errors import TrainingError
 from raytrain.job import Job
@@ -37,6 +38,7 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
         corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
         run = Run(task, corpus, folder)  # It plans the rows of every step.
         control.status.corpora = [corpus.folder.name]
+        extend(run, terminal)
         steps.begin("train", run, terminal)
         if folder.result.exists():
             return steps.report_again(folder, terminal)

@@ -1,8 +1,12 @@
-"""Writing predicted rows as they come, as JSONL or Parquet. The file gets its name only once it is whole."""
+"""Writing predicted rows as they come, as JSONL, CSV or Parquet. The file gets its name only once it is whole."""
 
+import csv
+import io
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -12,17 +16,23 @@ from pyarrow import parquet
 from raytrain.errors import UserError
 from raytrain.results import OutputRows
 from raytrain.storage.files import atomic
-from raytrain.storage.paths import AnyPath, reason
+from raytrain.storage.paths import AnyPath, locate, reason
 
 Chunks = Iterable[OutputRows]
 _ROWS_PER_GROUP = 16_384
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
+_NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 
 
-def check_output(path: AnyPath, inputs: Iterable[AnyPath]) -> None:
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".parquet") or path.is_dir():
-        raise UserError(f"--output: {path} should be a file whose name ends in .jsonl or .parquet")
+def is_table(name: str) -> bool:
+    return locate(name).suffix.lower() == ".csv"
+
+
+def check_output(path: AnyPath, inputs: Iterable[AnyPath], flag: str = "--output") -> None:
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".csv", ".parquet") or path.is_dir():
+        raise UserError(f"{flag}: {path} should be a file whose name ends in .jsonl, .csv or .parquet")
     if any(_is_same_file(path, file) for file in inputs):
-        raise UserError(f"--output: {path} is also an input; name another file")
+        raise UserError(f"{flag}: {path} is also an input; name another file")
 
 
 def _is_same_file(output: AnyPath, file: AnyPath) -> bool:
@@ -31,12 +41,13 @@ def _is_same_file(output: AnyPath, file: AnyPath) -> bool:
     return str(output) == str(file)
 
 
-def write_output(path: AnyPath, chunks: Chunks) -> None:
+def write_output(path: AnyPath, chunks: Chunks, flag: str = "--output") -> None:
+    write = {".parquet": _write_parquet, ".csv": _write_csv}.get(path.suffix.lower(), write_jsonl)
     try:
         with atomic(path) as draft, draft.open("wb") as file:
-            (_write_parquet if path.suffix.lower() == ".parquet" else write_jsonl)(file, chunks)
+            write(file, chunks)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise UserError(f"--output: cannot write {path}: {reason(error)}") from None
+        raise UserError(f"{flag}: cannot write {path}: {reason(error)}") from None
 
 
 def write_jsonl(file: IO[bytes], chunks: Chunks) -> None:
@@ -46,6 +57,37 @@ def write_jsonl(file: IO[bytes], chunks: Chunks) -> None:
 
 def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+@contextmanager
+def _spilled(chunks: Chunks) -> Iterator[IO[bytes]]:
+    """All the rows as JSON lines, for a second pass."""
+    with tempfile.TemporaryFile(prefix="raytrain-") as spill:
+        write_jsonl(spill, chunks)
+        spill.seek(0)
+        yield spill
+
+
+def _write_csv(file: IO[bytes], chunks: Chunks) -> None:
+    """In two passes, since the last row may bring a new column. Excel needs the byte order mark to read UTF-8."""
+    names: dict[str, None] = {}
+
+    def noted() -> Iterator[OutputRows]:
+        for chunk in chunks:
+            names.update(dict.fromkeys(name for row in chunk for name in row))
+            yield chunk
+
+    with _spilled(noted()) as spill, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        writer = csv.writer(text)
+        writer.writerows([map(_as_cell, names)] if names else [])
+        writer.writerows([_as_cell(row.get(name)) for name in names] for row in map(json.loads, spill))
+
+
+def _as_cell(value: object) -> str:
+    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    if not isinstance(value, str):
+        return "" if value is None else _as_json(value)
+    return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
 def _write_parquet(file: IO[bytes], chunks: Chunks) -> None:
@@ -58,9 +100,7 @@ def _write_parquet(file: IO[bytes], chunks: Chunks) -> None:
                 types[name] = _widened(types.get(name, pa.null()), [row.get(name) for row in chunk])
             yield chunk
 
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch, Path(scratch, "rows").open("w+b") as spill:
-        write_jsonl(spill, typed())
-        spill.seek(0)
+    with _spilled(typed()) as spill:
         as_text = {name for name, kind in types.items() if kind is None or "struct<>" in str(kind)}
         schema = pa.schema({name: pa.string() if name in as_text else kind for name, kind in types.items()})
         with parquet.ParquetWriter(file, schema) as writer:

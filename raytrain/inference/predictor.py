@@ -1,22 +1,22 @@
-"""Opening a run, an export or a hub model, and turning lines of input into rows of output on one device."""
+"""Opening a trained model, and turning lines of input into rows of output on one device."""
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from pydantic import BaseModel
 
 from raytrain.data.formats.jsonl import decode_line
 from raytrain.data.formats.text import Fault
 from raytrain.data.inputs import Line
 from raytrain.errors import DamagedFile, RowError, UserError
+from raytrain.inference.locating import ExportRecord, find_model, names_checkpoint
 from raytrain.job import Job, has_trait
 from raytrain.keys import Trait, Values, assign
 from raytrain.models.pretrained import ModelError, read_config
@@ -32,12 +32,6 @@ from raytrain.training.world import World
 _SHOWN_OF_A_BAD_ROW = 2**20
 
 
-class _ExportRecord(BaseModel):
-    job: dict[str, object]
-    labels: object
-    fixed_schema: bool = False
-
-
 @dataclass
 class Trained:
     task: Task
@@ -47,6 +41,10 @@ class Trained:
     run: RunFolder | None
     is_off_schema: bool
     """Whether it has seen only one prompt, and is now given another."""
+    top_k: int | None = None
+    """How many of a row's best labels are given, in place of all its scores."""
+    in_columns: bool = False
+    """Whether each label and each confidence gets a field of its own, for a table."""
 
     def load(self, device: torch.device) -> TaskModel:
         return self.task.build_model(self.labels, cached(self.export) if self.export else None).to(device).eval()
@@ -80,19 +78,14 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
 
 def _find(name: str, options: Mapping[str, str]) -> tuple[AnyPath | None, RunFolder | None]:
     place = locate(name, options)
-    if not place.is_dir():
+    if not (place.is_dir() or names_checkpoint(place)):
         if isinstance(place, Path) and name.count("/") < 2 and not (place.exists() or name.startswith((".", "/"))):
             return None, None
-        raise UserError(f"{name}: there is no such folder; name a run, its model/ folder, or a hub model")
-    run = RunFolder(place.absolute())
-    if not run.is_run:
-        return run.path, None
-    if not (run.model / EXPORT_RECORD).exists():
-        raise UserError(f"{name}: the run has no model yet; its own command finishes it")
-    return run.model, run
+        raise UserError(f"{name}: there is no such folder; name a run, its model/ folder, a checkpoint or a hub model")
+    return find_model(place)
 
 
-def _read_record(export: AnyPath | None, name: str) -> _ExportRecord | None:
+def _read_record(export: AnyPath | None, name: str) -> ExportRecord | None:
     try:
         path = export / EXPORT_RECORD if export else Path(hf_hub_download(name, EXPORT_RECORD))
     except EntryNotFoundError:
@@ -102,7 +95,7 @@ def _read_record(export: AnyPath | None, name: str) -> _ExportRecord | None:
     if not path.exists():
         return None
     try:
-        return read_record(path, _ExportRecord)
+        return read_record(path, ExportRecord)
     except DamagedFile as error:
         raise UserError(f"{error}. Without the file, the model's config decides") from None
 
@@ -138,6 +131,7 @@ class Predictor:
         self._task = trained.task
         self._labels = trained.labels
         self._device = device
+        self._trained = trained
         self._collator = trained.task.collator(trained.labels, training=False)
         self._dealer = dealer_for(trained.task, World(device))
         self._model = trained.load(device)
@@ -165,9 +159,8 @@ class Predictor:
             rows = [each.row for each in own]
             predicted = self._task.predict(self._model, self._collator.collate(rows).to(self._device), rows)
             for each, added in zip(own, predicted, strict=True):
-                outputs[each.place] = _joined(
-                    outputs[each.place], added | ({"truncated": True} if each.truncated else {})
-                )
+                added = _ranked(added, self._trained) | ({"truncated": True} if each.truncated else {})
+                outputs[each.place] = _joined(outputs[each.place], added)
         return outputs
 
     def _decode(self, given: bytes | str | Fault) -> tuple[dict[str, object], dict[str, object]]:
@@ -180,6 +173,28 @@ class Predictor:
         with suppress(ValueError):  # Again, since the first reading turns long integers into text.
             return record, json.loads(given)
         return record, record
+
+
+def _ranked(added: dict[str, Any], trained: Trained) -> dict[str, object]:
+    """With the scores as the user asked for them."""
+    if not (trained.top_k or trained.in_columns) or not isinstance(given := added.get("scores"), dict | list):
+        return added
+    scores = given if isinstance(given, dict) else dict(enumerate(given))
+    if not all(isinstance(score, int | float) for score in scores.values()):  # A user's task may mean something else.
+        return added
+    best = sorted(scores.items(), key=lambda each: -each[1])[: trained.top_k or 0]
+    shown = {name: value for name, value in added.items() if name != "scores"}
+    if not trained.in_columns:
+        return shown | {"top": [{"label": label, "confidence": score} for label, score in best]}
+    found = added.get("prediction")
+    own = [
+        scores.get(each) if isinstance(each, str | int) else None
+        for each in (found if isinstance(found, list) else [found])
+    ]
+    shown["confidence"] = own if isinstance(found, list) else own[0]
+    for rank, (label, score) in enumerate(best, 1):
+        shown |= {f"label_{rank}": label, f"confidence_{rank}": score}
+    return shown
 
 
 def _joined(fields: dict[str, object], added: dict[str, object]) -> dict[str, object]:

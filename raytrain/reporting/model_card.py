@@ -1,19 +1,18 @@
 """The model card: `README.md` in the export."""
 
 import html
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 from raytrain import job_file
 from raytrain.job import FROM_SCRATCH, TASK_SECTIONS
 from raytrain.reporting.terminal import printable
 from raytrain.results import RunResult, headlines, scored_splits
-from raytrain.storage.files import write_text
+from raytrain.storage.files import read_json_lines, write_text
 from raytrain.training.run import Run
+from raytrain.training.shareable import without_paths
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "ray")
 _MARKUP = re.compile(r"[\\`*~|#$\[\]]|\b_+|_+\b")
@@ -26,8 +25,8 @@ def write_model_card(run: Run, result: RunResult) -> None:
 
 def _lines(run: Run, result: RunResult) -> Iterator[str]:
     job, card, digests = run.job, run.task.card(run.labels), run.digests
-    base = job.model.name
-    is_on_hub = base not in FROM_SCRATCH and _HUB_ID.fullmatch(base) and not Path(base).exists()
+    base = without_paths(job.model_dump(include={"model"}), run.task)["model"]["name"]
+    is_on_hub = base not in FROM_SCRATCH and _HUB_ID.fullmatch(base) and not run.task.model_folder
     header = {"library_name": card.library, "pipeline_tag": card.pipeline} if card else {}
     yield f"---\n{job_file.dump(header | ({'base_model': base} if is_on_hub else {}) | {'tags': ['raytrain']})}---\n"
     start = f"a new {base}" if base in FROM_SCRATCH else _as_text(base)
@@ -35,7 +34,7 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
     yield f"Trained for `{job.task}` from {start}. These are the weights of step {result['model_step']:,}.\n"
     if card:
         yield "## Use\n\nIt needs no raytrain. " + card.remark
-        folder = f"folder = {json.dumps(str(run.folder.model))}  # This folder, or a local copy of it."
+        folder = 'folder = "."  # The folder that holds this file.'
         yield "\n" + _as_code("python", f'{folder}\ntext = "Your text."\n{card.code}print(prediction)\n') + "\n"
     if scored := {title: scores for title, scores in scored_splits(result).items() if result["metric"] in scores}:
         names = headlines(next(iter(scored.values())), result["metric"])
@@ -51,10 +50,12 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
         yield f"| {_as_text(name)} | {counts} | `{digests[name]}` |"
     versions = ", ".join(_versions(*_LIBRARIES, *([card.library] if card else ())))
     yield f"\n## Training\n\nWith {versions}.\n"
+    for line in read_json_lines(run.folder.extensions):
+        yield f"Until step {line['step']:,}, the rates followed the schedule of a run of {line['planned']:,} steps.\n"
     unshared = {"storage", "storage_options", "storage_timeout", "track", "tune"}
     if not job.has_own_task:
         unshared |= {section for section, tasks in TASK_SECTIONS.items() if job.task not in tasks}
-    yield _as_code("yaml", job_file.dump(job.model_dump(exclude=unshared)))
+    yield _as_code("yaml", job_file.dump(without_paths(job.model_dump(exclude=unshared), run.task)))
 
 
 def _as_text(text: str) -> str:

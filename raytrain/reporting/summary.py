@@ -10,15 +10,19 @@ from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCA
 from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import format_values
 from raytrain.results import (
+    Change,
     CheckResult,
     PredictionSummary,
     RunResult,
+    ScoredOn,
     Scores,
     SplitSummary,
+    exceeds_chance,
     headlines,
     label_rows,
     scored_splits,
 )
+from raytrain.storage.files import read_json_lines
 from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
 
@@ -144,8 +148,35 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     for split, scores in scored_splits(result).items():
         figures = "  ".join(f"{name} {scores[name]:.4f}" for name in headlines(scores, result["metric"]))
         yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
+    yield from describe_changes(result.get("validation_changes", {}))
+    if (earlier := _earlier_results(folder)) and earlier[-1]["model_step"] == result["model_step"]:
+        yield "The added steps gave no better validation score, so the earlier model is kept."
     yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
     yield f"Report: {folder.report}"
+
+
+def _earlier_results(folder: RunFolder) -> list[RunResult]:
+    return [line["result"] for line in read_json_lines(folder.extensions) if line["result"]]
+
+
+def describe_changes(changes: Mapping[str, Change]) -> Iterator[str]:
+    for name, change in changes.items():
+        yield f"Before and after training, {name}: {change['metric']} {change['before']:.4f} -> {change['after']:.4f}"
+    yield from (f"Warning: {text}" for text in forgetting_warnings(changes))
+
+
+def forgetting_warnings(changes: Mapping[str, Change]) -> Iterator[str]:
+    for name, change in changes.items():
+        if exceeds_chance(change):
+            yield (
+                f"the model got worse on {name}: {change['metric']} {describe_gain(change)}. "
+                "If it has forgotten, add rows like these to data.train, or lower the learning rates."
+            )
+
+
+def describe_gain(change: Change) -> str:
+    interval = " (95% interval {:+.4f} to {:+.4f})".format(*change["interval"]) if change["interval"] else ""
+    return f"{change['after'] - change['before']:+.4f}{interval}"
 
 
 def describe_evaluation(result: Scores) -> Iterator[str]:
@@ -160,6 +191,8 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             )
             yield f"{name:{width}} {figures}  " + "{:.3f} to {:.3f}".format(*row["f1_interval"] or [row["f1"]] * 2)
         yield ""
+    if "scored_on" in result:
+        yield f"Scored on {describe_rows(result['scored_on'])}"
     yield from warnings_about({"data": result["data"]})
     for name in headlines(result, metric):
         interval = result["intervals"].get(name)
@@ -169,6 +202,15 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             f"The best threshold on {', '.join(chosen['chosen_on'])} is {chosen['best']:g}. "
             f"With model.threshold={chosen['best']:g}, {metric} here is {chosen['scores'][metric]:.4f}."
         )
+    if listed := result.get("mistakes"):
+        yield f"{listed['rows']:,} wrong rows are in {listed['output']}, the most confident first"
+
+
+def describe_rows(rows: ScoredOn) -> str:
+    files = ", ".join(rows["files"])
+    if rows["split"] == "validation":
+        return f"the validation set (from {files}), which chose the model and so flatters it"
+    return f"the test set ({files})" if rows["split"] else files
 
 
 def describe_predictions(summary: PredictionSummary) -> Iterator[str]:

@@ -20,9 +20,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from raytrain.events import Event, Listener, Notice, StepsTrained, Validated, WorkersStarted
+from raytrain.events import Event, Listener, Notice, StartLoaded, StepsTrained, Validated, WorkersStarted
 from raytrain.process import output_redirected
-from raytrain.results import OutputRows, Starvation, TrainingLine, Validation
+from raytrain.results import OutputRows, Start, Starvation, TrainingLine, Validation
 from raytrain.storage.files import mirrored
 from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
@@ -42,6 +42,7 @@ _FORMS = {
     "padding_share": "{:.0%} padding",
 }
 _TEXT_SHOWN = 300
+_NAMES_SHOWN = 8
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -104,6 +105,9 @@ class Terminal:
                     self.say(f"Going on from step {step:,}")
                 case Notice(text):
                     self.say(text)
+                case StartLoaded(start):
+                    for line in describe_start(start):
+                        self.say(line)
                 case Validated(step, scores):
                     self.say(f"step {step:,}/{steps:,}  {_validation_figures(scores, metric)}")
                     for sample in _samples(scores):
@@ -123,6 +127,20 @@ class Terminal:
 
         with self.showing(bar.get_renderable):
             yield show
+
+
+def describe_start(start: Start) -> Iterator[str]:
+    def listed(names: list[str]) -> str:
+        more = len(names) - _NAMES_SHOWN
+        return ", ".join(map(shortened, names[:_NAMES_SHOWN])) + f", and {more:,} more in start.json" * (more > 0)
+
+    if "kept" in start:
+        labels = {"kept": start["kept"], "added": start["added"], "dropped": start["dropped"]}
+        yield "Labels of the starting model: " + ", ".join(f"{len(names):,} {what}" for what, names in labels.items())
+        yield from (f"  {what}: {listed(names)}" for what, names in labels.items() if names)
+    if start["unused"]:
+        fresh = f". Starting fresh: {listed(start['fresh'])}" if start["fresh"] else ""
+        yield f"Weights of the starting model that are not used: {listed(start['unused'])}{fresh}"
 
 
 def _training_figures(line: Mapping[str, Any]) -> str:

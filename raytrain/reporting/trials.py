@@ -9,10 +9,10 @@ from typing import Self
 from rich.table import Table
 from rich.text import Text
 
-from raytrain.events import Event, Notice, StepsTrained
+from raytrain.events import Event, Notice, StartLoaded, StepsTrained
 from raytrain.keys import Values
-from raytrain.reporting.terminal import Terminal, printable
-from raytrain.results import TrainingLine, TrialSummary
+from raytrain.reporting.terminal import Terminal, describe_start, printable
+from raytrain.results import Start, TrainingLine, TrialSummary
 
 _ROWS_SHOWN = 16
 
@@ -36,6 +36,7 @@ class TrialTable:
         self._trials: Sequence[TrialSummary] = ()
         self._live: Set[int] = set()
         self._latest: dict[int | None, TrainingLine] = {}
+        self._starts: list[Start] = []
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -52,6 +53,10 @@ class TrialTable:
         match event:
             case Notice(text):
                 self._terminal.say(f"trial {event.trial}: {text}")
+            case StartLoaded(start) if start not in self._starts:
+                self._starts.append(start)
+                for text in describe_start(start):
+                    self._terminal.say(text)
             case StepsTrained(line):
                 self._latest[event.trial] = line
 

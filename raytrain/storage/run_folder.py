@@ -55,6 +55,8 @@ class RunFolder:
     stop = _Entry(".stop")
     metrics = _Entry("metrics.jsonl")
     restarts = _Entry("restarts.jsonl")
+    extensions = _Entry("extensions.jsonl")
+    start = _Entry("start.json")
     checkpoints = _Entry("checkpoints")
     profile = _Entry("profile")
     model = _Entry("model")
@@ -100,25 +102,32 @@ class RunFolder:
             remove_unfinished(self.path)
             yield held
 
+    def digests(self) -> dict[str, str]:
+        """Of the rows of each split, as they were when the run began."""
+        return read_record(self.identity, _Identity)["data"]
+
+    def changes(self, command: str, job: Job, digests: Mapping[str, str]) -> dict[str, tuple[object, object]]:
+        """The stored and the new value of all that differs and bears on the work that the folder holds."""
+        if not (self.result.exists() or self.sweep.exists() or files_below(self.checkpoints)):
+            return {}
+        if not self.identity.exists():
+            raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
+        stored = read_record(self.identity, _Identity)
+        before, now = _recipe(stored["command"], self.read_job(), stored["data"]), _recipe(command, job, digests)
+        return {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+
     def begin(self, command: str, job: Job, digests: Mapping[str, str]) -> None:
         """Record the job, unless the folder holds the work of a different one. A new budget reopens a sweep."""
-        if self.result.exists() or self.sweep.exists() or files_below(self.checkpoints):
-            if not self.identity.exists():
-                raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
-            stored = read_record(self.identity, _Identity)
-            before = _recipe(stored["command"], self.read_job(), stored["data"])
-            now = _recipe(command, job, digests)
-            changed = [key for key in before | now if before.get(key) != now.get(key)]
+        if changed := self.changes(command, job, digests):
             # A population has one size from its first generation to its last.
             budget = ["tune.confirm_seeds"] if job.tune.scheduler == "pbt" else keys_with(Trait.BUDGET)
             if refused := [key for key in changed if key not in budget]:
-                changes = "".join(f"\n  {key}: {before.get(key)} -> {now.get(key)}" for key in refused)
+                changes = "".join(f"\n  {key}: {changed[key][0]} -> {changed[key][1]}" for key in refused)
                 raise UserError(
                     f"{self.path} holds a different run:{changes}\n"
                     "To start afresh, give it another name with name=NEW, or delete that folder."
                 )
-            if changed:
-                remove(self.result)
+            remove(self.result)
         write_record(self.identity, {"command": command, "data": digests})
         write_text(self.job, job.to_yaml())
 

@@ -18,6 +18,7 @@ from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.models.packing import move
+from raytrain.results import Start
 from raytrain.storage.cache import cached
 from raytrain.storage.paths import RemotePath, locate
 from raytrain.tasks.fields import Record
@@ -72,6 +73,8 @@ class TaskModel(nn.Module):
     """What `train.freeze: all_but_classifier` leaves to learn."""
     grown: Sequence[str] = ()
     """The encoder's modules that differ from those of `model.name`, which an adapter must therefore carry."""
+    loaded_from: Start | None = None
+    """Set by the built-in tasks, and told to the user at step 0."""
     sharded = False
     """Whether the workers share the weights, and so must all call each module equally often."""
 

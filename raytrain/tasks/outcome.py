@@ -25,7 +25,7 @@ class Mark(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    """For the report."""
+    """For the report, and for `evaluate --mistakes`."""
 
     severity: float
     """The rows where it is highest are shown."""
@@ -34,6 +34,8 @@ class Mistake(NamedTuple):
     confusions: Sequence[tuple[str | None, str | None]] = ()
     """Pairs of a gold label and the label that was found in its place. Either may be missing."""
     marks: Sequence[Mark] = ()
+    confidence: float | None = None
+    """How sure the model was of its wrong answer. `evaluate --mistakes` sorts by this, then by `severity`."""
 
 
 class Outcome(NamedTuple):

@@ -2,45 +2,69 @@
 
 from contextlib import ExitStack, nullcontext
 from functools import cache
+from pathlib import Path
 
 from torch import Tensor, nn
 
-from raytrain.job import dump_keys_with
+from raytrain.job import Job, dump_keys_with
 from raytrain.keys import Trait
 from raytrain.results import Progress, RunResult, Scores
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import atomic, downloaded, json_line, read_json_lines
-from raytrain.storage.paths import location
+from raytrain.storage.paths import locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, FORMAT, RunFolder, write_record
+from raytrain.tasks.contract import Task
 from raytrain.tasks.outcome import Outcome
 from raytrain.training.evaluation import Mistakes, Validator, collate_split, score_split
 from raytrain.training.failures import explaining_full_disk
+from raytrain.training.forgetting import measure_changes
 from raytrain.training.model_setup import merge_adapters
 from raytrain.training.recorder import load_tensors
 from raytrain.training.run import Run
+from raytrain.training.shareable import without_paths
 from raytrain.training.world import World
 
 
 def export_model(run: Run, world: World, progress: Progress, trained_in: RunFolder) -> None:
     """Write the chosen checkpoint as an ordinary model. For a sweep, `trained_in` is the winner's folder."""
     world.wait_for_all()
-    if world.leads:
-        with explaining_full_disk(run.folder):
-            _export(run, load_tensors(Checkpoints(trained_in).verified_weights(progress.chosen_step)))
+    if world.leads and exported_step(run.folder) != progress.chosen_step:
+        has_adapter = run.job.train.lora.export == "adapter"
+        with (
+            explaining_full_disk(run.folder),
+            atomic(run.folder.model) as draft,
+            atomic(run.folder.adapter) if has_adapter else nullcontext() as adapter,
+        ):
+            weights = load_tensors(Checkpoints(trained_in).verified_weights(progress.chosen_step))
+            write_model(run.task, run.labels, weights, draft, adapter)
     world.wait_for_all()
 
 
-def _export(run: Run, weights: dict[str, Tensor]) -> None:
-    lora = run.job.train.lora
-    if lora.rank:
-        with atomic(run.folder.adapter) if lora.export == "adapter" else nullcontext() as draft:
-            weights = merge_adapters(run.task.build_model(run.labels), run.job, weights, draft)
-    with atomic(run.folder.model) as draft:
-        run.task.export(weights, run.labels, draft)
-        job = dump_keys_with(Trait.EXPORTED, run.job)
-        write_record(
-            draft / EXPORT_RECORD, {"job": job, "labels": run.labels, "fixed_schema": run.task.has_fixed_schema}
-        )
+def exported_step(folder: RunFolder) -> int | None:
+    """Of the model that an extended run had finished with, if it is still there."""
+    results = [line["result"] for line in read_json_lines(folder.extensions) if line["result"]]
+    return results[-1]["model_step"] if results and (folder.model / EXPORT_RECORD).exists() else None
+
+
+def write_model(
+    task: Task, labels: object, weights: dict[str, Tensor], folder: Path, adapter: Path | None = None
+) -> None:
+    """From a checkpoint's weights. Neither folder exists yet."""
+    if task.job.train.lora.rank:
+        weights = merge_adapters(task.build_model(labels), _with_loadable_base(task), weights, adapter)
+    task.export(weights, labels, folder)
+    job = dump_keys_with(Trait.EXPORTED, task.job)
+    if not task.job.has_own_task:  # A user's task may load files by the paths in its job.
+        job = without_paths(job, task)
+    write_record(folder / EXPORT_RECORD, {"job": job, "labels": labels, "fixed_schema": task.has_fixed_schema})
+
+
+def _with_loadable_base(task: Task) -> Job:
+    """An adapter names its base, and peft can open neither a run nor a checkpoint."""
+    job = task.job
+    if not task.model_folder or (locate(job.model.name, job.storage_options) / "config.json").exists():
+        return job
+    return job.replace({"model.name": location(task.model_folder)})
 
 
 def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
@@ -71,6 +95,8 @@ def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
     )
     if best and "validation_sets" in best:
         result["validation_sets"] = best["validation_sets"]
+        if run.job.train.eval_at_start:
+            result["validation_changes"] = measure_changes(run, world, progress, best["validation_sets"], exported)
     return result
 
 

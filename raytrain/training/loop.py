@@ -103,6 +103,8 @@ class Trainer:
         run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
         with explaining_failure(run, self._world, "at the start"):
             model = build_model(run.task, run.labels, self._starting_points)
+            if model.loaded_from and not step:
+                self._recorder.note_start(model.loaded_from)
             if step:
                 model.load_weights(load_tensors(checkpoints.file(step, WEIGHTS)))
             elif run.task.warm_start_file:

@@ -17,13 +17,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from raytrain.errors import LeaseLost, StorageAway
-from raytrain.events import Event, Listener, Notice
-from raytrain.results import Figures, Progress
+from raytrain.events import Event, Listener, Notice, StartLoaded
+from raytrain.results import Figures, Progress, Start
 from raytrain.storage import outage
 from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
 from raytrain.storage.files import downloaded, json_line, read_json_lines, remove_unfinished, write_bytes, write_json
 from raytrain.storage.paths import AnyPath
-from raytrain.storage.run_folder import RunFolder
+from raytrain.storage.run_folder import RunFolder, write_record
 from raytrain.tasks.contract import Batch
 from raytrain.training.failures import Diverged, explaining_full_disk, name_rows
 from raytrain.training.model_setup import Keys
@@ -169,6 +169,11 @@ class Recorder:
             with explaining_full_disk(self._run.folder):
                 self._journal.append(line)
             self.report(event)
+
+    def note_start(self, start: Start) -> None:
+        if self._journal:
+            write_record(self._run.folder.start, start)
+            self.report(StartLoaded(start))
 
     def note_warm_start(self, keys: Keys) -> None:
         if self._journal:

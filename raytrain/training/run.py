@@ -48,7 +48,11 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return self.job.train.max_steps or self.job.train.epochs * self.plan.steps_per_epoch
+        return self.steps_of(self.job)
+
+    def steps_of(self, job: Job) -> int:
+        """For a job with the same rows and batch size."""
+        return job.train.max_steps or job.train.epochs * self.plan.steps_per_epoch
 
     def learning_rates(self, step: int) -> dict[str, float]:
         return learning_rates(self.job.train, step, self.steps, self.plan.steps_per_epoch)

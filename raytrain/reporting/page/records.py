@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raytrain.errors import UserError
 from raytrain.job import Job
-from raytrain.results import Restart, RunResult, Scores, StoredFindings, TrialSummary
+from raytrain.results import Extension, Restart, RunResult, Scores, Start, StoredFindings, TrialSummary
 from raytrain.search.state import SweepState
 from raytrain.storage.files import read_json_lines
 from raytrain.storage.run_folder import RunFolder, read_record
@@ -39,6 +39,8 @@ class Records:
     leader: TrialRecord | None
     curves: Curves
     """Of a sweep, those of the trial that leads."""
+    start: Start | None
+    extensions: list[Extension]
 
     @property
     def metric(self) -> str:
@@ -53,6 +55,7 @@ class Records:
             {**trial.summary(), "curves": Curves.read(folder.trial(trial.number))} for trial in sweep.trials
         ]
         leader = trials[first.number - 1] if (first := sweep.leader()) else None
+        start = (folder.trial(first.number) if first else folder).start
         return cls(
             folder.read_job(),
             read_record(folder.findings, StoredFindings),
@@ -62,4 +65,6 @@ class Records:
             trials or None,
             leader,
             leader["curves"] if leader else Curves.read(folder),
+            read_record(start, Start) if start.exists() else None,
+            read_json_lines(folder.extensions),
         )

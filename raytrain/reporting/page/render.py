@@ -10,9 +10,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
 from raytrain.reporting.page.records import Records
-from raytrain.reporting.summary import describe_split, edge_warnings, seed_verdict
+from raytrain.reporting.summary import describe_split, edge_warnings, forgetting_warnings, seed_verdict
+from raytrain.reporting.terminal import describe_start
 from raytrain.reporting.trials import format_value, searched_keys
-from raytrain.results import Scores, headlines, label_rows, scored_splits
+from raytrain.results import Change, Scores, headlines, label_rows, scored_splits
 from raytrain.storage.files import write_text, writing_to
 from raytrain.storage.run_folder import RunFolder
 
@@ -40,6 +41,9 @@ def write_report(folder: RunFolder) -> None:
         pace=_pace(records),
         scores=scores,
         names=list(dict.fromkeys(name for each in scores.values() for name in headlines(each, records.metric))),
+        changes=_changes(records),
+        forgetting_warnings=list(forgetting_warnings(_changes(records))),
+        start=list(describe_start(records.start)) if records.start else [],
         labelled=labelled,
         labels=sorted(labels.items(), key=lambda each: -each[1]["correct"] - each[1]["missed"])[:_MOST_LABELS],
         label_count=len(labels),
@@ -66,6 +70,22 @@ def _scores(records: Records) -> dict[str, Scores]:
             for line in [*(line for line in lines[:1] if not line["step"]), *lines[-1:]]
         }
     return {title: scores for title, scores in splits.items() if "loss" in (scores or ())}
+
+
+def _changes(records: Records) -> dict[str, Change]:
+    """From the curves, and so without intervals, where the result has none."""
+    result, lines = records.result, records.curves.validation
+    if result and "validation_changes" in result:
+        return result["validation_changes"]
+    if not lines or lines[0]["step"] or not lines[-1]["step"]:
+        return {}
+    before, after = lines[0].get("validation_sets", {}), (result or lines[-1]).get("validation_sets", {})
+    shown = {name: headlines(scores, records.metric) for name, scores in before.items()}
+    return {
+        name: Change(metric=names[0], before=before[name][names[0]], after=after[name][names[0]], interval=None)
+        for name, names in shown.items()
+        if names
+    }
 
 
 def _pace(records: Records) -> dict[str, object] | None:

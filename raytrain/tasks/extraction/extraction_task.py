@@ -7,14 +7,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
+import torch
 from torch import Tensor, nn
+from transformers import AutoModel
 
 from raytrain.data.store import NOT_IN_TEXT, TRUNCATED
 from raytrain.errors import RowError, UserError
 from raytrain.models.encoder import check_max_length
 from raytrain.models.kernels import configure_dropout, use_fast_linear
+from raytrain.models.loading import start_of, with_labels
 from raytrain.models.pretrained import vocabulary_digest
-from raytrain.storage.files import write_json
+from raytrain.results import Start
+from raytrain.storage.files import read_json, write_json
+from raytrain.storage.run_folder import EXPORT_RECORD
 from raytrain.tasks.contract import Batch, Card, Task, TaskModel
 from raytrain.tasks.extraction import scoring, windows
 from raytrain.tasks.extraction.boundary import BoundaryCollator, BoundaryModel
@@ -133,7 +138,23 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
 
     def build_model(self, labels: ExtractionLabels, export: Path | None = None) -> TaskModel:
         source = Source(str(export), self.job.extraction) if export else self._source
-        return self._wrap(source, source.load(labels["word_splitter"]), labels)
+        model = self._wrap(source, source.load(labels["word_splitter"]), labels)
+        model.loaded_from = None if export else self._start(labels)
+        return model
+
+    def _start(self, labels: ExtractionLabels) -> Start | None:
+        """No weight belongs to a label, so a dropped one only leaves the schema that the export is asked by default."""
+        if not self._source.has_heads:
+            config = self._source.encoder_config
+            if config.architectures == [type(config).__name__.replace("Config", "Model")]:  # It has no head.
+                return None
+            with torch.random.fork_rng(devices=[]):  # gliner2 keeps to itself what it left out of the encoder.
+                _, info = AutoModel.from_pretrained(self.model_name, output_loading_info=True)
+            return start_of(info)
+        if not (record := Path(self.model_name, EXPORT_RECORD)).exists():
+            return None
+        old, new = (_label_names(each["questions"]) for each in (read_json(record)["labels"], labels))
+        return with_labels(Start(unused=[], fresh=[]), old, new, {name: old.index(name) for name in new if name in old})
 
     def outline_model(self, labels: ExtractionLabels) -> TaskModel:
         """Under the earlier name, so that a subclass may override either."""
@@ -159,6 +180,8 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         for whole, answers in answered:
             compared = list(scoring.compare_row(whole.questions, answers))
             prediction, mistake = format_prediction(whole.questions, answers), scoring.mistake_in(whole.text, compared)
+            if mistake:
+                mistake = mistake._replace(confidence=scoring.surest_error(whole.questions, answers, compared))
             outcomes.append(Outcome(whole.text, prediction, scoring.count(compared), mistake=mistake))
         return loss, outcomes
 
@@ -238,6 +261,15 @@ prediction = model.extract(text, schema, threshold={threshold}, include_confiden
 
 def _questions(labels: ExtractionLabels) -> list[Question]:
     return [Question(**known) for known in labels["questions"]]
+
+
+def _label_names(questions: list[StoredQuestion]) -> list[str]:
+    """As the scores name them."""
+    names = []
+    for known in questions:
+        prefix = "" if known["kind"] == "entity" else f"{known['name']}."
+        names += [known["name"]] if known["kind"] == "relation" else [prefix + field for field in known["fields"]]
+    return names
 
 
 def _kinds(labels: ExtractionLabels) -> set[Kind]:

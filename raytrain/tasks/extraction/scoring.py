@@ -138,6 +138,28 @@ def mistake_in(text: str, comparisons: Sequence[Comparison]) -> Mistake | None:
     return Mistake(len(expected) + len(given), expected, given, confusions, sorted(marks))
 
 
+def surest_error(
+    questions: Sequence[Question], answers: Sequence[Answer], comparisons: Sequence[Comparison]
+) -> float | None:
+    """The highest confidence of a spurious item. That of a relation is the lower of its two spans'."""
+    spurious = [item for each in comparisons for item in each.found - each.gold]
+    confidences: dict[tuple[str, _Value], float] = {}
+    for question, answer in zip(questions, answers if spurious else (), strict=False):
+        for found in answer:
+            if not isinstance(found, dict):
+                confidences[f"{question.name}.{found[0]}", ""] = found[1]
+                continue
+            for field, span in spans_in(found):
+                label = {"entity": field, "relation": question.name}.get(question.kind, f"{question.name}.{field}")
+                values: list[_Value] = [span["text"].lower(), (span.get("start", 0), span.get("end", 0))]
+                confidences |= {
+                    (label, each): max(span["confidence"], confidences.get((label, each), 0)) for each in values
+                }
+    return max(
+        (min(confidences[label, value] for value in values or [""]) for label, *values in spurious), default=None
+    )
+
+
 def _confusions(missed: list[Item], spurious: list[Item]) -> Iterator[tuple[str | None, str | None]]:
     """Two labels are confused where they are given to the same values."""
     unpaired: dict[object, list[str]] = {}

@@ -15,11 +15,13 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, MarianConfig
 from raytrain.data.passes import Measure
 from raytrain.errors import RowError, UserError
 from raytrain.job import Job
+from raytrain.models.loading import start_of
 from raytrain.models.lstm import Lstm
 from raytrain.models.packing import Packed, pack
 from raytrain.models.pretrained import ModelError, read_config, refuse_own_code
 from raytrain.models.t5 import packed_logits
 from raytrain.models.torch_compat import share_members
+from raytrain.results import Start
 from raytrain.tasks.contract import Batch, Collator, TaskModel, largest_stack
 from raytrain.tasks.fields import clip_text
 from raytrain.tasks.seq2seq.source_code import cannot_parse, vary
@@ -80,19 +82,19 @@ def check_stored(job: Job, name: str) -> None:
         raise UserError(f"model.max_length: {job.model.max_length} is more than the model's {positions} positions")
 
 
-def load_network(job: Job, name: str | Path) -> Any:
+def load_network(job: Job, name: str | Path) -> tuple[Any, Start | None]:
     if read_config(str(name)).get("model_type") == "lstm":
-        return Lstm.from_pretrained(name)
+        return Lstm.from_pretrained(name), None
     try:
-        network = AutoModelForSeq2SeqLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code
+        network, info = AutoModelForSeq2SeqLM.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code, output_loading_info=True
         )
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot load '{job.model.name}': {str(error).splitlines()[0]}") from None
     for module in network.modules():
         if hasattr(module, "layerdrop"):  # Every worker must run the same layers.
             module.layerdrop = 0.0
-    return network
+    return network, start_of(info)
 
 
 def set_search(network: Any, job: Job, most_tokens: int) -> None:

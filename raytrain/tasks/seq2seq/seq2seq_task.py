@@ -168,15 +168,17 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
 
     def build_model(self, labels: Seq2SeqLabels, export: Path | None = None) -> Seq2SeqModel:
         if self._from_scratch and not export:
-            network = seq2seq_model.create_network(self.job, self._vocabulary(labels))
+            network, start = seq2seq_model.create_network(self.job, self._vocabulary(labels)), None
         else:
-            network = seq2seq_model.load_network(self.job, export or self.model_name)
+            network, start = seq2seq_model.load_network(self.job, export or self.model_name)
             configure_dropout(network, self.job.model.dropout)
         use_fast_linear(network)
         seq2seq_model.set_search(network, self.job, self._most_tokens(labels))
         if self._packs:
             t5.adapt(network)
-        return Seq2SeqModel(network, self.job.seq2seq.label_smoothing)
+        model = Seq2SeqModel(network, self.job.seq2seq.label_smoothing)
+        model.loaded_from = start
+        return model
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         loss, nll, generated = model(batch.inputs, predict=True)

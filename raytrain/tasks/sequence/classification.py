@@ -1,5 +1,6 @@
 """One label for a text or a pair of texts, or any number of labels; and the presets that read CLUE's files."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.errors import RowError, RowLeftOut, UserError, did_you_mean
+from raytrain.models.loading import carry_rows, match_labels, output_layer, with_labels
+from raytrain.results import Start
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.fields import Record, brief, check_label_count, composed, listed, read_text
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcomes, per_label, precision_recall_f1
 from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
 
 _KEY = "data.preset"
+_SPREAD = 0.02
 
 
 class ClassSummary(TypedDict):
@@ -85,6 +89,22 @@ class ClassificationTask(SequenceTask[ClassLabels]):
     def describe_task(self, labels: ClassLabels) -> str:
         kind = "multi-label, with any number" if labels["multi_label"] else "single-label, with one"
         return f"classification, {kind} of {len(labels['classes']):,} labels for each row: {listed(labels['classes'])}"
+
+    def carry_head(self, original: nn.Module, start: Start, labels: ClassLabels) -> Start:
+        """Each label gets the row of the starting model's head that has its name."""
+        old, new, layer = self._classes_of_model(), labels["classes"], output_layer(original)
+        if not layer or (layer[0] in start["fresh"] and layer[0] not in start["unused"]):  # It has no head.
+            return start
+        places = match_labels(old, new, in_given_order=bool(self.job.classification.labels))
+        rows = [places.get(name) for name in new]
+        if rows != list(range(len(old))):
+            stored, start = self.load_pretrained(self.model_name, copy.deepcopy(self.config))
+            if not (head := output_layer(stored)) or head[0] in start["fresh"]:  # Its rows stand for no labels.
+                return start
+            carry_rows(head[1], layer[1], rows, getattr(self.config, "initializer_range", _SPREAD))
+        elif layer[0] in start["fresh"]:
+            return start
+        return with_labels(start, old, new, places)
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)
@@ -189,7 +209,8 @@ def _mistake(gold: list[str], found: list[str], scores: dict[str, float]) -> Mis
         return None
     severity = sum(1 - scores.get(name, 0) for name in missed) + sum(scores[name] for name in spurious)
     shown = [[f"{name} ({scores.get(name, 0):.2f})" for name in names] for names in (gold, found)]
-    return Mistake(severity, shown[0], shown[1], list(product(missed or [None], spurious or [None])))  # type: ignore[list-item]
+    sure = max([scores[name] for name in spurious] or [1 - scores.get(name, 0) for name in missed])
+    return Mistake(severity, shown[0], shown[1], list(product(missed or [None], spurious or [None])), confidence=sure)  # type: ignore[list-item]
 
 
 def _loss(multi_label: bool, weights: Tensor | None, smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:

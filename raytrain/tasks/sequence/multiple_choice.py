@@ -67,7 +67,7 @@ class MultipleChoiceTask(SequenceTask[None]):
         chosen, scores, choices = int(logits[:, 0].argmax()), logits[:, 0].softmax(0).tolist(), row.shown["choices"]
         if row.label is None:
             return Outcome(row.shown, chosen, Counts(), scores)
-        mistake = Mistake(1 - scores[row.label], [choices[row.label]], [choices[chosen]])
+        mistake = Mistake(1 - scores[row.label], [choices[row.label]], [choices[chosen]], confidence=scores[chosen])
         counts = Counts([("accuracy", "right" if chosen == row.label else "wrong")])
         return Outcome(row.shown, chosen, counts, scores, None if chosen == row.label else mistake)
 

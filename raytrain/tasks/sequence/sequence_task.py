@@ -19,8 +19,10 @@ from raytrain.data.passes import Measure
 from raytrain.errors import RowError
 from raytrain.models.encoder import check_max_length, needs_padding, padded_inputs
 from raytrain.models.kernels import configure_dropout, use_fast_linear
+from raytrain.models.loading import start_of
 from raytrain.models.packing import Grid, Packed, pack
 from raytrain.models.pretrained import ModelError, encoder_config, read_config, vocabulary_digest
+from raytrain.results import Start
 from raytrain.tasks.contract import Batch, Card, Collator, LabelsT, Task
 from raytrain.tasks.encoder_model import EncoderModel
 from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
@@ -186,18 +188,28 @@ class SequenceTask(Task[Row, LabelsT]):
         return _Collator(self, labels, training=training)
 
     def build_model(self, labels: LabelsT, export: Path | None = None) -> SequenceModel:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **self._trust}
-        try:
-            original = self.auto_class.from_pretrained(
-                export or self.model_name, config=self._head_config(labels), **options
-            )
-        except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
+        original, start = self.load_pretrained(export or self.model_name, self._head_config(labels))
+        if not export:
+            start = self.carry_head(original, start, labels)
         configure_dropout(original, self.job.model.dropout)
         use_fast_linear(original)
         takes_choices = self.auto_class is not AutoModelForSequenceClassification
-        return SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
+        model = SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
+        model.loaded_from = start
+        return model
+
+    def load_pretrained(self, name: str | Path, config: PreTrainedConfig) -> tuple[Any, Start]:
+        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True, **self._trust}
+        try:
+            original, info = self.auto_class.from_pretrained(name, config=config, **options)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
+        return original, start_of(info)
+
+    def carry_head(self, original: nn.Module, start: Start, labels: LabelsT) -> Start:
+        """Take over what loading by name and shape could not."""
+        return start
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         loss, logits = model(batch.inputs, predict=True)

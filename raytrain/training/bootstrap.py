@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -23,7 +23,11 @@ class Bootstrap:
         self._rows = 0
 
     def see(self, outcomes: Mapping[int, Outcome]) -> None:
-        for counts in (outcome.counts for outcome in outcomes.values() if outcome.counts):
+        for outcome in outcomes.values():
+            self.add(outcome.counts)
+
+    def add(self, counts: Counts) -> None:
+        if counts:
             for key, count in counts.items():
                 self._cells.extend((self._rows, self._columns.setdefault(key, len(self._columns)), count))
             self._rows += 1
@@ -39,3 +43,22 @@ class Bootstrap:
             for name, value in score(resampled).items():
                 scores[name].append(value)
         return {name: np.quantile(values, _QUANTILES).tolist() for name, values in scores.items()}
+
+
+def paired_intervals(
+    before: Sequence[Counts],
+    after: Sequence[Counts],
+    score_before: Callable[[Counts], Mapping[_Name, float]],
+    score_after: Callable[[Counts], Mapping[_Name, float]],
+) -> dict[_Name, list[float]]:
+    """The central 95% of each score's gain, for two models' counts on the same rows. Both get the same draws."""
+    bootstrap, sides = Bootstrap(), ("before", "after")
+    for row in zip(before, after, strict=True):
+        bootstrap.add(Counts({(side, *key): own[key] for side, own in zip(sides, row, strict=True) for key in own}))
+
+    def gains(both: Counts) -> dict[_Name, float]:
+        first, second = (Counts({key[1:]: count for key, count in both.items() if key[0] == side}) for side in sides)
+        old, new = score_before(first), score_after(second)
+        return {name: new[name] - old[name] for name in new if name in old}
+
+    return bootstrap.intervals(gains)

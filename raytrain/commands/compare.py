@@ -1,0 +1,166 @@
+"""`raytrain compare`: the keys that differ, the stored scores, and a paired test of each model against the first."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from raytrain.data.inputs import as_sources
+from raytrain.errors import UserError
+from raytrain.inference.labelled import SPLIT, Rows, check_files, held_out_rows, places_of, prepared, require_labels
+from raytrain.inference.predictor import Trained, open_trained
+from raytrain.job import has_trait
+from raytrain.keys import Trait, Values, flatten, is_within
+from raytrain.reporting.terminal import open_terminal
+from raytrain.results import (
+    Change,
+    Comparison,
+    LabelChange,
+    Paired,
+    RunResult,
+    Scores,
+    headlines,
+    label_rows,
+    scored_splits,
+)
+from raytrain.storage.run_folder import FORMAT, read_record
+from raytrain.tasks.outcome import Counts, Outcome
+from raytrain.training.bootstrap import paired_intervals
+from raytrain.training.evaluation import collate_split, score_split
+from raytrain.training.run import Run
+from raytrain.training.world import World, local_world
+
+_Key = tuple[str, str]
+
+
+class _Scored(NamedTuple):
+    run: Run
+    rows: dict[tuple[str, int], Counts]
+    """By `file:line`, and by order within a line."""
+
+    @property
+    def metric_names(self) -> list[str]:
+        return self.run.task.metric_names(self.run.corpus.splits[SPLIT].labels)
+
+    def scores(self, counts: Counts) -> Scores:
+        return self.run.task.metrics(counts, self.run.corpus.splits[SPLIT].labels)
+
+    def figures(self, counts: Counts) -> dict[str | _Key, float]:
+        """The metrics, and each label's F1."""
+        scores = self.scores(counts)
+        labels: dict[str | _Key, float] = {key: row["f1"] for key, row in label_rows(scores).items()}
+        return labels | {name: scores[name] for name in self.metric_names if name in scores}
+
+
+def compare(names: Sequence[str], data: object, values: Values, *, owns_process: bool) -> Comparison:
+    if len(names) < 2:
+        raise UserError("name two or more runs, as in: raytrain compare runs/first runs/second")
+    with ExitStack() as stack:
+        stack.enter_context(open_terminal(owns_process=owns_process))
+        models = [open_trained(name, values) for name in names]
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
+        rows = _common_rows(models, values) if data is None else Rows(as_sources(data, "data", scratch))
+        if len({model.task.job.task for model in models}) > 1:
+            rows = "the models are for different tasks"
+        comparison = Comparison(
+            format=FORMAT,
+            models=list(names),
+            keys=_differing_keys(models),
+            scores=[_stored_scores(model) for model in models],
+            scored_on=None,
+            paired=[],
+            unpaired_because=rows if isinstance(rows, str) else None,
+        )
+        if isinstance(rows, Rows):
+            world = stack.enter_context(local_world(models[0].task.job, owns_process=owns_process))
+            runs = [prepared(model, rows, scratch / str(place), values) for place, model in enumerate(models)]
+            first, *others = (_score(model, run, rows, world) for model, run in zip(models, runs, strict=True))
+            comparison["scored_on"] = {"files": rows.sources, "split": rows.split}
+            comparison["paired"] = [_pair(first, other) for other in others]
+    return comparison
+
+
+def _common_rows(models: Sequence[Trained], values: Values) -> Rows | str:
+    """Or why there are none. Rows that only one run held out may be among the training rows of another."""
+    held_out = [held_out_rows(model.run) for model in models if model.run]
+    if not held_out or not (first := held_out[0]):
+        return "there is no test or validation set; name rows with --data"
+    if any(not rows or rows.digest != first.digest for rows in held_out):
+        return "the runs held out different rows; name some with --data"
+    try:
+        check_files(first, models[0], values)
+    except UserError as error:
+        return f"{error}; name rows with --data"
+    return first
+
+
+def _result(model: Trained) -> RunResult | None:
+    """None for a checkpoint too, since the run's scores are those of its export."""
+    run = model.run
+    return read_record(run.result, RunResult) if run and model.export == run.model and run.result.exists() else None
+
+
+def _differing_keys(models: Sequence[Trained]) -> dict[str, list[object]]:
+    """Of a sweep, the winner's. An export knows only some of its job, so with one, only those keys are compared."""
+    jobs = []
+    for model in models:
+        job, result = model.run.read_job() if model.run else model.task.job, _result(model)
+        keys = flatten((job.replace(result["best"]["values"]) if result and "best" in result else job).model_dump())
+        jobs.append({key: value for key, value in keys.items() if not is_within(key, ("name", "storage"))})
+    names = dict.fromkeys(key for job in jobs for key in job)
+    if not all(model.run for model in models):
+        names = dict.fromkeys(key for key in names if has_trait(key, Trait.EXPORTED) and key != "model.name")
+    found = {key: [job.get(key) for job in jobs] for key in names}
+    return {key: own for key, own in found.items() if any(value != own[0] for value in own)}
+
+
+def _stored_scores(model: Trained) -> dict[str, dict[str, float]]:
+    if not (result := _result(model)):
+        return {}
+    splits = scored_splits(result).items()
+    return {title: {name: own[name] for name in headlines(own, result["metric"])} for title, own in splits}
+
+
+def _score(model: Trained, run: Run, rows: Rows, world: World) -> _Scored:
+    scored, seen = _Scored(run, {}), Counter[str]()
+
+    def see(outcomes: dict[int, Outcome]) -> None:
+        for place, outcome in zip(places_of(run, list(outcomes)), outcomes.values(), strict=True):
+            scored.rows[place, seen[place]] = outcome.counts
+            seen[place] += 1
+
+    scores = score_split(run, SPLIT, collate_split(run, SPLIT, world), model.load(world.device), world, see)
+    require_labels(scores, "loss", rows)
+    return scored
+
+
+def _pair(first: _Scored, other: _Scored) -> Paired:
+    places = [place for place in first.rows if place in other.rows]
+    rows = [[each.rows[place] for place in places] for each in (first, other)]
+    totals = Counts(), Counts()
+    for total, own in zip(totals, rows, strict=True):
+        for counts in own:
+            total.update(counts)
+    if not all(totals):
+        raise UserError("the models can read no labelled row in common; raytrain evaluate tells what each leaves out")
+    before, after = first.scores(totals[0]), other.scores(totals[1])
+    intervals = paired_intervals(rows[0], rows[1], first.figures, other.figures)
+    names = [name for name in first.metric_names if name in intervals]
+    chosen = first.run.selection_metric()
+    metrics = [
+        Change(metric=name, before=before[name], after=after[name], interval=intervals[name])
+        for name in headlines({name: before[name] for name in names}, chosen if chosen in names else names[0])
+    ]
+    old, new = label_rows(before), label_rows(after)
+    labels = [
+        LabelChange(
+            kind=key[0], label=key[1], metric="f1", before=row["f1"], after=new[key]["f1"], interval=intervals.get(key)
+        )
+        for key, row in old.items()
+        if key in new and row["f1"] != new[key]["f1"]
+    ]
+    labels.sort(key=lambda change: change["before"] - change["after"])
+    left_out = len(first.rows.keys() | other.rows.keys()) - len(places)
+    return Paired(rows=len(places), left_out=left_out, metrics=metrics, labels=labels)

@@ -1,0 +1,49 @@
+"""Predictions as Arrow columns, whose types follow from the model and so are the same in every block."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from raytrain.data.formats.parquet import without_nulls
+from raytrain.data.inputs import Line, as_lines, in_chunks
+from raytrain.inference.predictor import Predictor, Trained
+
+
+def with_predictions(table: pa.Table, trained: Trained, predict: Predictor) -> pa.Table:
+    """The input's columns stay as they are. An answer without a fixed type is JSON text."""
+    records = [without_nulls(record) for record in table.to_pylist(maps_as_pydicts="strict")]
+    lines = (Line("the row", line) for line in as_lines(records, "the Dataset"))
+    rows = [row for chunk in in_chunks(lines) for row in predict(chunk)]
+    for name, kind in _types(trained).items():
+        moved = name
+        while moved in table.column_names:
+            moved = f"input_{moved}"
+        table = table.rename_columns([moved if each == name else each for each in table.column_names])
+        values = [row.get(name) if name == "error" or "error" not in row else None for row in rows]
+        if kind is None:
+            values = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+        table = table.append_column(name, pa.array(values, kind or pa.string()))
+    return table
+
+
+def _types(trained: Trained) -> dict[str, pa.DataType | None]:
+    labels: Any = trained.labels
+    label: pa.DataType | None
+    types: dict[str, pa.DataType | None]
+    match trained.task.job.task:
+        case "classification":
+            label = pa.string()
+            scores = pa.struct(dict.fromkeys(labels["classes"], pa.float64()))
+            types = {"prediction": pa.list_(label) if labels["multi_label"] else label, "scores": scores}
+        case "multiple_choice":
+            label = pa.int64()
+            types = {"prediction": label, "scores": pa.list_(pa.float64())}
+        case task:
+            label = None
+            types = {"prediction": {"regression": pa.float64(), "seq2seq": pa.string()}.get(task)}
+            types |= {"scores": None} if trained.task.job.has_own_task else {}
+    if trained.top_k:
+        del types["scores"]
+        types["top"] = label and pa.list_(pa.struct({"label": label, "confidence": pa.float64()}))
+    return types | {"truncated": pa.bool_(), "error": pa.string()}

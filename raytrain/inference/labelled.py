@@ -1,0 +1,115 @@
+"""Labelled rows for a trained model: a run's own held-out rows or any others, and the model's mistakes on them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from raytrain.data.prepare import prepare_for_scoring
+from raytrain.data.sources import find_files
+from raytrain.data.store import Corpus, SplitReader
+from raytrain.errors import UserError
+from raytrain.inference.predictor import Trained
+from raytrain.data.shares import is_stratified
+from raytrain.job import has_trait, keys_with
+from raytrain.keys import Trait, Values, value_at
+from raytrain.results import OutputRows, RunResult
+from raytrain.storage.run_folder import RunFolder, read_record
+from raytrain.tasks.outcome import Mistake, Outcome
+from raytrain.training.run import Run
+
+SPLIT = "test"
+"""What the rows are called once they are prepared."""
+
+
+class Rows(NamedTuple):
+    sources: list[str]
+    split: str | None = None
+    """Which of a run's own they are."""
+    shares: Values = MappingProxyType({})
+    """If they are a share of `sources`: the keys by which the run divided those."""
+    reading: Values = MappingProxyType({})
+    """The keys that the run read them with, and that its export does not store."""
+    digest: str | None = None
+    """As the run found them."""
+
+
+def held_out_rows(run: RunFolder) -> Rows | None:
+    """The run's test set if it has labels, or else the validation set that selected its model."""
+    data, digests = run.read_job().data, run.digests()
+    tested = read_record(run.result, RunResult)["test"] if run.result.exists() else None
+    split = "test" if data.test and (tested is None or "loss" in tested) else "validation"
+    own = data.test if split == "test" else data.validation
+    if isinstance(own, float):
+        keys = {**data.shares, "group_by": data.group_by, "stratify": data.stratify}
+        shares = {f"data.{key}": value for key, value in keys.items()}
+        return Rows(data.train, split, shares, reading_of(run), digests[split])
+    sources = next(iter(own.values())) if isinstance(own, dict) else own
+    return Rows(sources, split, {}, reading_of(run), digests[split]) if sources else None
+
+
+def reading_of(run: RunFolder) -> Values:
+    job = run.read_job()
+    keys = (key for key in keys_with(Trait.READING) if has_trait(key, Trait.INFERENCE))
+    return {key: value_at(job, key) for key in keys if not has_trait(key, Trait.EXPORTED)}
+
+
+def check_files(rows: Rows, trained: Trained, values: Values) -> None:
+    job = trained.task.job.replace({**rows.reading, **values})
+    for source in rows.sources:  # Here, so that an error speaks of what the user named.
+        find_files(source, f"the run's {rows.split} set" if rows.split else "DATA", job)
+
+
+def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
+    """`values` are the user's, which outrank those of the rows."""
+    check_files(rows, trained, values)
+    splits = rows.shares or {"data.test": rows.sources}
+    job = trained.task.job.replace({**rows.reading, **values, "data.train": rows.sources, **splits})
+    name, found = str(rows.split) if rows.shares else "test", None
+    for each in (job, job.replace({"data.stratify": False})):  # The first release did not stratify, and had no such key.
+        task, own = trained.task.for_job(each), folder / str(each.data.stratify)
+        split = prepare_for_scoring(each, task, own, trained.labels).splits[name]
+        if not found or split.digest == rows.digest:
+            found = Run(task, Corpus(own, {SPLIT: split}), RunFolder(own))
+        if split.digest == rows.digest or not is_stratified(each):
+            break
+    assert found
+    return found
+
+
+def require_labels(scores: Mapping[str, object], metric: str, rows: Rows) -> None:
+    if metric not in scores:
+        raise UserError(f"{', '.join(rows.sources)}: no row has a label to score; raytrain predict takes such rows")
+
+
+def places_of(run: Run, ids: list[int]) -> list[str]:
+    return SplitReader(run.corpus, SPLIT).places(np.array(ids, np.int64))
+
+
+class AllMistakes:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._found: list[tuple[tuple[float, float], dict[str, object]]] = []
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def see(self, outcomes: Mapping[int, Outcome]) -> None:
+        wrong = [(row, each, each.mistake) for row, each in outcomes.items() if each.mistake]
+        for place, (_, outcome, mistake) in zip(places_of(self._run, [row for row, _, _ in wrong]), wrong, strict=True):
+            expected, found = _items(outcome, mistake)
+            row = {"at": place, "input": outcome.input, "expected": expected, "found": found}
+            self._found.append(((mistake.confidence or 0, mistake.severity), row | {"confidence": mistake.confidence}))
+
+    def surest_first(self) -> Iterator[OutputRows]:
+        yield [row for _, row in sorted(self._found, key=lambda each: each[0], reverse=True)]
+
+
+def _items(outcome: Outcome, mistake: Mistake) -> list[str]:
+    """What was missed and what was spurious. A classifier's labels are bare, so that a column can be filtered."""
+    sides = [mistake.expected, mistake.found]
+    if isinstance(outcome.scores, dict) and mistake.confusions:
+        sides = [list(dict.fromkeys(filter(None, side))) for side in zip(*mistake.confusions, strict=True)]
+    return ["; ".join(side) for side in sides]
