@@ -355,11 +355,14 @@ def _train_or_tune(command: _Command, arguments: list[str], as_json: bool, stop_
 
     with _exiting_on_error(" The same command goes on from the last checkpoint.", 0 if stop_is_success else 130):
         job = _load(arguments)
-        if command == _Command.TRAIN:
-            from raytrain.commands.train import train as run
-        else:
-            from raytrain.commands.tune import tune as run
-        result = run(job, owns_process=True)
+        from raytrain.cluster.session import fork_server
+
+        with fork_server(job.task):  # Now, so that it imports while this process does.
+            if command == _Command.TRAIN:
+                from raytrain.commands.train import train as run
+            else:
+                from raytrain.commands.tune import tune as run
+            result = run(job, owns_process=True)
     _print(json.dumps(result, indent=2) if as_json else "\n".join(summarise(result, RunFolder.of(job))))
 
 

@@ -9,11 +9,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from typing import TextIO
+from typing import TextIO, TypeVar
 
+_T = TypeVar("_T")
 SUBMITTED = "RAYTRAIN_SUBMITTED"
 HOLDS_ITS_FOLDER = "[raytrain holds its folder]"
 """A driver that has the variable `SUBMITTED` prints this line, for `raytrain submit --detach` to wait for."""
@@ -80,6 +82,20 @@ def catching_signals() -> Iterator[Interruption]:
         for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, interruption.receive) or signal.SIG_DFL)
         yield interruption
+
+
+def in_background(work: Callable[[], _T], name: str) -> Future[_T]:
+    """On a thread that, unlike an executor's, does not keep the process from ending."""
+    outcome = Future[_T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - `result` raises it again.
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome
 
 
 @contextmanager

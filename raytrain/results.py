@@ -185,6 +185,8 @@ class RunResult(SweepSummary):
     validation_changes: NotRequired[dict[str, Change]]
     """Of each named set, since step 0. Only a drop has an interval."""
     test: Scores | None
+    timeline: NotRequired[dict[str, float]]
+    """The seconds of each phase, in the command that finished the run."""
 
 
 class RunStatus(TypedDict):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from raytrain.cluster.session import connected
+from raytrain.cluster.session import connected, fork_server
 from tests import models
 
 torch.set_num_threads(1)  # The models are tiny, and the other core has tests of its own.
@@ -108,6 +108,7 @@ def checkpoint(encoder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(pytestconfig):
     """An embedded Ray, which stays up from file to file until a test comes that does not ask for it."""
+    pytestconfig.stash[_CONNECTION].enter_context(fork_server("extraction", "classification"))
     pytestconfig.stash[_CONNECTION].enter_context(connected())
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar, cast
 
 import ray
-from ray._private import ray_constants, ray_logging, state, utils, worker
+from ray._private import accelerators, ray_constants, ray_logging, state, utils, worker
 
 from raytrain.process import environment
 
@@ -25,10 +25,18 @@ SETUP_HOOK_VARIABLE = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 _T = TypeVar("_T")
 _SECONDS_TO_ABORT = 20
 _REST_SECONDS = 0.05
+_TRAIN_ENVIRONMENT = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver looks for draining nodes itself.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # So long may a worker's end, or its death, go unseen.
+}
 
 
 def cores_in_container() -> float:
     return utils.get_num_cpus()
+
+
+def sees_accelerator() -> bool:
+    return any(each.get_current_node_num_accelerators() for each in accelerators.get_all_accelerator_managers())
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -135,8 +143,7 @@ def fit_torch_trainer(
         def _register_sigint_handler(self, controller: object) -> None:
             controllers.append(controller)
 
-    unwatched = environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"})  # The driver looks for draining nodes itself.
-    with unwatched, tempfile.TemporaryDirectory(prefix="raytrain-") as private:
+    with environment(_TRAIN_ENVIRONMENT), tempfile.TemporaryDirectory(prefix="raytrain-") as private:
         backend = _torch_config(before_meeting, private if embedded else None)(timeout_s=timeout)
         try:
             result: Any = Trainer(work, torch_config=backend, **configs).fit()

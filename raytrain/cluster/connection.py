@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from raytrain.cluster.compat import start_ray_data_services
 from raytrain.cluster.nodes import POLL_SECONDS, Cluster, ResourceRequest, look_at_cluster, settled_cluster
 from raytrain.cluster.placement import NoRoom
-from raytrain.cluster.session import cluster_is_given, connected
+from raytrain.cluster.session import cluster_is_given, connected, fork_server
 from raytrain.cluster.sharing import check_storage_is_shared, every_node_sees, share_model
 from raytrain.data.passes import measure
 from raytrain.data.prepare import Starmap
@@ -50,6 +50,7 @@ class Connection:
         self._stack.close()
 
     def start(self) -> None:
+        self._stack.enter_context(fork_server(self._job.task))
         self._stack.enter_context(connected(self._terminal.log))
         if self._on_cluster:
             start_ray_data_services()

@@ -3,8 +3,11 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from copy import copy
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -14,6 +17,7 @@ from ray import cloudpickle
 
 from raytrain.cluster.compat import restarts_of_this_actor, resting_callback
 from raytrain.cluster.placement import Placement
+from raytrain.process import in_background
 from raytrain.tasks.contract import Batch
 from raytrain.training.batches import Feed, SplitCollator
 from raytrain.training.run import Run
@@ -42,9 +46,26 @@ def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ..
 
 
 def feed_from_pool(run: Run, world: World, placement: Placement) -> Feed:
-    """One execution serves all the steps, because Ray Data builds a new pool for each."""
+    """The worker collates its own first steps, until the pool is up. The batches are the same."""
 
     def feed(steps: range) -> Iterator[list[Batch]]:
+        pooled = from_pool(steps)
+        first = in_background(partial(next, pooled), "pool")
+        own = SplitCollator(replace(run, task=copy(run.task)), "train", world)  # A tokenizer serves one thread.
+        # One step now, since transformers cannot load a tokenizer on one thread and a model on another.
+        return chain([own.collate_step(steps[0])], after_first(steps, own, first, pooled))
+
+    def after_first(
+        steps: range, own: SplitCollator, first: Future[list[Batch]], pooled: Iterator[list[Batch]]
+    ) -> Iterator[list[Batch]]:
+        for done, step in enumerate(steps[1:], 1):
+            if first.done():
+                yield from islice(chain([first.result()], pooled), done, None)
+                return
+            yield own.collate_step(step)
+
+    def from_pool(steps: range) -> Iterator[list[Batch]]:
+        """One execution serves all the steps, because Ray Data builds a new pool for each."""
         nodes = placement.collator_nodes or [ray.get_runtime_context().get_node_id()]
         size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
         # Items, since `ray.data.range` would need a free CPU for its read tasks.

@@ -84,7 +84,7 @@ class Replicas:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 try:
-                    answers: list[dict[str, object] | _Failure] = await self._predict.remote(lines)
+                    answers = await self._predict.remote(lines)
                 except ray.exceptions.RayActorError:
                     self._say("Warning: a replica has died. Its rows go to another, or wait until it is back.")
                     answers = await self._predict.remote(lines)

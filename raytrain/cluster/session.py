@@ -1,11 +1,15 @@
 """Connecting to Ray: the caller's connection, the cluster in `RAY_ADDRESS`, or an embedded one."""
 
 import gc
+import json
 import logging
 import math
 import os
 import secrets
+import shlex
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,7 +20,7 @@ from typing import TextIO
 import psutil
 import ray
 
-from raytrain.cluster.compat import cores_in_container, listening_on_loopback, send_worker_output_to
+from raytrain.cluster.compat import cores_in_container, listening_on_loopback, sees_accelerator, send_worker_output_to
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.process import environment
@@ -33,9 +37,13 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # By default Ray's own processes outrank the training.
     "RAY_enable_metrics_collection": "0",  # No dashboard is there to show them.
     "RAY_COLOR_PREFIX": "0",
+    "RAY_enable_worker_prestart": "0",  # They would lack the runtime environment, and so never be used.
+    "RAY_prestart_worker_first_driver": "0",
 }
 # Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
 _TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+_WORKER_SCRIPT = str(Path(__file__).with_name("forked_worker.py"))
+_fork_servers: list[str] = []
 
 
 def cluster_is_given() -> bool:
@@ -69,6 +77,37 @@ def connected(log: TextIO | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def fork_server(*tasks: str) -> Iterator[None]:
+    """An embedded Ray that starts meanwhile has its workers forked, with the modules of these tasks imported.
+
+    Not with a GPU: if a library touches CUDA as it is imported, no fork can use it. Nor on macOS, which forbids it.
+    """
+    if _fork_servers or cluster_is_given() or sys.platform != "linux" or sees_accelerator():
+        yield
+        return
+    with ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(prefix="raytrain-", dir=os.environ.get("RAY_TMPDIR"))  # A short path.
+        address = str(Path(stack.enter_context(folder), "forks"))
+        with socket.socket(socket.AF_UNIX) as listener, listening_on_loopback():
+            listener.bind(address)
+            listener.listen(socket.SOMAXCONN)
+            server = subprocess.Popen(
+                [sys.executable, "-P", _WORKER_SCRIPT, "server", str(listener.fileno()), json.dumps(sys.path), *tasks],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # The driver imports the same, and shows what that prints.
+                pass_fds=[listener.fileno()],
+                env={"OMP_NUM_THREADS": "1", **os.environ, **_EMBEDDED_ENVIRONMENT},
+                start_new_session=True,
+            )
+        stack.enter_context(server)
+        stack.callback(_kill, {psutil.Process(server.pid)})
+        _fork_servers.append(shlex.join([sys.executable, "-IS", _WORKER_SCRIPT, "client", address]))
+        stack.callback(_fork_servers.pop)
+        yield
+
+
+@contextmanager
 def _joined() -> Iterator[None]:
     if "://" in os.environ["RAY_ADDRESS"]:
         raise UserError("RAY_ADDRESS: a run's driver must be on the cluster; from outside, use raytrain submit")
@@ -88,11 +127,11 @@ def _embedded() -> Iterator[None]:
         # finds this file in the home folder. So its own processes get a home of their own.
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        real_home = str(Path.home())
+        real_home, forked = str(Path.home()), {"py_executable": _fork_servers[0]} if _fork_servers else {}
         stack.enter_context(environment(_EMBEDDED_ENVIRONMENT))
         stack.enter_context(listening_on_loopback())
         stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
-        stack.callback(_shut_down, started)
+        stack.callback(_kill, started, first=ray.shutdown)
         with environment({"HOME": str(home)}), ExitStack() as starting:
             # Not at the end, when a tracker or the caller may have processes too.
             starting.callback(lambda: started.update(set(psutil.Process().children()) - others))
@@ -102,7 +141,7 @@ def _embedded() -> Iterator[None]:
                 include_dashboard=False,
                 labels={EMBEDDED_LABEL: "true"},
                 logging_level=logging.WARNING,
-                runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": _setup_hook()},
+                runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": _setup_hook(), **forked},
             )
         yield
 
@@ -119,11 +158,12 @@ def usable_cores() -> int:
     return max(int(min(cores_in_container(), allowed)), 1)
 
 
-def _shut_down(started: set[psutil.Process]) -> None:
+def _kill(started: set[psutil.Process], first: Callable[[], None] = lambda: None) -> None:
+    """With all that they have started."""
     for process in list(started):
         with suppress(psutil.NoSuchProcess):
             started.update(process.children(recursive=True))
-    ray.shutdown()
-    for process in started:  # Workers outlive `shutdown` by some seconds.
+    first()
+    for process in started:  # Workers outlive Ray's `shutdown` by some seconds.
         with suppress(psutil.NoSuchProcess):
             process.kill()

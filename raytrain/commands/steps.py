@@ -21,6 +21,7 @@ from raytrain.storage.files import remove
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.registry import create_task
+from raytrain.timeline import Timeline
 from raytrain.training.run import Run
 
 
@@ -29,6 +30,7 @@ def hold_folder(
     command: str, job: Job, *, owns_process: bool
 ) -> Iterator[tuple[RunFolder, Terminal, Control, Connection]]:
     """The run's folder, which no other run may use meanwhile, and with it the run's log, its status and Ray."""
+    timeline = Timeline(from_process_start=owns_process)
     check_trackers_are_installed(job)
     check_storage_lasts(job)
     with ExitStack() as stack:
@@ -42,7 +44,7 @@ def hold_folder(
         stack.callback(
             lambda: terminal.record(f"Error: {status.error}" if status.error else f"The run has {status.state}.")
         )
-        control = stack.enter_context(Control(folder, status, interruption, terminal.say))
+        control = stack.enter_context(Control(folder, status, interruption, timeline, terminal.say))
         yield folder, terminal, control, stack.enter_context(Connection(job, folder, terminal))
 
 
@@ -84,10 +86,13 @@ def start(command: str, run: Run, cluster: Connection, terminal: Terminal) -> Ab
     return closing(Tracking(run.job, run.folder, terminal.say, is_sweep=command == "tune"))
 
 
-def report(folder: RunFolder, result: RunResult, tracking: Tracking) -> RunResult:
+def report(folder: RunFolder, result: RunResult, tracking: Tracking, timeline: Timeline) -> RunResult:
+    result["timeline"] = timeline.seconds()
     write_record(folder.result, result)
     tracking.conclude(result)
     write_report(folder)
+    timeline.ended("report")
+    write_record(folder.result, {**result, "timeline": timeline.seconds()})
     return read_record(folder.result, RunResult)
 
 

@@ -35,6 +35,7 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
     with steps.hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)
+        control.timeline.ended("imports")
         corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
         run = Run(task, corpus, folder)  # It plans the rows of every step.
         control.status.corpora = [corpus.folder.name]
@@ -42,9 +43,12 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
         steps.begin("train", run, terminal)
         if folder.result.exists():
             return steps.report_again(folder, terminal)
+        control.timeline.ended("prepare")
         with steps.start("train", run, cluster, terminal) as tracking:
+            control.timeline.ended("ray")
             result = _run_workers(run, cluster, terminal, tracking, control)
-            return steps.report(folder, result, tracking)
+            control.timeline.ended("workers", within=result["timeline"])
+            return steps.report(folder, result, tracking, control.timeline)
 
 
 def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tracking, control: Control) -> RunResult:
@@ -77,6 +81,7 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
         if control.interruption.asked:
             raise KeyboardInterrupt
 
+        control.timeline.ended("restarts")
         restart = Restart(cause=cause, step=checkpoints.last_step(), time=time.time())
         if max_tokens:
             run, restart["max_tokens"] = run.with_values({"train.max_tokens": max_tokens}), max_tokens
@@ -89,7 +94,10 @@ def _on_each_worker(run: Run, placement: Placement, channel: Channel, world: Wor
     announce_workers(world, channel, trainer.progress.step)
     progress = trainer.fit(feed_from_pool(run, world, placement))
     export_model(run, world, progress, run.folder)
+    trainer.timeline.ended("export")
     result = evaluate_export(run, world, progress)
     if world.leads:
         write_model_card(run, result)
+    trainer.timeline.ended("test")
+    result["timeline"] = trainer.timeline.seconds()
     return result

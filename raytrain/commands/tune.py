@@ -36,7 +36,9 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
         )
         control.status.corpora = [each.corpus.folder.name for _, each in variants.runs]
 
+        control.timeline.ended("prepare")
         with steps.start("tune", run, cluster, terminal) as tracking:
+            control.timeline.ended("ray")
             placement, at_a_time = cluster.wait_for(
                 partial(place_trials, job, most_at_a_time=sweep.most_at_a_time), control
             )
@@ -44,10 +46,12 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
             with TrialTable(terminal, run.selection_metric()) as table:
                 TrialRunner(run, sweep, table, tracking, control).run_all(variants, placement, at_a_time)
 
+            control.timeline.ended("trials")
             best, progress = sweep.winner()
             winner = partial(_export_and_test, variants.run_with(best.values), progress, folder.trial(best.number))
             result: RunResult = {**run_alone(winner, placement), **sweep.conclude()}
-            return steps.report(folder, result, tracking)
+            control.timeline.ended("test")
+            return steps.report(folder, result, tracking, control.timeline)
 
 
 def _prepared(job: Job, folder: RunFolder, cluster: Connection) -> Run:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain.data.prepare import prepare_for_scoring
+from raytrain.data.shares import is_stratified
 from raytrain.data.sources import find_files
 from raytrain.data.store import Corpus, SplitReader
 from raytrain.errors import UserError
 from raytrain.inference.predictor import Trained
-from raytrain.data.shares import is_stratified
 from raytrain.job import has_trait, keys_with
 from raytrain.keys import Trait, Values, value_at
 from raytrain.results import OutputRows, RunResult
@@ -68,7 +68,10 @@ def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
     splits = rows.shares or {"data.test": rows.sources}
     job = trained.task.job.replace({**rows.reading, **values, "data.train": rows.sources, **splits})
     name, found = str(rows.split) if rows.shares else "test", None
-    for each in (job, job.replace({"data.stratify": False})):  # The first release did not stratify, and had no such key.
+    for each in (
+        job,
+        job.replace({"data.stratify": False}),
+    ):  # The first release did not stratify, and had no such key.
         task, own = trained.task.for_job(each), folder / str(each.data.stratify)
         split = prepare_for_scoring(each, task, own, trained.labels).splits[name]
         if not found or split.digest == rows.digest:

@@ -14,6 +14,7 @@ from raytrain.storage import outage
 from raytrain.storage.files import remove
 from raytrain.storage.paths import as_typed, impatient
 from raytrain.storage.run_folder import RunFolder, write_record
+from raytrain.timeline import Timeline
 
 _POLL_SECONDS = 1.0
 
@@ -38,10 +39,16 @@ class Control:
     """The driver's end. It works on a thread of its own, so slow storage holds nothing up."""
 
     def __init__(
-        self, folder: RunFolder, status: Status, interruption: Interruption, say: Callable[[str], None]
+        self,
+        folder: RunFolder,
+        status: Status,
+        interruption: Interruption,
+        timeline: Timeline,
+        say: Callable[[str], None],
     ) -> None:
         self.status = status
         self.interruption = interruption
+        self.timeline = timeline
         self._folder = folder
         self._say = say
         self._asked_to_stop = False

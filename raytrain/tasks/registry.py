@@ -19,6 +19,12 @@ _BUILT_IN = {
 }
 
 
+def import_built_in(task: str) -> None:
+    """Not a user's own, since importing that may start threads."""
+    if task in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[task].partition(":")[0])
+
+
 def create_task(job: Job) -> Task:
     module_name, _, class_name = _BUILT_IN.get(job.task, job.task).partition(":")
     if job.task not in _BUILT_IN and str(Path.cwd()) not in sys.path:

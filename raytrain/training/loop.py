@@ -19,6 +19,7 @@ from raytrain.results import Progress, Scores, TrainingLine, Validation, objecti
 from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS
 from raytrain.storage.files import atomic
 from raytrain.tasks.contract import Batch, TaskModel
+from raytrain.timeline import Timeline
 from raytrain.training.batches import Feed, Prefetcher, dealer_for
 from raytrain.training.evaluation import Validator
 from raytrain.training.failures import explaining_failure
@@ -48,6 +49,7 @@ class Trainer:
         should_stop: Callable[[], bool] = lambda: False,
         starting_points: StartingPoints | None = None,
     ) -> None:
+        self.timeline = Timeline()
         self._run = run
         self._world = world
         self._should_stop = should_stop
@@ -59,6 +61,7 @@ class Trainer:
     def fit(self, feed: Feed) -> Progress:
         for _ in self.fit_in_stages(feed, probes=()):
             pass
+        self.timeline.ended("saves")
         return self.progress
 
     def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[Scores, None, None]:
@@ -72,9 +75,11 @@ class Trainer:
             prefetcher = stack.enter_context(closing(Prefetcher(feed(steps), self._world.device)))
             stack.callback(self._recorder.wait)
             self.strategy = self._load()
+            self.timeline.ended("model")
             if "validation" in run.corpus.splits and run.job.train.eval_at_start and not progress.step:
                 progress.baseline = self._validate()
             prefetcher.wait_for_first()  # Start-up is not part of any step.
+            self.timeline.ended("first_batch")
             self._recorder.report(TrainingBegan())
             after_step = stack.enter_context(_diagnosed(run, self._world, self.strategy.precision, len(steps)))
             meter = Meter(run, self._world, progress)
@@ -144,9 +149,11 @@ class Trainer:
         if not (selects or saves or run.is_due(step, train.log_every)):
             return None
         self._log_training(meter)
+        self.timeline.ended("steps")
         scores = self._validate() if selects or probed else None
         if (selects and scores and self._select(scores)) or saves or self._out_of_patience:
             self._recorder.save(self.progress, self.strategy.full_state)
+            self.timeline.ended("saves")
         meter.restart()
         return scores
 
@@ -177,6 +184,7 @@ class Trainer:
         if not math.isfinite(loss := scores["validation"]["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
         self._recorder.log({"step": step, **scores}, Validated(step, scores))
+        self.timeline.ended("evaluations")
         return scores
 
     def _select(self, scores: Validation) -> bool:

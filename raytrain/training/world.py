@@ -1,10 +1,9 @@
 """The processes that train together, seen from one of them, and the watchdog that names one that is stuck."""
 
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.models.torch_compat import collectives_entered, default_store, set_timeout_of_all_groups
-from raytrain.process import keep_freed_memory
+from raytrain.process import in_background, keep_freed_memory
 
 _T = TypeVar("_T")
 _LOOKS_PER_TIMEOUT = 10
@@ -126,17 +125,9 @@ def watched(work: Callable[[], _T], world: World, timeout: float) -> _T:
     """Run `work` on a thread, which is abandoned if another rank keeps it waiting for `timeout` seconds."""
     if world.size == 1:
         return work()
-    outcome: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:  # noqa: BLE001 - `result` raises it again.
-            outcome.set_exception(error)
-
     store = default_store()
     keys = [f"raytrain/collectives/{rank}" for rank in range(world.size)]
-    threading.Thread(target=run, name="training", daemon=True).start()
+    outcome = in_background(work, "training")
     entered, waiting_since = 0, time.monotonic()
     while not wait([outcome], timeout / _LOOKS_PER_TIMEOUT).done:
         before, entered = entered, collectives_entered()
