@@ -1,4 +1,4 @@
-"""What Ray and start-up cost: a step on two workers, and the time to the first step.
+"""What Ray costs: a step on two workers, and the wait for batches of four workers with a stand-in step of 25 ms.
 
 python -m benchmarks.overhead DATA
 """
@@ -8,9 +8,7 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 from benchmarks._common import (
     MINILM,
@@ -23,7 +21,6 @@ from benchmarks._common import (
     write_job,
 )
 from raytrain import Job
-from raytrain.storage.run_folder import RunFolder
 
 _WARM_STEPS = 20
 
@@ -59,38 +56,18 @@ def train_under_torchrun(job_file: str) -> None:
     torch.distributed.destroy_process_group()
 
 
-def start_up(job: Job) -> dict[str, float]:
-    """raytrain prepares the corpus and loads the model too. Its first step began that step's length before its line."""
-    job, mark = job.replace({"train.max_steps": 12, "train.log_every": 12}), Path(job.storage, "reached")
-    began = time.time()
-    run_python("-m", "benchmarks.overhead", "--empty-trainer", mark)
-    empty, began = mark.stat().st_mtime - began, time.time()
+def waiting(job: Job) -> dict[str, float]:
+    """A line's wait is that of the worker that waited longest."""
+    stand_in = {"task": "benchmarks.waiting:StandInTask", "model.name": "google/bert_uncased_L-2_H-128_A-2"}
+    job = job.replace({**stand_in, "train.max_steps": 1000, "train.batch_size": 32, "scaling.workers": 4})
     run_raytrain(job)
-    own = RunFolder.of(job).metrics.stat().st_mtime - 12 * training_lines(job)[0]["step_seconds"] - began
-    return {"empty TorchTrainer, s": empty, "raytrain, s": own, "ratio": own / empty}
-
-
-def run_empty_trainer(mark: str) -> None:
-    """On the same embedded Ray, which has no dashboard to start."""
-    import ray.train.torch
-
-    from raytrain.cluster.session import connected
-
-    def import_libraries() -> None:
-        import gliner2.model  # noqa: F401  With it come torch and transformers.
-
-    def on_worker() -> None:
-        import_libraries()
-        Path(mark).touch()
-
-    import_libraries()
-    with connected():
-        settings = ray.train.RunConfig(storage_path=str(Path(mark).parent))
-        ray.train.torch.TorchTrainer(on_worker, scaling_config=ray.train.ScalingConfig(), run_config=settings).fit()
+    lines = training_lines(job)
+    waited, stepped = (statistics.mean(line[key] for line in lines) for key in ("reader_wait_seconds", "step_seconds"))
+    return {"a step, ms": 1000 * stepped, "waiting, %": 100 * waited / stepped}
 
 
 PARTS: dict[str, tuple[Callable[[Job], dict[str, float]], str]] = {
-    "start-up": (start_up, "conll04"),
+    "waiting": (waiting, "mit_restaurant"),
     "two-workers": (two_workers, "wnut17"),
 }
 
@@ -108,8 +85,8 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    if child := {"--rank-of": train_under_torchrun, "--empty-trainer": run_empty_trainer}.get("".join(sys.argv[1:2])):
-        child(sys.argv[2])
+    if sys.argv[1:2] == ["--rank-of"]:
+        train_under_torchrun(sys.argv[2])
     else:
         parser = command_line(__doc__)
         parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))

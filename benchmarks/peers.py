@@ -39,6 +39,16 @@ def train_gliner2(job: Job, folder: Path, *, renames: bool = True) -> None:
     )
     ExtractorTrainer(model, config).train(_rows(job))
     model.save_pretrained(str(folder))
+    if job.data.test:
+        _answer_test_split(model.eval(), job)
+
+
+def _answer_test_split(model: Any, job: Job) -> None:
+    outputs = [row["output"] for row in _rows(job)]
+    schema = model.create_schema().entities(sorted({name for output in outputs for name in output["entities"]}))
+    if relations := {name for output in outputs for relation in output.get("relations", ()) for name in relation}:
+        schema = schema.relations(sorted(relations))
+    model.batch_extract([row["input"] for row in _rows(job, "test")], schema, batch_size=32)
 
 
 def train_sequence(job: Job, folder: Path, **arguments: Any) -> None:
@@ -92,8 +102,8 @@ def _arguments(job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
-def _rows(job: Job) -> list[Any]:
-    return [json.loads(line) for line in Path(job.data.train[0]).read_bytes().splitlines()]
+def _rows(job: Job, split: str = "train") -> list[Any]:
+    return [json.loads(line) for line in Path(getattr(job.data, split)[0]).read_bytes().splitlines()]
 
 
 PEERS: dict[str, Callable[..., None]] = {

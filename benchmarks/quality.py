@@ -1,10 +1,9 @@
-"""Test scores and whole-command times of raytrain and of gliner2's trainer, at equal epochs, batch and rates.
+"""Test scores of raytrain and of gliner2's trainer, at equal epochs, batch and rates.
 
     python -m benchmarks.quality DATA --storage runs/quality
 
 Both put fresh heads on the same encoder, see only the training split, and are scored at their last step by
-`raytrain evaluate`. A time runs from the command, with no corpus cached, to the saved model.
-Finished runs in the storage are kept, so the command can be stopped and run again.
+`raytrain evaluate`. Finished runs in the storage are kept, so the command can be stopped and run again.
 """
 
 import argparse
@@ -12,10 +11,9 @@ import statistics
 from pathlib import Path
 
 import raytrain
-from benchmarks._common import MINILM, command_line, run_peer, run_raytrain, training_lines
+from benchmarks._common import MINILM, command_line, run_peer, run_raytrain
 from raytrain import Job
 from raytrain.storage.files import read_json, remove, write_json
-from raytrain.storage.run_folder import RunFolder
 
 EPOCHS = {"conll04": 5, "mit_restaurant": 1, "wnut17": 2, "snips": 1}
 SIDES = ("gliner2", "raytrain")
@@ -32,14 +30,10 @@ def scores_of(side: str, data: Path, seed: int, storage: Path) -> dict[str, floa
     stored = storage / f"{job.name}.json"
     if not stored.exists():
         remove(storage / job.name)
-        remove(RunFolder.of(job).cache)
-        timed = {"seconds": (run_raytrain if side == "raytrain" else run_peer)(job)}
-        if lines := training_lines(job):
-            waited, stepped = (sum(line[key] for line in lines) for key in ("reader_wait_seconds", "step_seconds"))
-            timed["reader_wait_percent"] = 100 * waited / stepped
-        write_json(stored, raytrain.evaluate(storage / job.name, data / "test.jsonl") | timed)
+        (run_raytrain if side == "raytrain" else run_peer)(job)
+        write_json(stored, raytrain.evaluate(storage / job.name, data / "test.jsonl"))
     scores = read_json(stored)
-    names = [name for name in scores if name.endswith(("_f1", "seconds", "percent")) and "macro" not in name]
+    names = [name for name in scores if name.endswith("_f1") and "macro" not in name]
     return {name: scores[name] for name in names} | {"main": scores[scores["metric"]]}
 
 

@@ -1,4 +1,4 @@
-"""Extraction whose steps wait, as they would for a GPU, so that a few hosts fit on two cores."""
+"""Extraction whose steps wait, as they would for a GPU, so that a few workers fit on two cores."""
 
 import time
 from typing import Any
@@ -10,4 +10,14 @@ class WaitingTask(ExtractionTask):
     def build_model(self, labels: Any, export: Any = None) -> Any:
         model = super().build_model(labels, export)
         model.begin_step = lambda step, steps: time.sleep(0.3)
+        return model
+
+
+class StandInTask(ExtractionTask):
+    """Real batches, for a step of 25 ms that computes nothing."""
+
+    def build_model(self, labels: Any, export: Any = None) -> Any:
+        model = super().build_model(labels, export).requires_grad_(False)
+        trained = model.count_pred[-1].bias.requires_grad_(True)
+        model.forward = lambda inputs: (time.sleep(0.025), trained.sum())[1]
         return model

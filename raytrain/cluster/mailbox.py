@@ -14,6 +14,12 @@ from raytrain.events import Event, Listener
 _POLL_SECONDS = 0.25
 
 
+def on_this_node() -> dict[str, Any]:
+    """The options of an actor that only passes messages."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": here}
+
+
 class _MailboxActor:
     def __init__(self) -> None:
         self._events: list[Event] = []
@@ -69,8 +75,7 @@ class Mailbox:
         self.failure: BaseException | None = None
 
     def __enter__(self) -> Self:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self.channel = Channel(ray.remote(_MailboxActor).options(num_cpus=0, scheduling_strategy=here).remote())
+        self.channel = Channel(ray.remote(_MailboxActor).options(**on_this_node()).remote())
         self._thread.start()
         return self
 

@@ -8,7 +8,7 @@ import asyncio
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray import serve
@@ -80,7 +80,6 @@ class Replicas:
         return found
 
     async def _send(self, lines: list[Line]) -> _Answers:
-        answers: _Answers
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 try:
@@ -93,7 +92,7 @@ class Replicas:
         except (ray.exceptions.RayError, RayServeException) as error:
             self._say(f"Warning: a batch failed: {error}")
             raise Unavailable("no replica could answer") from None
-        return answers
+        return cast(_Answers, answers)
 
 
 @contextmanager

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import ray.tune
 from pydantic import BaseModel
+from ray.util.queue import Empty, Queue
 
-from raytrain.cluster.mailbox import Channel
+from raytrain.cluster.mailbox import Channel, on_this_node
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import feed_from_pool
 from raytrain.cluster.workers import GroupLost, GroupNotPlaced, run_on_group
 from raytrain.errors import TrainingError, UserError
 from raytrain.keys import Values
+from raytrain.process import in_background
 from raytrain.results import Progress
 from raytrain.search.rungs import REDUCTION, judge, rung_steps
 from raytrain.search.state import Point
@@ -29,6 +31,8 @@ from raytrain.training.world import World, lone_world
 
 _LOSS_GROWTH_LIMIT = 100
 """With clipping and Adam, a rate that is far too high gives a huge loss, and seldom a NaN."""
+_SECONDS_FOR_A_VERDICT = 10
+"""Tune may set a stopped trial's actor aside without telling it, and its workers must not keep their room for long."""
 
 
 class Variants(NamedTuple):
@@ -80,7 +84,7 @@ def for_asha(point: Point, rungs: list[float]) -> dict[str, float]:
 
 
 class TrialActor(ray.tune.Trainable):
-    """A one-device trial trains in this process. A larger one starts a worker group for each of its stages."""
+    """A one-device trial trains in this process. A larger one starts a worker group."""
 
     def setup(self, config: dict[str, str], setting: TrialSetting) -> None:  # type: ignore[override]
         self._setting = setting
@@ -127,10 +131,11 @@ class TrialActor(ray.tune.Trainable):
             trainer = Trainer(run, world, channel.report, channel.should_stop, self._starting_points)
             yield from _stages(trainer, feed_in_process(run, world), run, rungs)
             return
-        while True:  # Between stages the group holds nothing, so a trial that is stopped there cannot leak.
-            stage = _once_placed(partial(_one_stage, run, placement, channel, rungs), run, placement)
-            rungs = {step: share for step, share in rungs.items() if stage.point and step > stage.point.step}
-            yield stage
+        while True:
+            with closing(_stages_on_group(run, placement, channel, rungs)) as stages:
+                for stage in stages:
+                    rungs = {step: share for step, share in rungs.items() if stage.point and step > stage.point.step}
+                    yield stage
 
 
 def _stages(trainer: Trainer, feed: Feed, run: Run, rungs: dict[int, float]) -> Generator[Stage, None, None]:
@@ -143,7 +148,28 @@ def _stages(trainer: Trainer, feed: Feed, run: Run, rungs: dict[int, float]) -> 
     yield Stage(point=judge(job, progress.best["validation"], metric, progress.step, 1.0), progress=progress)
 
 
-def _once_placed(work: Callable[[World], Stage], run: Run, placement: Placement) -> Stage:
+def _stages_on_group(
+    run: Run, placement: Placement, channel: Channel, rungs: dict[int, float]
+) -> Generator[Stage, None, None]:
+    """The workers wait at each rung to hear whether they go on. Once this is closed, they are gone."""
+    reached, verdicts = Queue(actor_options=on_this_node()), Queue(actor_options=on_this_node())
+    work = partial(_on_each_worker, run, placement, channel, rungs, reached, verdicts)
+    group = in_background(partial(_once_placed, work, run, placement), "group")
+    group.add_done_callback(lambda _: reached.put(None))
+    stage = None
+    try:
+        while stage := reached.get():
+            yield stage
+            verdicts.put(True)
+    finally:
+        if stage:
+            verdicts.put(False)
+            reached.get()
+    if last := group.result():
+        yield last
+
+
+def _once_placed(work: Callable[[World], Stage | None], run: Run, placement: Placement) -> Stage | None:
     deadline = time.monotonic() + run.job.scaling.timeout
     while True:
         try:
@@ -153,7 +179,29 @@ def _once_placed(work: Callable[[World], Stage], run: Run, placement: Placement)
                 raise
 
 
-def _one_stage(run: Run, placement: Placement, channel: Channel, rungs: dict[int, float], world: World) -> Stage:
+def _on_each_worker(
+    run: Run,
+    placement: Placement,
+    channel: Channel,
+    rungs: dict[int, float],
+    reached: Queue,
+    verdicts: Queue,
+    world: World,
+) -> Stage | None:
+    """The last stage, unless the trial ends at a rung."""
+
+    def goes_on(stage: Stage) -> bool:
+        reached.put(stage)
+        try:
+            return bool(verdicts.get(timeout=_SECONDS_FOR_A_VERDICT))
+        except Empty:
+            return False
+
     trainer = Trainer(run, world, channel.report, channel.should_stop)
-    with closing(_stages(trainer, feed_from_pool(run, world, placement), run, rungs)) as remaining:
-        return next(remaining)
+    with closing(_stages(trainer, feed_from_pool(run, world, placement), run, rungs)) as stages:
+        for stage in stages:
+            if stage.progress or stage.paused:
+                return stage
+            if not world.gather(world.leads and goes_on(stage))[0]:
+                break
+    return None

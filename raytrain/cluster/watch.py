@@ -42,7 +42,7 @@ class GroupWatch:
                 self._more_workers = ResourceRequest(missing, self._placement.avoided)
                 if not self._placement.embedded:
                     threading.Thread(target=self._listen_for_silence, name="hosts", daemon=True).start()
-            case StepsTrained(line) if not self._placement.embedded and self._starvation.begins_with(line):
+            case StepsTrained(line) if self._starvation.begins_with(line):
                 self._find_cores(line)
 
     def wants_stop(self) -> bool:
@@ -73,13 +73,14 @@ class GroupWatch:
                 return
 
     def _find_cores(self, line: TrainingLine) -> None:
-        """The workers wait for batches. More collators go to nodes without workers, which an autoscaler may add."""
+        """The workers wait for batches. More collators get spare cores, or a node that an autoscaler may add."""
         if (line["total_steps"] - line["step"]) * line["step_seconds"] < _SECONDS_WORTH_A_RESTART:
             return
         cluster, placement = look_at_cluster(), self._placement
         may_double = self._job.scaling.collators == "auto" and placement.collators < _MOST_COLLATORS
         wanted = placement.collators * (2 if may_double else 1)
         cores = sum(cluster.total.get(node, {}).get("CPU", 0) for node in placement.collator_nodes)
+        cores = cores or sum(cluster.free.get(node, {}).get("CPU", 0) for node in self._nodes)
         if cores >= wanted * placement.workers:
             if may_double:
                 self.collators, self.cause = wanted, self.cause or "the workers need more collators"

@@ -68,10 +68,8 @@ def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
     splits = rows.shares or {"data.test": rows.sources}
     job = trained.task.job.replace({**rows.reading, **values, "data.train": rows.sources, **splits})
     name, found = str(rows.split) if rows.shares else "test", None
-    for each in (
-        job,
-        job.replace({"data.stratify": False}),
-    ):  # The first release did not stratify, and had no such key.
+    # The first release did not stratify, and had no such key.
+    for each in (job, job.replace({"data.stratify": False})):
         task, own = trained.task.for_job(each), folder / str(each.data.stratify)
         split = prepare_for_scoring(each, task, own, trained.labels).splits[name]
         if not found or split.digest == rows.digest:

@@ -74,6 +74,12 @@ def valid_spans(words: int, max_width: int) -> NDArray[np.bool_]:
     return np.arange(words)[:, None] + np.arange(max_width) < words
 
 
+@lru_cache(1024)
+def _first_spans(words: int, max_width: int) -> list[int]:
+    """Where each word's spans begin among those of its row, and where the last word's end."""
+    return list(accumulate((min(max_width, words - word) for word in range(words)), initial=0))
+
+
 def lay_out(asked: Sequence[Asked], word_counts: Sequence[int], max_width: int) -> tuple[SpanLayout, list[Block]]:
     if not any(question.instances for question in asked):
         # The heads run on a stand-in, so that every parameter gets a gradient on every rank.
@@ -88,7 +94,7 @@ def lay_out(asked: Sequence[Asked], word_counts: Sequence[int], max_width: int) 
         columns.append(slice(start, start + own.size))
 
     valid = [valid_spans(words if own else 0, max_width) for words, own in zip(word_counts, row_queries, strict=True)]
-    span_counts = np.array([mask.sum() for mask in valid])
+    span_counts = np.array(list(map(np.count_nonzero, valid)))
     width = max(map(len, row_queries))
     tile = _cheapest_tile(span_counts, width)
     tile_counts = -(-span_counts // tile)
@@ -120,7 +126,8 @@ def _order_queries(asked: Sequence[Asked]) -> tuple[Queries, list[Integers]]:
     order = np.argsort(-instances, kind="stable")
     per_instance = (instances > np.arange(instances.max())[:, None]).sum(axis=1)
     first_queries = np.cumsum(per_instance) - per_instance
-    ranks = np.split(np.argsort(order), np.cumsum(field_counts)[:-1])
+    places = np.argsort(order)
+    ranks = (places[start:stop] for start, stop in pairwise(accumulate(field_counts, initial=0)))
     own = [first_queries[: question.instances, None] + rank for question, rank in zip(asked, ranks, strict=True)]
     sizes = [question.fields for question in asked for _ in range(question.instances)]
     grid = Grid.of(sizes, np.concatenate([queries.ravel() for queries in own]))
@@ -270,9 +277,11 @@ class ExtractionCollator(Collator[Row]):
             torch.tensor(label_targets, dtype=torch.float32),
         )
 
-    def _word_tokens(self, example: Example, start: int) -> Iterator[range]:
-        for first, stop in pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)]):
-            yield range(start + first, start + (max(stop, first + 1) if self._pools_tokens else first + 1))
+    def _word_tokens(self, example: Example, start: int) -> list[range]:
+        bounds = pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)])
+        if self._pools_tokens:
+            return [range(start + first, start + max(stop, first + 1)) for first, stop in bounds]
+        return [range(start + first, start + first + 1) for first, _ in bounds]
 
     def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
         """[spans, instances * fields]"""
@@ -280,17 +289,19 @@ class ExtractionCollator(Collator[Row]):
         if len(instances) > 1 and not self._settings.like_gliner2:  # The model cannot know the file's order.
             instances = sorted(instances, key=partial(_first_places, example, question))
         right = RIGHT_FOR_A_ROLE if question.kind == "relation" else RIGHT
-        gold = np.zeros((example.word_count, self._max_width, len(instances), len(question.fields)), np.int8)
+        words, fields = example.word_count, question.fields
+        first_spans = _first_spans(words, self._max_width)
+        targets = np.zeros((first_spans[-1], len(instances) * len(fields)), np.int8)
         for number, instance in enumerate(instances):
-            for column, field in enumerate(question.fields):
+            for column, field in enumerate(fields, number * len(fields)):
                 for mention in instance.get(field, ()):
                     for first, last in example.spans(question, field, mention):
-                        if last < example.word_count and last - first < self._max_width:
-                            gold[first, last - first, number, column] = right
-        targets = gold[valid_spans(example.word_count, self._max_width)].reshape(-1, gold[0, 0].size)
+                        if last < words and 0 <= last - first < self._max_width:
+                            targets[first_spans[first] + last - first, column] = right
         if random and self._settings.drop_negative_spans:
             draws = np.random.default_rng(random.getrandbits(64)).random(targets.shape, np.float32)
-            targets[(draws < self._settings.drop_negative_spans) & (targets == WRONG)] = IGNORED
+            # WRONG is 0 and IGNORED -1. A mask as an index would take several times as long.
+            targets -= (draws < self._settings.drop_negative_spans) & (targets == WRONG)
         return targets
 
     def _count_target(self, question: Question) -> int:

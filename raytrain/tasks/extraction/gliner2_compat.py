@@ -54,13 +54,17 @@ _MAILBOXES = re.compile(f"(?<!{_MAILBOX}){_MAILBOX}++(?={_DOMAIN})", re.IGNORECA
 
 def split_words(text: str, lower: bool = True) -> Iterator[tuple[str, int, int]]:
     """gliner2's words, in linear time. Its own pattern looks for an e-mail address from every dash in a row of them."""
-    mailboxes = {at for found in _MAILBOXES.finditer(text) for at in range(*found.span())} if "@" in text else ()
-    end = 0
+    words = _words_with_addresses(text) if "@" in text else _WORDS_BUT_ADDRESSES.finditer(text)
+    return iter([(word[0].lower() if lower else word[0], *word.span()) for word in words])
+
+
+def _words_with_addresses(text: str) -> Iterator[re.Match[str]]:
+    mailboxes, end = {at for found in _MAILBOXES.finditer(text) for at in range(*found.span())}, 0
     while word := _WORDS_BUT_ADDRESSES.search(text, end):
         if word.start() in mailboxes:
             word = _WORDS.match(text, word.start()) or word
-        start, end = word.span()
-        yield word[0].lower() if lower else word[0], start, end
+        end = word.end()
+        yield word
 
 
 def _splitter(name: str) -> object:
@@ -161,6 +165,7 @@ class Prompter:
     def __init__(self, processor: SchemaTransformer) -> None:
         self._processor = processor
         self._opening = lru_cache(_CACHED_PROMPTS)(self._encode_opening)
+        self.split = lru_cache(_CACHED_WORDS)(self._split)
         self._word_tokens = lru_cache(_CACHED_WORDS)(self._encode_word)
 
     def vocabulary(self) -> dict[str, int]:
@@ -171,7 +176,7 @@ class Prompter:
         tokens, starts, ends = zip(*self._processor.word_splitter(text, lower=True), strict=True)
         return Words(text, list(tokens), list(starts), list(ends))
 
-    def split(self, mention: str) -> list[str]:
+    def _split(self, mention: str) -> list[str]:
         return list(self._processor._tokenize_text(mention))
 
     def choice_words(self, questions: Sequence[Question]) -> list[str]:

@@ -231,7 +231,7 @@ def _names(value: object, what: str) -> list[str]:
 
 
 def checked_name(value: object, what: str) -> str:
-    name = _scalar(value, what)
+    name = value if type(value) is str and value.isascii() else _scalar(value, what)
     if not name.strip() or name in RESERVED_TOKENS:
         raise RowError(f"{what} cannot be {_show(name)}")
     return name
