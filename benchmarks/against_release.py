@@ -98,7 +98,7 @@ def killed_worker(side: Side) -> Figures:
 
 
 def comparison(side: Side) -> Figures:
-    """A lone trial passes every comparison. Its longest gap between two steps is at one, and includes the evaluation."""
+    """A lone trial passes every comparison. Its longest gap between two steps is at one, with the evaluation."""
     seen: dict[int, float] = {}
     with side.raytrain("tune", *_on_two_workers(side), "train.max_steps=18", "tune.trials=1") as process:
         while process.poll() is None:

@@ -19,6 +19,7 @@ from random import Random
 from typing import Any
 
 import psutil
+from torch import distributed
 
 from benchmarks.local_cluster import ROOT, LocalCluster, local_cluster
 from raytrain import Job
@@ -34,10 +35,13 @@ _PATIENCE_SECONDS = 400
 class PacedTask(ExtractionTask):
     """Collates slowly. Otherwise the collators would be done, and gone, before one could be killed."""
 
+    seconds = 0.1
+    seconds_in_a_worker = 0.1
+
     def collator(self, labels: Any, *, training: bool) -> Any:
         collator = super().collator(labels, training=training)
-        collate = collator.collate
-        collator.collate = lambda *arguments: (time.sleep(0.1 * training), collate(*arguments))[1]
+        collate, seconds = collator.collate, self.seconds_in_a_worker if distributed.is_initialized() else self.seconds
+        collator.collate = lambda *arguments: (time.sleep(seconds * training), collate(*arguments))[1]
         return collator
 
 

@@ -31,6 +31,11 @@ class TrainingBegan(Event):
 
 
 @dataclass(frozen=True)
+class PoolTookOver(Event):
+    """One worker's batches now come from its collators."""
+
+
+@dataclass(frozen=True)
 class StepsTrained(Event):
     line: TrainingLine
 
@@ -52,3 +57,22 @@ class TrialEnded(Event):
 
 
 Listener = Callable[[Event], None]
+
+
+class Starvation:
+    """Notices when workers wait for their collators for more than a tenth of the time, three lines in a row."""
+
+    def __init__(self) -> None:
+        self._lines = self._pools_starting = 0
+
+    def begins_with(self, event: Event) -> bool:
+        """It is given every event, and is true once at most."""
+        match event:
+            case WorkersStarted(nodes):
+                self._pools_starting = len(nodes)
+            case PoolTookOver():
+                self._pools_starting -= 1
+            case StepsTrained(line) if self._lines < 3 and not self._pools_starting:
+                self._lines = self._lines + 1 if line["reader_wait_seconds"] > line["step_seconds"] / 10 else 0
+                return self._lines == 3
+        return False

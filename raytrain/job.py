@@ -527,7 +527,7 @@ class Scaling(_Section):
     deepspeed: Annotated[_Text | dict[str, object] | None, Trait.FILE] = None
     """A DeepSpeed JSON file, or its entries, to merge into the configuration of a `zero` strategy."""
     collators: PositiveInt | Literal["auto"] = "auto"
-    """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU."""
+    """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU, and more if workers wait and cores are free."""
     timeout: Annotated[PositiveFloat, Trait.INFERENCE] = 1800.0
     """Seconds that a worker waits for another, or a run for nodes, before the run fails."""
     retries: Annotated[int, Field(ge=0), Trait.INFERENCE] = 3

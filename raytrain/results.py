@@ -48,20 +48,6 @@ class TrainingLine(Figures):
     head_lr: float
 
 
-class Starvation:
-    """Notices when workers wait for their batches for more than a tenth of the time, three lines in a row."""
-
-    def __init__(self) -> None:
-        self._lines = 0
-
-    def begins_with(self, line: TrainingLine) -> bool:
-        """True once at most."""
-        if self._lines == 3:
-            return False
-        self._lines = self._lines + 1 if line["reader_wait_seconds"] > line["step_seconds"] / 10 else 0
-        return self._lines == 3
-
-
 class Progress(BaseModel):
     """All of a run's state but its tensors. Rows and randomness follow from the step."""
 

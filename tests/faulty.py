@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.faults import PacedTask
 from raytrain.storage.files import write_text
 from raytrain.storage.paths import files_below, locate
 from raytrain.tasks.extraction.extraction_task import ExtractionTask
@@ -97,8 +98,19 @@ class Counting(ExtractionTask):
 class DyingCollator(ExtractionTask):
     def collator(self, labels, *, training):
         collator = super().collator(labels, training=training)
-        collator.collate = lambda *_: os._exit(1)
+        if not torch.distributed.is_initialized():  # Not the worker, which collates its own first steps.
+            collator.collate = lambda *_: os._exit(1)
         return collator
+
+
+class AwaitingItsPool(PacedTask):
+    """Even on a busy machine, the collators are up long before the last step."""
+
+    seconds_in_a_worker = 4
+
+
+class Starving(PacedTask):
+    seconds, seconds_in_a_worker = 0.5, 4
 
 
 class Gathering(ExtractionTask):

@@ -57,12 +57,12 @@ def test_a_sweep_starts_with_no_workers_grows_to_three_and_they_leave(launched):
 def test_workers_that_wait_for_batches_get_a_node_for_their_collators(launched):
     machines, start = launched
     before = len(machines.launched)
-    run = start("train", {"task": "benchmarks.faults:PacedTask", "train.max_steps": 100_000})
-    run.wait_for("\nstep ", after="a node has come for the collators")
+    run = start("train", {"task": "tests.faulty:Starving", "train.max_steps": 10_000, "train.log_every": 8})
+    run.wait_for("Going on from step", after="a node has come for the collators")
     assert machines.launched[before:] == ["gpus", "collators"]
-    titles = {name: host.run("ps", "-eo", "args").finished() for name, host in machines.hosts.items()}
-    assert {re.sub(r"-\d+", "", name): listed.count("_CollatorActor") for name, listed in titles.items()} == {
-        "head": 0,
-        "gpus": 0,
-        "collators": 2,
-    }
+
+    def collators():
+        titles = {name: host.run("ps", "-eo", "args").finished() for name, host in machines.hosts.items()}
+        return {re.sub(r"-\d+", "", name): listed.count("_CollatorActor") for name, listed in titles.items()}
+
+    hosts.wait_until(lambda: collators() == {"head": 0, "gpus": 0, "collators": 2}, "two collators on their own node")

@@ -1,25 +1,28 @@
 """End to end, on one real Ray that the tests share."""
 
 import os
+import sys
 import time
 from contextlib import closing
 from itertools import pairwise, starmap
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import ray
 from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
-from raytrain.cluster import ray_data
+from raytrain.cluster import compat, ray_data
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.ray_data import starmap_on_ray
 from raytrain.data import prepare
-from raytrain.events import StepsTrained
+from raytrain.events import PoolTookOver, StepsTrained
 from raytrain.reporting.trackers import Tracking
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
+from raytrain.training.batches import SplitCollator
 from tests.faulty import witnessed
 from tests.ranks import ALONE, Killed, curve, fit, kill_at, make_run
 from tests.samples import MIXED, command, make_job, row
@@ -27,6 +30,7 @@ from tests.samples import MIXED, command, make_job, row
 pytestmark = pytest.mark.usefixtures("cluster")
 
 SHORT = {"train.batch_size": 4, "train.max_steps": 20, "train.log_every": 1, "model.dropout": 0.0}
+ONE_WORKER = Placement(1, {"CPU": 1}, 1, (), embedded=True)
 
 
 def shards(cache):
@@ -50,7 +54,7 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
     assert list(starmap_on_ray(os.getpid, [()])) != [os.getpid()]
 
 
-def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path, encoder):
+def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
     values = SHORT | {"task": "tests.faulty:Witness"}
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
     alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
@@ -63,7 +67,9 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
     assert curve(broken.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
     assert sorted(witnessed(job, "steps", "step")[6:]) == sorted([*range(5, 21)] * 2)
     assert set(witnessed(job, "steps", "workers")[6:]) == {2}
-    assert set(witnessed(job, "batches", "pid")) & set(witnessed(job, "steps", "pid")) == {os.getpid()}
+    phases = ["imports", "prepare", "ray", "workers", "model", "first_batch", "steps", "evaluations", "saves"]
+    assert list(result["timeline"]) == [*phases, "export", "test", "report"]
+    assert '<td class="text">first batch</td>' in broken.folder.report.read_text()
     assert "from step 4" in broken.folder.log.read_text()
     assert (result["steps"], result["validation"]["rows"], result["test"]["rows"]) == (20, 1, 5)
     assert ray.is_initialized(), "the caller's connection is left alone"
@@ -79,16 +85,33 @@ def test_two_workers_with_collator_pools_resume_a_lone_run_on_its_curve(tmp_path
         raytrain.train(job)
 
 
+def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), SHORT | {"task": "tests.faulty:Witness", "train.max_steps": 2000}, train=MIXED)
+    run = make_run(job)
+    plain = SplitCollator(make_run(job.replace({"task": "extraction", "name": "plain"})), "train", ALONE)
+    events = []
+    feed = ray_data.feed_from_pool(run, ALONE, ONE_WORKER, events.append)(range(5, 2001))
+    assert witnessed(job, "batches", "pid")[0] == os.getpid()
+    pooled = 0
+    for step, [batch] in enumerate(feed, 5):
+        [expected] = plain.collate_step(step)
+        assert batch.inputs.packed.token_ids.equal(expected.inputs.packed.token_ids)
+        assert batch.inputs.span_targets.equal(expected.inputs.span_targets)
+        pooled = step - 4 - witnessed(job, "batches", "pid").count(os.getpid())
+        if pooled == 10:
+            break
+        time.sleep(0.05)
+    assert (pooled, events) == (10, [PoolTookOver()])
+
+
 def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeypatch):
     events = []
     monkeypatch.setattr(ray_data, "_BYTES_AHEAD", 2**17)
     monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: events.append("round"))
     resting = SimpleNamespace(sleep=lambda seconds: (events.append("rest"), time.sleep(seconds)))
-    monkeypatch.setattr(ray_data, "time", resting)
+    monkeypatch.setattr(compat, "time", resting)
     run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
-    with closing(
-        ray_data.feed_from_pool(run, ALONE, Placement(1, {"CPU": 1}, 1, (), embedded=True))(range(1, 2001))
-    ) as feed:
+    with closing(ray_data.collate_in_pool(run, ALONE, ONE_WORKER, range(1, 2001))) as feed:
         next(feed)
         assert events.count("round") > 1
         assert ("round", "round") not in pairwise(events)
@@ -109,10 +132,19 @@ def test_an_error_in_a_listener_saves_the_run_and_stops_it(tmp_path, encoder, mo
     assert 0 < Checkpoints(folder).last_step() == curve(folder, "step")[-1] < 1000
 
 
+@pytest.mark.skipif(sys.platform != "linux" or compat.sees_accelerator(), reason="workers are not forked here")
+def test_workers_are_forked_from_a_process_that_has_imported_the_libraries():
+    @ray.remote(max_calls=1)
+    def origin():
+        return psutil.Process().parent().cmdline(), "transformers.modeling_utils" in sys.modules
+
+    parent, has_imported = ray.get(origin.remote())
+    assert ("server" in parent, has_imported) == (True, True)
+
+
 def test_a_collator_that_keeps_dying_ends_the_run(tmp_path, encoder):
-    job = make_job(
-        tmp_path, encoder(), SHORT | {"task": "tests.faulty:DyingCollator", "scaling.retries": 0}, train=MIXED
-    )
+    values = {"task": "tests.faulty:DyingCollator", "scaling.retries": 0, "train.max_steps": 10_000}
+    job = make_job(tmp_path, encoder(), SHORT | values, train=MIXED)
     with pytest.raises(raytrain.TrainingError, match=r"a collator keeps dying, and scaling.retries=0 is used up"):
         raytrain.train(job)
 

@@ -28,6 +28,7 @@ def run_on(folder, model, labels, values=None):
         (["very late", "very  late"], {}, "differ only in"),
         (["late", "late.", "lost"], {}, "differ only in"),
         (["1", "1.0", "2"], {}, "'1' and '1.0'"),
+        (["1", "1.00E+00", "2"], {}, "'1' and '1.00E+00'"),
         (["late", "label", "lost"], {}, "a column's name"),
         (["['late']", "['late', 'lost']"], {}, "look like lists"),
         (["late", "lost", "late lost"], {}, "data.label_separator"),

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from raytrain import TrainingError, UserError
-from raytrain.events import StepsTrained
+from raytrain.events import PoolTookOver, StepsTrained, WorkersStarted
 from raytrain.reporting.terminal import Terminal, plain_console
 from raytrain.training.failures import MicroBatchTooLarge
 from raytrain.training.world import watched
@@ -70,9 +70,11 @@ def test_a_log_line_has_every_figure_and_waiting_is_warned_of_once(tmp_path, enc
     events = []
     fit(make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), report=events.append)
     lines = [event.line for event in events if isinstance(event, StepsTrained)]
-    for share, warnings in [(0.02, 0), (0.5, 1)]:
+    for share, pools_up, warnings in [(0.02, 2, 0), (0.5, 1, 0), (0.5, 2, 1)]:
         screen = io.StringIO()
         with Terminal(plain_console(screen), io.StringIO()).training_progress(9, "loss") as show:
+            for event in [WorkersStarted(["a", "b"], 0), *[PoolTookOver()] * pools_up]:
+                show(event)
             for line in lines:
                 show(StepsTrained(line | {"reader_wait_seconds": share * line["step_seconds"]}))
         assert screen.getvalue().count("raise scaling.collators") == warnings

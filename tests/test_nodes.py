@@ -60,7 +60,6 @@ def test_plain_ray_job_submit_trains_across_the_nodes(tmp_path, encoder, nodes):
     run = tmp_path / "runs/run"
     assert read_json(run / "result.json")["steps"] == 5
     assert {node for _, node in placed(run, "worker").values()} == set(nodes.nodes) - {nodes.head}
-    assert [node for _, node in placed(run, "a collator of worker").values()] == [nodes.head] * 2
     assert nodes.environment["RAY_AUTH_TOKEN"] not in done.stdout + (run / "train.log").read_text()
 
 
@@ -127,9 +126,10 @@ def test_a_run_is_bit_identical_after_kills(tmp_path, encoder, nodes):
     job = fault_job(tmp_path, encoder(), kills=2)
     undisturbed = make_run(job.replace({"task": "extraction"}))
     on_ranks(fit_and_finish, undisturbed)
-    run = LiveRun(nodes, job.replace({"name": "disturbed"}))
+    run = LiveRun(nodes, job.replace({"name": "disturbed", "task": "tests.faulty:AwaitingItsPool"}))
     assert len(list(disturb(run, ["collator", "save"], Random(0)))) == 2
     assert differences(run.folder, undisturbed.folder.path) == []
+    assert [node for _, node in run.placed("a collator of worker").values()] == [nodes.head] * 2
     assert [restart["cause"] for restart in read_json(run.folder / "result.json")["restarts"]] == ["worker 0 died"]
 
 

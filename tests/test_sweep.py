@@ -97,6 +97,7 @@ def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, enc
     result = raytrain.tune(job)
     assert witnessed(job, "steps", "workers") == [2] * 2 * (20 + 8)
     assert all(witnessed(job, "steps", "deepspeed"))
+    assert len(set(witnessed(job, "steps", "pid"))) == 4, "a trial keeps its workers through its comparisons"
     assert [(trial["status"], trial["steps"]) for trial in result["trials"]] == [("finished", 20), ("stopped", 8)]
     alone = make_run(job.replace({"name": "alone", "scaling": {}}))
     fit(alone)

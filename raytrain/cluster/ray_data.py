@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from ray import cloudpickle
 
 from raytrain.cluster.compat import restarts_of_this_actor, resting_callback
 from raytrain.cluster.placement import Placement
+from raytrain.events import Listener, PoolTookOver
 from raytrain.process import in_background
 from raytrain.tasks.contract import Batch
 from raytrain.training.batches import Feed, SplitCollator
@@ -45,48 +45,51 @@ def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ..
     return (pickle.loads(item["result"]) for item in dataset.iter_rows())
 
 
-def feed_from_pool(run: Run, world: World, placement: Placement) -> Feed:
+def feed_from_pool(run: Run, world: World, placement: Placement, report: Listener) -> Feed:
     """The worker collates its own first steps, until the pool is up. The batches are the same."""
 
     def feed(steps: range) -> Iterator[list[Batch]]:
-        pooled = from_pool(steps)
-        first = in_background(partial(next, pooled), "pool")
+        pooled = collate_in_pool(run, world, placement, steps)
+        first_pooled = in_background(partial(next, pooled), "pool")
         own = SplitCollator(replace(run, task=copy(run.task)), "train", world)  # A tokenizer serves one thread.
+
+        def later_steps() -> Iterator[list[Batch]]:
+            for done, step in enumerate(steps[1:], 1):
+                if first_pooled.done():
+                    rest = islice(chain([first_pooled.result()], pooled), done, None)
+                    yield next(rest)
+                    report(PoolTookOver())
+                    yield from rest
+                    return
+                yield own.collate_step(step)
+
         # One step now, since transformers cannot load a tokenizer on one thread and a model on another.
-        return chain([own.collate_step(steps[0])], after_first(steps, own, first, pooled))
-
-    def after_first(
-        steps: range, own: SplitCollator, first: Future[list[Batch]], pooled: Iterator[list[Batch]]
-    ) -> Iterator[list[Batch]]:
-        for done, step in enumerate(steps[1:], 1):
-            if first.done():
-                yield from islice(chain([first.result()], pooled), done, None)
-                return
-            yield own.collate_step(step)
-
-    def from_pool(steps: range) -> Iterator[list[Batch]]:
-        """One execution serves all the steps, because Ray Data builds a new pool for each."""
-        nodes = placement.collator_nodes or [ray.get_runtime_context().get_node_id()]
-        size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
-        # Items, since `ray.data.range` would need a free CPU for its read tasks.
-        spans = [{"start": start, "stop": min(start + size, steps.stop)} for start in steps[::size]]
-        dataset = ordered(ray.data.from_items(spans, override_num_blocks=len(spans)))
-        options = dataset.context.execution_options
-        options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
-        collated = dataset.map_batches(
-            _CollatorActor,
-            fn_constructor_args=(run, replace(world)),
-            compute=ray.data.ActorPoolStrategy(size=placement.collators),
-            batch_size=None,
-            # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
-            num_cpus=0,
-            label_selector={"ray.io/node-id": f"in({','.join(nodes)})"},
-            fallback_strategy=[{"label_selector": {}}],  # Should those nodes die.
-        )
-        for block in collated.iter_batches(batch_size=None, batch_format="pyarrow"):
-            yield from (pickle.loads(step.as_buffer()) for step in block["step"])
+        return chain([own.collate_step(steps[0])], later_steps())
 
     return feed
+
+
+def collate_in_pool(run: Run, world: World, placement: Placement, steps: range) -> Iterator[list[Batch]]:
+    """One execution serves all the steps, because Ray Data builds a new pool for each."""
+    nodes = placement.collator_nodes or [ray.get_runtime_context().get_node_id()]
+    size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
+    # Items, since `ray.data.range` would need a free CPU for its read tasks.
+    spans = [{"start": start, "stop": min(start + size, steps.stop)} for start in steps[::size]]
+    dataset = ordered(ray.data.from_items(spans, override_num_blocks=len(spans)))
+    options = dataset.context.execution_options
+    options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
+    collated = dataset.map_batches(
+        _CollatorActor,
+        fn_constructor_args=(run, replace(world)),
+        compute=ray.data.ActorPoolStrategy(size=placement.collators),
+        batch_size=None,
+        # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
+        num_cpus=0,
+        label_selector={"ray.io/node-id": f"in({','.join(nodes)})"},
+        fallback_strategy=[{"label_selector": {}}],  # Should those nodes die.
+    )
+    for block in collated.iter_batches(batch_size=None, batch_format="pyarrow"):
+        yield from (pickle.loads(step.as_buffer()) for step in block["step"])
 
 
 def ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:

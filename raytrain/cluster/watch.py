@@ -6,10 +6,10 @@ from raytrain.cluster.compat import draining_nodes
 from raytrain.cluster.nodes import ResourceRequest, look_at_cluster, silent_nodes
 from raytrain.cluster.placement import Placement, collator_node
 from raytrain.cluster.workers import Group
-from raytrain.events import Event, Listener, Notice, StepsTrained, WorkersStarted
+from raytrain.events import Event, Listener, Notice, Starvation, StepsTrained, WorkersStarted
 from raytrain.job import Job
 from raytrain.process import Interruption
-from raytrain.results import Starvation, TrainingLine
+from raytrain.results import TrainingLine
 
 _MOST_COLLATORS = 16
 _SECONDS_WORTH_A_RESTART = 120
@@ -32,6 +32,7 @@ class GroupWatch:
         """For each worker of the next group."""
 
     def see(self, event: Event) -> None:
+        starves = self._starvation.begins_with(event)
         match event:
             case WorkersStarted(nodes):  # Not before, or a request could take the group's own room.
                 self._nodes, self.group.reservation = set(nodes), event.reservation
@@ -42,7 +43,7 @@ class GroupWatch:
                 self._more_workers = ResourceRequest(missing, self._placement.avoided)
                 if not self._placement.embedded:
                     threading.Thread(target=self._listen_for_silence, name="hosts", daemon=True).start()
-            case StepsTrained(line) if self._starvation.begins_with(line):
+            case StepsTrained(line) if starves:
                 self._find_cores(line)
 
     def wants_stop(self) -> bool:

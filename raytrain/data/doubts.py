@@ -15,6 +15,7 @@ _WEAK_SEPARATORS = " +/&"
 """These also stand within the name of a single label."""
 _LIST = re.compile(r"[\[({](?=.*['\",\s]).*[\])}]|\[\]|\[['\"].*", re.DOTALL)
 _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?e[-+][0-9]+")
 _EMPTY = ("nan", "null", "n/a", "#n/a", "<na>", "?", "-", "unlabeled", "unlabelled")
 _ALL_MINUS_ONE = "every label is -1; if that means no label, set data.no_label=-1"
 _FEW_ROWS, _FEW_SHARE = 10, 0.05
@@ -122,7 +123,9 @@ def doubts_about_labels(labels: Mapping[str, int], training: Collection[str], jo
 
 def _essence(name: str) -> str:
     """`C`, `C++` and `C#` stay apart, and so do `1` and `-1`."""
-    return re.sub(r"[\s\u200b\ufeff_]+|(?<=[^\W\d])-(?=[^\W\d])", "", spelling(folded(name).strip(" .,;:'\"")))
+    bare = folded(name).strip(" .,;:'\"")
+    bare = str(float(bare)) if _SCIENTIFIC.fullmatch(bare) else bare
+    return re.sub(r"[\s\u200b\ufeff_]+|(?<=[^\W\d])-(?=[^\W\d])", "", spelling(bare))
 
 
 def _not_classes(labels: Mapping[str, int], own: Collection[str], job: Job) -> Iterator[Doubt]:

@@ -20,9 +20,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from raytrain.events import Event, Listener, Notice, StartLoaded, StepsTrained, Validated, WorkersStarted
+from raytrain.events import Event, Listener, Notice, StartLoaded, Starvation, StepsTrained, Validated, WorkersStarted
 from raytrain.process import output_redirected
-from raytrain.results import OutputRows, Start, Starvation, TrainingLine, Validation
+from raytrain.results import OutputRows, Start, TrainingLine, Validation
 from raytrain.storage.files import mirrored
 from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
@@ -114,6 +114,9 @@ class Terminal:
                         self.say("\n".join(f"  {name:>10}: {shortened(text)}" for name, text in sample.items()))
                 case StepsTrained(line):
                     show_steps(line)
+            if starvation.begins_with(event) and isinstance(event, StepsTrained):
+                share = event.line["reader_wait_seconds"] / event.line["step_seconds"]
+                self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
 
         def show_steps(line: TrainingLine) -> None:
             left = f"{timedelta(seconds=round((steps - line['step']) * line['step_seconds']))} left"
@@ -121,9 +124,6 @@ class Terminal:
             self.say(in_full, in_a_terminal=False)
             brief = f"loss {line['loss']:.4g}  {line['rows_per_second']:,.1f} rows/s  {left}"
             bar.update(task, completed=line["step"], description=brief)
-            if starvation.begins_with(line):
-                share = line["reader_wait_seconds"] / line["step_seconds"]
-                self.say(f"Warning: workers wait for data {share:.0%} of the time; raise scaling.collators")
 
         with self.showing(bar.get_renderable):
             yield show

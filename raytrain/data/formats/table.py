@@ -178,6 +178,9 @@ def _fits(cells: list[str], header: Header) -> bool:
 
 def _is_quoted(path: AnyPath, data: Data, header: Header) -> bool:
     """Some TSV files quote their cells, and in others a quote is just a character."""
+    names = islice(lines_of(path, data.encoding), max(header.line - 1, 0), header.line)
+    if any(line.startswith('"') and '"\t"' in line for line in names):  # Its writer quotes every text.
+        return True
     broken, has_escapes = set(), False
     for line, _, cells in _records(path, data, header, quoted=False):
         has_escapes = has_escapes or bool(_ESCAPED_QUOTE.search("\t".join(cells)))

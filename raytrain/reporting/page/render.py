@@ -39,6 +39,7 @@ def write_report(folder: RunFolder) -> None:
         records=records,
         made=_moment(datetime.now(UTC).timestamp()),
         pace=_pace(records),
+        timeline=records.result.get("timeline") if records.result else None,
         scores=scores,
         names=list(dict.fromkeys(name for each in scores.values() for name in headlines(each, records.metric))),
         changes=_changes(records),

@@ -143,7 +143,7 @@ def _from_spans(spans: Sequence[_Span], relations: object) -> Record:
     entities: dict[str, list[object]] = {}
     for span, mention in zip(spans, mentions, strict=True):
         for name in span.name if isinstance(span.name, list) else [span.name]:
-            entities.setdefault(str(name), []).append(mention)
+            entities.setdefault(str(name).strip(), []).append(mention)
     if not isinstance(relations, list):
         return {"entities": entities, "relations": relations}
     return {"entities": entities, "relations": [_relation(each, mentions) for each in relations]}
