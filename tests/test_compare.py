@@ -94,6 +94,16 @@ def test_evaluate_falls_back_on_the_runs_own_rows(runs, tmp_path, encoder):
     assert "Scored on the validation set" in done.stdout
 
 
+@pytest.mark.parametrize("stratify", [True, False])
+def test_a_share_for_testing_is_found_again(tmp_path, encoder, stratify):
+    values = {"data.validation": 0.2, "data.test": 0.3, "data.stratify": stratify, "train.max_steps": 1}
+    rows = [{"text": f"row {number}", "label": "abc"[number % 3]} for number in range(40)]
+    folder = finished(job_for("single", tmp_path, encoder(), values, train=rows))
+    done, expected = command("evaluate", folder.path, "--json"), read_json(folder.result)["test"]
+    scores = json.loads(done.stdout)
+    assert (scores["rows"], scores["loss"], done.stderr) == (expected["rows"], pytest.approx(expected["loss"]), "")
+
+
 def test_every_mistake_is_listed_with_its_place_and_the_surest_first(runs, tmp_path):
     rows = [*ROWS["single"], *(CONTRARY * 2), {"text": "=1+1", "label": "unseen"}]
     data, listed = write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "wrong.csv"

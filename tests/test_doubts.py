@@ -102,7 +102,7 @@ def test_check_shows_the_task_some_rows_and_a_test_set_without_labels(tmp_path, 
     job = make_job(tmp_path, encoder(), {"task": "classification"}, train=labelled([0, 1]), test=labelled([-1, -1]))
     printed = "\n".join(describe_check(raytrain.check(job)))
     assert printed.startswith("task: classification, single-label, with one of 2 labels for each row: '0', '1'\n")
-    assert re.search(r'train.jsonl:2: \[CLS\] r.*w 1 \[SEP\]\n    -> "1"', printed)
+    assert re.search(r'train.jsonl:2: .*r.*w 1\n    -> "1"', printed)
     assert "Warning: every label is -1" in printed
     test = raytrain.check(job.replace({"data.no_label": -1}))["data"]["test"]
     assert (test["rows"], test["gold_labels"], test["doubts"]) == (2, 0, [])

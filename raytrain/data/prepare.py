@@ -122,7 +122,9 @@ class _Preparation:
         return splits
 
     def _with_shares_dealt(self, parts: list[Part], run: Starmap) -> list[Part]:
-        own = [part for part in parts if part.split == "train"]
+        # Each share reads the training files too, and in scoring only they do.
+        first = next((part.split for part in parts if part.shares), None)
+        own = [part._replace(split="train") for part in parts if part.split == first]
         if not needs_dealing(self._job, sum(part.lines.stop - part.lines.start for part in own)):
             return parts
         shares = deal(self._job, chain.from_iterable(run(survey, [(self._task, part) for part in own])))

@@ -19,9 +19,9 @@ _NOT_INPUTS = re.compile(
     r"(.*[_. ])?(id|idx|index|url|uuid|annotator|lead_time|comments)|label_.*|unnamed.*|_.*|(meta|config)\..*|",
     re.IGNORECASE,
 )
-_DATE_WORD = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}+|utc|gmt|[ap]m"
+_DATE_WORD = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}+"
 _NOT_WORDS = re.compile(
-    rf"(?=.*\d)([-+\d\s:./,]|{_DATE_WORD}|(?<=\d)(t(?=\d)|z|st|nd|rd|th))++|[\da-f-]{{16,}}|https?://\S+|\S+@\S+",
+    rf"(?=.*\d)(?:[-+\d\s:./,]|{_DATE_WORD}|utc|gmt|[ap]m|(?<=\d)(?:t(?=\d)|z|st|nd|rd|th))++|[\da-f-]{{16,}}|https?://\S+|\S+@\S+",
     re.IGNORECASE,
 )
 """Numbers, times, hashes and addresses."""

@@ -96,8 +96,9 @@ Answer = Sequence[Found | tuple[str, float]]
 
 
 def spans_in(found: Found) -> list[tuple[str, Span]]:
+    """Not the score that a boundary model gives a relation beside its spans."""
     listed = {field: spans if isinstance(spans, list) else [spans] for field, spans in found.items() if spans}
-    return [(field, span) for field, spans in listed.items() for span in spans if span]
+    return [(field, span) for field, spans in listed.items() for span in spans if span and isinstance(span, dict)]
 
 
 def with_spans_changed(answer: Any, change: Callable[[Span], Span]) -> Any:
