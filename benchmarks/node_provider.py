@@ -26,7 +26,7 @@ def cluster_file() -> dict[str, Any]:
     config["provider"] = {"type": "external", "module": f"{__name__}.HostProvider"}
     # The first two are defaults that Ray fills in for AWS.
     config |= {"worker_setup_commands": [], "upscaling_speed": 1.0}
-    config |= {"docker": {}, "initialization_commands": [], "idle_timeout_minutes": 0.5}
+    config |= {"docker": {}, "initialization_commands": [], "idle_timeout_minutes": 2}
     for kind in config["available_node_types"].values():
         kind.pop("docker", None)
         resources = kind["resources"]

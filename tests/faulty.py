@@ -99,8 +99,16 @@ class DyingCollator(ExtractionTask):
     def collator(self, labels, *, training):
         collator = super().collator(labels, training=training)
         if not torch.distributed.is_initialized():  # Not the worker, which collates its own first steps.
-            collator.collate = lambda *_: os._exit(1)
+            collator.collate = self.fail
         return collator
+
+    def fail(self, *_):
+        os._exit(1)
+
+
+class FailingCollator(DyingCollator):
+    def fail(self, *_):
+        raise ZeroDivisionError
 
 
 class AwaitingItsPool(PacedTask):

@@ -54,6 +54,15 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
     assert list(starmap_on_ray(os.getpid, [()])) != [os.getpid()]
 
 
+def test_a_fault_that_is_found_on_ray_data_is_the_users_error(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr(prepare, "RANGE_BYTES", 5)
+    (tmp_path / "a.csv").write_text("text,label\na,x\nb,y\n")
+    (tmp_path / "b.csv").write_text('text,label\na,x\n"b,y\nc,z\n')
+    job = make_job(tmp_path, encoder(), {"task": "classification", "data.train": str(tmp_path / "*.csv")}, train=[])
+    with pytest.raises(raytrain.UserError, match=r"^\S+b.csv:3: a quote is out of place"):
+        prepare.prepare(job, create_task(job), tmp_path / "cache", starmap_on_ray)
+
+
 def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
     values = SHORT | {"task": "tests.faulty:Witness"}
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
@@ -147,6 +156,12 @@ def test_a_collator_that_keeps_dying_ends_the_run(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), SHORT | values, train=MIXED)
     with pytest.raises(raytrain.TrainingError, match=r"a collator keeps dying, and scaling.retries=0 is used up"):
         raytrain.train(job)
+
+
+def test_an_error_in_a_collators_code_is_not_tried_again(tmp_path, encoder):
+    values = {"task": "tests.faulty:FailingCollator", "train.max_steps": 10_000}
+    with pytest.raises(raytrain.TrainingError, match=r"(?s)not tried again.*ZeroDivisionError"):
+        raytrain.train(make_job(tmp_path, encoder(), SHORT | values, train=MIXED))
 
 
 def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):

@@ -113,7 +113,7 @@ TWO = [("one", "x"), ("two", "y")]
         ("a.csv", 'text,label\none, "x"\ntwo, "y"', {}, TWO),
         ("a.csv", 'text,label\n"one,x\n2",y', {"data.quotes": False}, [('"one', "x"), ('2"', "y")]),
         ("a.tsv", 'text\tlabel\n"one\tx\ntwo\ty\n3"\ty', {}, [('"one', "x"), TWO[1], ('3"', "y")]),
-        ("a.tsv", '"text"\t"label"\n"a\tx\nb"\t"y"\n"two"\t"y"', {}, [("a\tx\nb", "y"), TWO[1]]),
+        ("a.tsv", '"text"\t"label"\n"a\tx\nb"\t"z"\n"two"\t"y"', {}, [("a\tx\nb", "z"), TWO[1]]),
         ("a.tsv", 'label\ttext\nx\t"o\nne"\ny\ttwo', {}, [("o\nne", "x"), TWO[1]]),
         ("a.csv", "text,label\na,x | y\nb,", {"data.label_separator": "|"}, [("a", ["x", "y"]), ("b", [])]),
         ("a.csv", "text,label\none,0\ntwo,1.0", {"data.label_names": ["x", "y"]}, TWO),

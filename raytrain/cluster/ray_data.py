@@ -16,6 +16,7 @@ from ray import cloudpickle
 
 from raytrain.cluster.compat import restarts_of_this_actor, resting_callback
 from raytrain.cluster.placement import Placement
+from raytrain.errors import UserError
 from raytrain.events import Listener, PoolTookOver
 from raytrain.process import in_background
 from raytrain.tasks.contract import Batch
@@ -38,11 +39,17 @@ class ActorKeepsDying(Exception):
 
 def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ...]]) -> Iterator[_T]:
     def call(item: dict[str, bytes]) -> dict[str, bytes]:
-        return {"result": pickle.dumps(function(*pickle.loads(item["arguments"])))}
+        try:
+            return {"result": pickle.dumps(function(*pickle.loads(item["arguments"])))}
+        except UserError as error:  # As a row, or Ray would wrap it in its own.
+            return {"result": pickle.dumps(error)}
 
     items = [{"arguments": cloudpickle.dumps(arguments)} for arguments in calls]
     dataset = ordered(ray.data.from_items(items, override_num_blocks=len(items))).map(call)
-    return (pickle.loads(item["result"]) for item in dataset.iter_rows())
+    for item in dataset.iter_rows():
+        if isinstance(result := pickle.loads(item["result"]), UserError):
+            raise result
+        yield result
 
 
 def feed_from_pool(run: Run, world: World, placement: Placement, report: Listener) -> Feed:
@@ -94,6 +101,7 @@ def collate_in_pool(run: Run, world: World, placement: Placement, steps: range) 
 
 def ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
     dataset.context.execution_options.preserve_order = True
+    dataset.context.raise_original_map_exception = True  # Or a fault in the job would pass for one of Ray's.
     dataset.context.enable_progress_bars = False
     dataset.context.custom_execution_callback_classes = [resting_callback()]
     return dataset

@@ -127,8 +127,10 @@ def _meaning(error: Exception) -> BaseException:
     for failure in failures.values():
         if isinstance(failure, UserError | TrainingError | Stopped):
             return failure
-    if not all(map(_is_transient, failures.values())):
-        return TrainingError(f"the run's code failed, so it is not tried again. {error}")
+    if faults := [failure for failure in failures.values() if not _is_transient(failure)]:
+        # Named apart, since Ray cuts the middle out of a long traceback.
+        fault = faults[0].cause if isinstance(faults[0], ray.exceptions.RayTaskError) else faults[0]
+        return TrainingError(f"the run's code failed, so it is not tried again. {_brief([fault], error)}\n{error}")
     dead = [rank for rank, failure in failures.items() if is_dead_worker(failure)]
     return GroupLost(f"worker {', '.join(map(str, dead))} died" if dead else _brief(failures.values(), error))
 
