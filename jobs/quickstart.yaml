@@ -8,8 +8,8 @@ data:
   validation: jobs/example/validation.jsonl
   test: jobs/example/test.jsonl
 train:
-  epochs: 2
-  batch_size: 16
-  encoder_lr: 1e-4
+  epochs: 1
+  batch_size: 8
+  encoder_lr: 2e-4
   head_lr: 5e-4
   log_every: 20
