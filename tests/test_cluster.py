@@ -14,6 +14,7 @@ from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
 from raytrain.cluster import compat, ray_data
+from raytrain.cluster.mailbox import Bookmark, Mailbox
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.ray_data import starmap_on_ray
 from raytrain.data import prepare
@@ -94,12 +95,19 @@ def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
         raytrain.train(job)
 
 
-def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_path, encoder):
+@pytest.fixture
+def mailbox():
+    events = []
+    with Mailbox(events.append, wants_stop=lambda: False) as opened:
+        yield opened.channel, events
+
+
+def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_path, encoder, mailbox):
     job = make_job(tmp_path, encoder(), SHORT | {"task": "tests.faulty:Witness", "train.max_steps": 2000}, train=MIXED)
     run = make_run(job)
     plain = SplitCollator(make_run(job.replace({"task": "extraction", "name": "plain"})), "train", ALONE)
-    events = []
-    feed = ray_data.feed_from_pool(run, ALONE, ONE_WORKER, events.append)(range(5, 2001))
+    channel, events = mailbox
+    feed = ray_data.feed_from_pool(run, ALONE, ONE_WORKER, channel)(range(5, 2001))
     assert witnessed(job, "batches", "pid")[0] == os.getpid()
     pooled = 0
     for step, [batch] in enumerate(feed, 5):
@@ -107,20 +115,28 @@ def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_p
         assert batch.inputs.packed.token_ids.equal(expected.inputs.packed.token_ids)
         assert batch.inputs.span_targets.equal(expected.inputs.span_targets)
         pooled = step - 4 - witnessed(job, "batches", "pid").count(os.getpid())
-        if pooled == 10:
+        if pooled >= 10 and events:
             break
         time.sleep(0.05)
-    assert (pooled, events) == (10, [PoolTookOver()])
+    assert pooled >= 10
+    assert events == [PoolTookOver()]
 
 
-def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeypatch):
+def test_a_pool_leaves_out_the_steps_that_its_worker_has_collated(tmp_path, encoder, mailbox):
+    run, last_own = make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), Bookmark(mailbox[0])
+    last_own.set(11)
+    pooled = ray_data.collate_in_pool(run, ALONE, ONE_WORKER, range(1, 21), last_own)
+    assert [step for step, _ in pooled] == list(range(12, 21))
+
+
+def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeypatch, mailbox):
     events = []
     monkeypatch.setattr(ray_data, "_BYTES_AHEAD", 2**17)
     monkeypatch.setattr(StreamingExecutor, "update_metrics", lambda *_: events.append("round"))
     resting = SimpleNamespace(sleep=lambda seconds: (events.append("rest"), time.sleep(seconds)))
     monkeypatch.setattr(compat, "time", resting)
     run = make_run(make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 2000}, train=MIXED))
-    with closing(ray_data.collate_in_pool(run, ALONE, ONE_WORKER, range(1, 2001))) as feed:
+    with closing(ray_data.collate_in_pool(run, ALONE, ONE_WORKER, range(1, 2001), Bookmark(mailbox[0]))) as feed:
         next(feed)
         assert events.count("round") > 1
         assert ("round", "round") not in pairwise(events)

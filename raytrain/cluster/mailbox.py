@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -24,6 +25,7 @@ class _MailboxActor:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._stopping = False
+        self._marks: dict[str, int] = {}
 
     def post(self, event: Event) -> None:
         self._events.append(event)
@@ -34,6 +36,25 @@ class _MailboxActor:
 
     def stopping(self) -> bool:
         return self._stopping
+
+    def set_mark(self, key: str, step: int) -> None:
+        self._marks[key] = step
+
+    def mark(self, key: str) -> int:
+        return self._marks.get(key, 0)
+
+
+class Bookmark:
+    """A step that one process sets, and others read."""
+
+    def __init__(self, channel: "Channel") -> None:
+        self._actor, self._key = channel.actor, uuid.uuid4().hex
+
+    def set(self, step: int) -> None:
+        self._actor.set_mark.remote(self._key, step)
+
+    def get(self) -> int:
+        return int(ray.get(self._actor.mark.remote(self._key)))
 
 
 @dataclass

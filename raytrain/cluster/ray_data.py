@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,9 +15,10 @@ import torch
 from ray import cloudpickle
 
 from raytrain.cluster.compat import restarts_of_this_actor, resting_callback
+from raytrain.cluster.mailbox import Bookmark, Channel
 from raytrain.cluster.placement import Placement
 from raytrain.errors import UserError
-from raytrain.events import Listener, PoolTookOver
+from raytrain.events import PoolTookOver
 from raytrain.process import in_background
 from raytrain.tasks.contract import Batch
 from raytrain.training.batches import Feed, SplitCollator
@@ -52,22 +53,23 @@ def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ..
         yield result
 
 
-def feed_from_pool(run: Run, world: World, placement: Placement, report: Listener) -> Feed:
+def feed_from_pool(run: Run, world: World, placement: Placement, channel: Channel) -> Feed:
     """The worker collates its own first steps, until the pool is up. The batches are the same."""
 
     def feed(steps: range) -> Iterator[list[Batch]]:
-        pooled = collate_in_pool(run, world, placement, steps)
+        pooled = collate_in_pool(run, world, placement, steps, last_own := Bookmark(channel))
         first_pooled = in_background(partial(next, pooled), "pool")
         own = SplitCollator(replace(run, task=copy(run.task)), "train", world)  # A tokenizer serves one thread.
 
         def later_steps() -> Iterator[list[Batch]]:
-            for done, step in enumerate(steps[1:], 1):
+            for step in steps[1:]:
                 if first_pooled.done():
-                    rest = islice(chain([first_pooled.result()], pooled), done, None)
+                    rest = (batches for number, batches in chain([first_pooled.result()], pooled) if number >= step)
                     yield next(rest)
-                    report(PoolTookOver())
+                    channel.report(PoolTookOver())
                     yield from rest
                     return
+                last_own.set(step)
                 yield own.collate_step(step)
 
         # One step now, since transformers cannot load a tokenizer on one thread and a model on another.
@@ -76,7 +78,9 @@ def feed_from_pool(run: Run, world: World, placement: Placement, report: Listene
     return feed
 
 
-def collate_in_pool(run: Run, world: World, placement: Placement, steps: range) -> Iterator[list[Batch]]:
+def collate_in_pool(
+    run: Run, world: World, placement: Placement, steps: range, last_own: Bookmark
+) -> Iterator[tuple[int, list[Batch]]]:
     """One execution serves all the steps, because Ray Data builds a new pool for each."""
     nodes = placement.collator_nodes or [ray.get_runtime_context().get_node_id()]
     size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
@@ -87,7 +91,7 @@ def collate_in_pool(run: Run, world: World, placement: Placement, steps: range) 
     options.resource_limits = options.resource_limits.copy(object_store_memory=_BYTES_AHEAD)
     collated = dataset.map_batches(
         _CollatorActor,
-        fn_constructor_args=(run, replace(world)),
+        fn_constructor_args=(run, replace(world), last_own),
         compute=ray.data.ActorPoolStrategy(size=placement.collators),
         batch_size=None,
         # A pool that reserves CPUs waits forever, and silently, once the workers hold them all.
@@ -108,18 +112,22 @@ def ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
 
 
 class _CollatorActor:
-    def __init__(self, run: Run, world: World) -> None:
+    def __init__(self, run: Run, world: World, last_own: Bookmark) -> None:
         print(f"a collator of worker {world.rank} is on node {ray.get_runtime_context().get_node_id()}")
         gives_up = restarts_of_this_actor() > run.job.scaling.retries
         self._collator = None if gives_up else SplitCollator(run, "train", world)
+        self._last_own: Bookmark | None = last_own
 
     def __call__(self, spans: Block) -> pa.Table:
         if not self._collator:
             raise ActorKeepsDying("a collator keeps dying")
-        steps = chain.from_iterable(map(range, spans["start"], spans["stop"]))
-        return pa.table(
-            {"step": pa.array([_dumps(self._collator.collate_step(step)) for step in steps], pa.large_binary())}
-        )
+        steps = list(chain.from_iterable(map(range, spans["start"].tolist(), spans["stop"].tolist())))
+        if self._last_own:  # Until it has caught up with the worker.
+            done = self._last_own.get()
+            steps = [step for step in steps if step > done]
+            self._last_own = None if steps else self._last_own
+        collated = [_dumps((step, self._collator.collate_step(step))) for step in steps]
+        return pa.table({"step": pa.array(collated, pa.large_binary())})
 
 
 class _Pickler(pickle.Pickler):
@@ -128,7 +136,7 @@ class _Pickler(pickle.Pickler):
         return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
 
 
-def _dumps(batches: list[Batch]) -> bytes:
+def _dumps(step: tuple[int, list[Batch]]) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer, protocol=4).dump(batches)
+    _Pickler(buffer, protocol=4).dump(step)
     return buffer.getvalue()

@@ -198,7 +198,7 @@ def _on_each_worker(
             return False
 
     trainer = Trainer(run, world, channel.report, channel.should_stop)
-    with closing(_stages(trainer, feed_from_pool(run, world, placement, channel.report), run, rungs)) as stages:
+    with closing(_stages(trainer, feed_from_pool(run, world, placement, channel), run, rungs)) as stages:
         for stage in stages:
             if stage.progress or stage.paused:
                 return stage

@@ -92,7 +92,7 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
 def _on_each_worker(run: Run, placement: Placement, channel: Channel, world: World) -> RunResult:
     trainer = Trainer(run, world, channel.report, channel.should_stop)
     announce_workers(world, channel, trainer.progress.step)
-    progress = trainer.fit(feed_from_pool(run, world, placement, channel.report))
+    progress = trainer.fit(feed_from_pool(run, world, placement, channel))
     export_model(run, world, progress, run.folder)
     trainer.timeline.ended("export")
     result = evaluate_export(run, world, progress)

@@ -1,5 +1,6 @@
 """Turning planned row ids into micro-batches, and having them ready before the step asks."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -81,9 +82,13 @@ class Prefetcher:
     def wait_for_first(self) -> None:
         self._ahead[0].result()
 
-    def take(self) -> list[Batch]:
+    def take(self) -> tuple[list[Batch], float]:
+        """The next step's batches, and the seconds that they kept it waiting."""
+        asked = time.perf_counter()
+        batches = self._ahead.popleft().result()
+        waited = time.perf_counter() - asked
         self._ahead.append(self._thread.submit(self._read))
-        return self._ahead.popleft().result()
+        return batches, waited
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -84,9 +83,7 @@ class Trainer:
             after_step = stack.enter_context(_diagnosed(run, self._world, self.strategy.precision, len(steps)))
             meter = Meter(run, self._world, progress)
             for step in steps:
-                asked = time.perf_counter()
-                batches = prefetcher.take()
-                waited = time.perf_counter() - asked
+                batches, waited = prefetcher.take()
                 units, stops, overdue = self._agree(step, batches)
                 meter.add(batches, waited, *self._step(step, batches, units))
                 progress.step = step
