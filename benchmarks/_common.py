@@ -30,6 +30,18 @@ def spread(values: Iterable[float], form: str = ".2f") -> str:
     return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
 
 
+def tiny_encoder(parent: Path) -> Path:
+    """An untrained BERT of 2 layers and width 128, for timings in which the steps should weigh little."""
+    from transformers import AutoModel, AutoTokenizer, BertConfig, set_seed
+
+    set_seed(0)
+    folder = parent / "tiny-encoder"
+    config = BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512)
+    AutoModel.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder)
+    return folder
+
+
 def write_job(job: Job) -> Path:
     path = Path(job.storage, f"{job.name}.yaml")
     path.write_text(job.to_yaml())

@@ -22,12 +22,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks._common import MINILM, command_line, spread
+from benchmarks._common import MINILM, command_line, spread, tiny_encoder
 from benchmarks.faults import placed
 from benchmarks.local_cluster import ROOT
 from raytrain.storage.files import read_json, read_json_lines
 
-_TINY = "google/bert_uncased_L-2_H-128_A-2"
 _STEPS = 20
 Figures = dict[str, Any]
 
@@ -83,7 +82,13 @@ def first_step(side: Side) -> Figures:
 
 def _on_two_workers(side: Side) -> list[str]:
     files = [f"data.{split}={ROOT}/jobs/example/validation.jsonl" for split in ("train", "validation")]
-    return [f"model.name={_TINY}", *files, "scaling.workers=2", "train.batch_size=8", "train.log_every=1"]
+    return [
+        f"model.name={tiny_encoder(side.storage)}",
+        *files,
+        "scaling.workers=2",
+        "train.batch_size=8",
+        "train.log_every=1",
+    ]
 
 
 def killed_worker(side: Side) -> Figures:

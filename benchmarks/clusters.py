@@ -21,9 +21,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from huggingface_hub import snapshot_download
-
-from benchmarks._common import prepared
+from benchmarks._common import prepared, tiny_encoder
 from benchmarks.hosts import BIN, Command, Host, Network, S3Server, network, wait_until
 from benchmarks.local_cluster import ROOT
 from raytrain import Job
@@ -155,12 +153,11 @@ def paced_job(site: Site, values: dict[str, Any]) -> Job:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--outage", type=float, default=120)
     parser.add_argument("--release", type=Path)
     options = parser.parse_args()
-    with network() as hosts:
-        site = Site(hosts, snapshot_download(options.model), ROOT / "jobs/example/validation.jsonl")
+    with tempfile.TemporaryDirectory() as scratch, network() as hosts:
+        site = Site(hosts, tiny_encoder(Path(scratch)), ROOT / "jobs/example/validation.jsonl")
         if options.release:
             # The first release must be told its Python and gloo's interface, and keeps the task elsewhere.
             variables = {"GLOO_SOCKET_IFNAME": "eth0", "PATH": f"{BIN}:/usr/bin"}

@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 from torch import distributed
 
+from benchmarks._common import tiny_encoder
 from benchmarks.local_cluster import ROOT, LocalCluster, local_cluster
 from raytrain import Job
 from raytrain.storage.files import read_json_lines
@@ -184,7 +185,6 @@ def differences(*runs: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20, help="over two runs; a multiple of 10")
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     random, seconds, failed = Random(options.seed), defaultdict(list), False
@@ -192,7 +192,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as storage, local_cluster() as cluster:
         for _ in range(2):
             cluster.add_node(**NODE)
-        job = make_job(Path(storage), options.model, len(kinds))
+        job = make_job(Path(storage), str(tiny_encoder(Path(storage))), len(kinds))
         undisturbed = LiveRun(cluster, job)
         undisturbed.wait_for_end()
         for number in range(2):

@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from benchmarks._common import (
     MINILM,
@@ -17,6 +18,7 @@ from benchmarks._common import (
     run_python,
     run_raytrain,
     spread,
+    tiny_encoder,
     training_lines,
     write_job,
 )
@@ -58,7 +60,7 @@ def train_under_torchrun(job_file: str) -> None:
 
 def waiting(job: Job) -> dict[str, float]:
     """A line's wait is that of the worker that waited longest."""
-    stand_in = {"task": "benchmarks.waiting:StandInTask", "model.name": "google/bert_uncased_L-2_H-128_A-2"}
+    stand_in = {"task": "benchmarks.waiting:StandInTask", "model.name": str(tiny_encoder(Path(job.storage)))}
     job = job.replace({**stand_in, "train.max_steps": 1000, "train.batch_size": 32, "scaling.workers": 4})
     run_raytrain(job)
     lines = training_lines(job)
