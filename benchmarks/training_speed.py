@@ -78,9 +78,9 @@ PEERS: dict[str, dict[str, Side]] = {
 }
 
 
-def train_raytrain(job: Job, _: Path, *, onednn: bool = True) -> None:
+def train_raytrain(job: Job, _: Path, *, onednn: bool = True, precision: str = "auto") -> None:
     torch.backends.mkldnn.enabled = onednn
-    run = prepared(job)
+    run = prepared(job.replace({"train.precision": precision}))
     world = lone_world(False, torch.get_num_threads())
     Trainer(run, world, lambda event: None).fit(feed_in_process(run, world))
 
@@ -194,6 +194,7 @@ def main(options: argparse.Namespace) -> None:
     print(f"The machine multiplies matrices at {limit / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads")
     ours: dict[str, Side] = {"raytrain": train_raytrain}
     ours |= {"raytrain, MKL": partial(train_raytrain, onednn=False)} if options.also_mkl else {}
+    ours |= {"raytrain, bf16": partial(train_raytrain, precision="bf16")} if options.also_bf16 else {}
     for name in options.work:
         work = WORK[name]
         with tempfile.TemporaryDirectory() as storage:
@@ -218,4 +219,5 @@ if __name__ == "__main__":
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--also-mkl", action="store_true", help="add raytrain without oneDNN as a side")
+    parser.add_argument("--also-bf16", action="store_true", help="add raytrain in bf16 as a side")
     main(parser.parse_args())

@@ -76,6 +76,18 @@ def test_the_attention_used_on_a_gpu(tmp_path, checkpoint, monkeypatch, family):
     assert_same_loss_and_gradients(tmp_path, checkpoint(family), MIXED)
 
 
+@pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v2"])
+def test_the_loss_in_bf16_on_a_cpu(tmp_path, checkpoint, family):
+    task = create_task(make_job(tmp_path, checkpoint(family)))
+    rows = list(map(task.parse, MIXED))
+    labels = task.merge_labels([task.gather_labels(rows)])
+    inputs, model = task.collator(labels, training=True).collate(rows).inputs, task.build_model(labels).eval()
+    expected = model(inputs).item()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(inputs).item() == pytest.approx(expected, rel=0.02)
+    assert model.bfloat16()(inputs).item() == pytest.approx(expected, rel=0.02)
+
+
 def test_more_instances_than_can_be_counted(tmp_path, checkpoint):
     numbers = [str(number) for number in range(25)]
     output = {"json_structures": [{"entry": {"number": number}} for number in numbers]}

@@ -112,6 +112,19 @@ def test_onednn_gives_torchs_products_and_gradients(monkeypatch, shape, part):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
+def test_half_precision_products_on_a_cpu_come_in_few_sizes(monkeypatch):
+    weight, sizes, product = torch.randn(256, 256), set(), torch.nn.functional.linear
+    monkeypatch.setattr(kernels.functional, "linear", lambda *given: (sizes.add(len(given[0])), product(*given))[1])
+    for tokens in range(257, 513, 5):
+        values = torch.randn(tokens, 256, requires_grad=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            output = kernels.linear(values, weight)
+        torch.testing.assert_close(output.float(), product(values, weight), rtol=0.02, atol=0.3)
+        output.sum().backward()
+        torch.testing.assert_close(values.grad, weight.sum(0).expand_as(values), rtol=0.02, atol=0.3)
+    assert sizes == {320, 384, 448, 512}
+
+
 @pytest.mark.parametrize("settings", [None, {}, {"architecture": "boundary"}], ids=["fresh", "span", "boundary"])
 def test_building_loading_and_exporting_a_model_print_nothing(tmp_path, encoder, checkpoint, capfd, settings):
     task = create_task(make_job(tmp_path, encoder() if settings is None else checkpoint(**settings)))

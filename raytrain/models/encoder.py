@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from raytrain.errors import UserError
-from raytrain.models.kernels import attend, dropout, runs_eagerly_on_cpu
+from raytrain.models.kernels import attend, dropout, in_fp32, runs_eagerly_on_cpu
 from raytrain.models.packing import Packed
 
 
@@ -162,6 +162,7 @@ def attend_on_grid(
     return grid.unpad(mixed.transpose(1, 2))
 
 
+@in_fp32
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, positions: tuple[Tensor, Tensor], packed: Packed, dropout_rate: float
 ) -> Tensor:

@@ -5,7 +5,8 @@ which leaves an AMD's AVX-512 unused, and so half its speed; oneDNN uses it.
 """
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from torch.nn import functional
 from raytrain.models.packing import Packed
 from raytrain.models.torch_compat import flash_attention, onednn_product
 
+_HALF = torch.bfloat16, torch.float16
 _LEVELS = 2**16
 _LEAST_ROWS, _LEAST_WEIGHTS = 64, 2**16
-_SIZES_PER_DOUBLING, _LEAST_STEP = 16, 32
+_SIZES_PER_DOUBLING, _HALF_SIZES_PER_DOUBLING, _LEAST_STEP = 16, 4, 32
 _SCORES_WORTH_A_TURN = 32_768
 """Roughly how many attention scores a CPU computes in the time that Python takes for one turn of a loop."""
 
@@ -66,17 +68,18 @@ def onednn_is_faster() -> bool:
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not (
+    if (
         runs_eagerly_on_cpu(values)
         and weight.numel() >= _LEAST_WEIGHTS
         and values.numel() >= _LEAST_ROWS * values.shape[-1]
-        and values.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.enabled
-        and onednn_is_faster()
     ):
-        return functional.linear(values, weight, bias)
-    return _OneDnnLinear.apply(values, weight, bias)  # type: ignore[no-untyped-call]
+        if weight.dtype in _HALF or torch.is_autocast_enabled("cpu"):
+            # In half precision torch itself calls oneDNN, where a new size costs several times the product.
+            return _cut(functional.linear(_filled_up(values, _HALF_SIZES_PER_DOUBLING), weight, bias), values)
+        if values.dtype == weight.dtype == torch.float32 and onednn_is_faster():
+            return _OneDnnLinear.apply(values, weight, bias)  # type: ignore[no-untyped-call]
+    return functional.linear(values, weight, bias)
 
 
 class Linear(nn.Linear):
@@ -108,10 +111,10 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def _filled_up(values: Tensor) -> Tensor:
+def _filled_up(values: Tensor, sizes_per_doubling: int = _SIZES_PER_DOUBLING) -> Tensor:
     """As a matrix, with rows of zeros up to one of a few sizes: oneDNN compiles and keeps a kernel for each."""
     matrix = values.flatten(0, -2)
-    step = max(_LEAST_STEP, (1 << (len(matrix).bit_length() - 1)) // _SIZES_PER_DOUBLING)
+    step = max(_LEAST_STEP, (1 << (len(matrix).bit_length() - 1)) // sizes_per_doubling)
     missing = -len(matrix) % step
     return torch.cat([matrix, matrix.new_zeros(missing, matrix.shape[1])]) if missing else matrix.contiguous()
 
@@ -128,6 +131,22 @@ def attend(
         return flash_attention(query, key, value, packed.bounds, packed.grid.items.shape[1], dropout_rate, reach)
     kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_on_grid
     return kernel(query, key, value, packed, dropout_rate, reach)
+
+
+def in_fp32(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a CPU's small products of ever new sizes, each of which oneDNN would compile anew in half precision."""
+
+    def widened(argument: object) -> object:
+        if type(argument) is tuple:
+            return tuple(map(widened, argument))
+        return argument.float() if isinstance(argument, Tensor) and argument.dtype in _HALF else argument
+
+    @wraps(kernel)
+    def run(query: Tensor, *arguments: object) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return kernel(*map(widened, (query, *arguments))).to(query.dtype)
+
+    return run
 
 
 def _has_flash(query: Tensor) -> bool:
@@ -157,6 +176,7 @@ def attend_on_grid(
     return grid.unpad(mixed.transpose(1, 2))
 
 
+@in_fp32
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
 ) -> Tensor:

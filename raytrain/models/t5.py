@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.models.kernels import dropout, runs_eagerly_on_cpu
+from raytrain.models.kernels import dropout, in_fp32, runs_eagerly_on_cpu
 from raytrain.models.packing import Packed
 
 _LARGEST_HALF = torch.finfo(torch.float16).max - 1000
@@ -94,6 +94,7 @@ def attend_on_grid(
     return rows.grid.unpad(mixed.transpose(1, 2))
 
 
+@in_fp32
 def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, rows: Packed, seen: Packed, bias: Tensor | None, dropout_rate: float
 ) -> Tensor:
