@@ -131,9 +131,15 @@ def last_step(command: Command) -> int:
     return int(([0, *re.findall(r"^step (\d+)/", command.output, re.MULTILINE)])[-1])
 
 
+def _wait_while_running(command: Command, happened: Callable[[], object]) -> None:
+    wait_until(lambda: happened() or command.process.poll() is not None, command)
+    if not happened():
+        raise RuntimeError(f"the run ended early: {command}")
+
+
 def train_on(command: Command, steps: int) -> None:
     goal = last_step(command) + steps
-    wait_until(lambda: last_step(command) >= goal or command.process.poll() is not None, command)
+    _wait_while_running(command, lambda: last_step(command) >= goal)
 
 
 def seconds_to_recover(command: Command, harm: Callable[[], object]) -> float:
@@ -142,7 +148,7 @@ def seconds_to_recover(command: Command, harm: Callable[[], object]) -> float:
     harm()
     began = time.monotonic()
     again = re.compile(r"^Going on from step.*^step ", re.MULTILINE | re.DOTALL)
-    wait_until(lambda: again.search(command.output[before:]) or command.process.poll() is not None, command)
+    _wait_while_running(command, lambda: again.search(command.output[before:]))
     return time.monotonic() - began
 
 
@@ -159,6 +165,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, network() as hosts:
         site = Site(hosts, tiny_encoder(Path(scratch)), ROOT / "jobs/example/validation.jsonl")
         if options.release:
+            shutil.copytree(options.release / "raytrain", site.laptop.home / "release/raytrain")
             # The first release must be told its Python and gloo's interface, and keeps the task elsewhere.
             variables = {"GLOO_SOCKET_IFNAME": "eth0", "PATH": f"{BIN}:/usr/bin"}
             (site.laptop.home / "env.yaml").write_text(json.dumps({"env_vars": variables}))
@@ -169,7 +176,7 @@ def main() -> None:
             )
             (site.laptop.home / "old.yaml").write_text(json.dumps(old))
             arguments = ["submit", "train", "old.yaml", f"--address={site.head.address}:8265", "--runtime-env=env.yaml"]
-            run = site.laptop.raytrain(*arguments, PYTHONPATH=f"{options.release}:{ROOT}")
+            run = site.laptop.raytrain(*arguments, PYTHONPATH="/tmp/home/release")
             train_on(run, 15)
             seconds = seconds_to_recover(run, site.workers.popitem()[1].unplug)
             print(f"unplugged host, first release: {seconds:.0f} s", flush=True)
@@ -180,7 +187,8 @@ def main() -> None:
         train_on(run, 15)
         print(f"unplugged host: {seconds_to_recover(run, site.workers.popitem()[1].unplug):.0f} s", flush=True)
         site.add_worker()
-        run.wait_for("step ", after="room for more workers")
+        run.wait_for("Going on from step", after="room for more workers")
+        train_on(run, 5)
 
         before = last_step(run)
         site.s3.stop()

@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -38,18 +39,32 @@ class PacedTask(ExtractionTask):
 
     seconds = 0.1
     seconds_in_a_worker = 0.1
+    quick_batches = 0
+    """So many of a worker's own batches still take `seconds`."""
 
     def collator(self, labels: Any, *, training: bool) -> Any:
         collator = super().collator(labels, training=training)
-        collate, seconds = collator.collate, self.seconds_in_a_worker if distributed.is_initialized() else self.seconds
-        collator.collate = lambda *arguments: (time.sleep(seconds * training), collate(*arguments))[1]
+        collate, made, in_a_worker = collator.collate, count(), distributed.is_initialized()
+
+        def paced(*arguments: Any) -> Any:
+            is_slowed = in_a_worker and next(made) >= self.quick_batches
+            time.sleep(training * (self.seconds_in_a_worker if is_slowed else self.seconds))
+            return collate(*arguments)
+
+        collator.collate = paced
         return collator
+
+
+class TimedTask(PacedTask):
+    """Once a recovery has been timed, a worker slows down, or it would end the run before its collators are up."""
+
+    seconds_in_a_worker, quick_batches = 4, 12
 
 
 def make_job(storage: Path, model: str, kills: int) -> Job:
     return Job(
         storage=storage,
-        task="benchmarks.faults:PacedTask",
+        task="benchmarks.faults:TimedTask",
         model={"name": model},
         data={"train": ROOT / "jobs/example/validation.jsonl"},
         train={"max_steps": STEPS_PER_KILL * (kills + 1), "batch_size": 8, "save_every": 7, "log_every": 1},
