@@ -52,8 +52,7 @@ def _answer_test_split(model: Any, job: Job) -> None:
 
 
 def train_sequence(job: Job, folder: Path, **arguments: Any) -> None:
-    import torch
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     rows, tokenizer = _rows(job), AutoTokenizer.from_pretrained(job.model.name)
     ids = {label: number for number, label in enumerate(sorted({row["label"] for row in rows}))}
@@ -66,13 +65,46 @@ def train_sequence(job: Job, folder: Path, **arguments: Any) -> None:
         }
         for row in rows
     ]
+    _fit_encoder(job, folder, model, encoded, arguments, processing_class=tokenizer)
+
+
+def train_tagger(job: Job, folder: Path, **arguments: Any) -> None:
+    """As transformers' `run_ner.py`, which labels each word's first token. raytrain only finds the mentions."""
+    from transformers import AutoModelForTokenClassification, AutoTokenizer, DataCollatorForTokenClassification
+
+    from raytrain.tasks.tagging.entities import read_labelled
+
+    rows, tokenizer = [read_labelled(row, job) for row in _rows(job)], AutoTokenizer.from_pretrained(job.model.name)
+    types = sorted({entity.label for row in rows for entity in row.entities})
+    tags = ["O", *(f"{prefix}-{name}" for name in types for prefix in "BI")]
+    model = AutoModelForTokenClassification.from_pretrained(job.model.name, id2label=dict(enumerate(tags)))
+    encoded = []
+    for row in rows:
+        tokens = tokenizer(row.text, truncation=True, max_length=job.model.max_length, return_offsets_mapping=True)
+        words, labels = tokens.word_ids(), []
+        for (start, _), word, before in zip(tokens.pop("offset_mapping"), words, [None, *words], strict=False):
+            inside = (
+                f"{'BI'[start > each.start]}-{each.label}" for each in row.entities if each.start <= start < each.end
+            )
+            labels.append(-100 if word in (None, before) else tags.index(next(inside, "O")))
+        encoded.append({**tokens, "labels": labels})
+    _fit_encoder(job, folder, model, encoded, arguments, data_collator=DataCollatorForTokenClassification(tokenizer))
+    tokenizer.save_pretrained(folder)
+
+
+def _fit_encoder(
+    job: Job, folder: Path, model: Any, rows: list[Any], arguments: dict[str, Any], **collation: Any
+) -> None:
+    import torch
+    from transformers import Trainer, TrainingArguments
+
     groups = [
         {"params": model.base_model.parameters(), "lr": job.train.encoder_lr},
         {"params": model.classifier.parameters(), "lr": job.train.head_lr},
     ]
     optimizers = torch.optim.AdamW(groups, weight_decay=job.train.weight_decay, fused=True), None
     settings = TrainingArguments(**_arguments(job, folder), **arguments)
-    Trainer(model, settings, train_dataset=encoded, processing_class=tokenizer, optimizers=optimizers).train()
+    Trainer(model, settings, train_dataset=rows, optimizers=optimizers, **collation).train()
     model.save_pretrained(folder)
 
 
@@ -108,6 +140,7 @@ def _rows(job: Job, split: str = "train") -> list[Any]:
 
 PEERS: dict[str, Callable[..., None]] = {
     "extraction": train_gliner2,
+    "token_classification": train_tagger,
     "classification": train_sequence,
     "regression": train_sequence,
     "seq2seq": train_seq2seq,

@@ -29,7 +29,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks._common import MINILM, command_line, prepared, spread
 from benchmarks.gpu_check import DEBERTA_V3
-from benchmarks.peers import train_gliner2, train_seq2seq, train_sequence
+from benchmarks.peers import train_gliner2, train_seq2seq, train_sequence, train_tagger
 from raytrain import Job
 from raytrain.models.kernels import linear
 from raytrain.storage.files import read_json_lines, write_json_lines
@@ -61,6 +61,8 @@ WORK = {
     "crossner_ai-deberta": Work("crossner_ai", "extraction", "deberta", 16, 4),
     "conll04-deberta": Work("conll04", "extraction", "deberta", 16, 4),
     "wnut17-deberta": Work("wnut17", "extraction", "deberta", 16, 4),
+    "conll04-tags": Work("conll04", "token_classification", MINILM, 32, 6),
+    "wnut17-tags": Work("wnut17", "token_classification", MINILM, 32, 6),
     "banking77": Work("banking77", "classification", MINILM, 32, 16),
     "stsb": Work("stsb", "regression", MINILM, 32, 16),
     "multi30k_en_de": Work("multi30k_en_de", "seq2seq", "google-t5/t5-small", 16, 8),
@@ -72,6 +74,10 @@ _SEQUENCE_PEERS: dict[str, Side] = {
 }
 PEERS: dict[str, dict[str, Side]] = {
     "extraction": {"gliner2": partial(train_gliner2, renames=False)},
+    "token_classification": {
+        "Trainer": train_tagger,
+        "Trainer, grouped": partial(train_tagger, train_sampling_strategy="group_by_length"),
+    },
     "classification": _SEQUENCE_PEERS,
     "regression": _SEQUENCE_PEERS,
     "seq2seq": {"Seq2SeqTrainer": train_seq2seq},

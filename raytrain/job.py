@@ -36,6 +36,7 @@ __all__ = [
     "RateChange",
     "Scaling",
     "Seq2Seq",
+    "TokenClassification",
     "Tokenizer",
     "Track",
     "Train",
@@ -43,9 +44,12 @@ __all__ = [
     "WarmStart",
 ]
 
-_TASKS = ("extraction", "classification", "regression", "multiple_choice", "seq2seq")
+_TASKS = ("extraction", "token_classification", "classification", "regression", "multiple_choice", "seq2seq")
+SPAN_TASKS = ("extraction", "token_classification")
+"""Those that read the layouts of rows with entities."""
 TASK_SECTIONS = {
     "extraction": ("extraction",),
+    "token_classification": ("token_classification",),
     "classification": ("classification", "multiple_choice"),
     "seq2seq": ("seq2seq",),
 }
@@ -292,7 +296,8 @@ class Extraction(_Section):
     window_overlap: Annotated[int, Field(ge=0)] = 32
     """The words that two windows share; at most half a window."""
     tags: _Names | None = None
-    """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`."""
+    """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`.
+    `token_classification` reads it too."""
     unlisted: Literal["absent", "unknown"] = "absent"
     """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
     drop_negative_spans: Annotated[_Share, Trait.SAME_CORPUS] = 0.5
@@ -306,6 +311,13 @@ class Extraction(_Section):
     like_gliner2: bool = False
     """Train as gliner2 does: its sampling, targets and fresh weights, whatever the three keys above say."""
     augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
+
+
+class TokenClassification(_Section):
+    window_overlap: Annotated[int, Field(ge=0)] = 64
+    """A text past `model.max_length` is read in windows that share so many tokens; at most half a window."""
+    rename: dict[_Text, _Text] = {}
+    """New names for the data's entity types, such as a starting model's: `{person: PER, location: LOC}`."""
 
 
 class Classification(_Section):
@@ -620,12 +632,14 @@ class Job(_Section):
     storage_timeout: Annotated[_NonNegative, Trait.NEUTRAL] = 600.0
     """Seconds that a run goes on while remote storage does not answer, before it fails."""
     task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
-    """`extraction`, `classification`, `regression`, `multiple_choice`, `seq2seq`, or yours: `my.module:Task`."""
+    """`extraction`, `token_classification`, `classification`, `regression`, `multiple_choice`, `seq2seq`,
+    or yours: `my.module:Task`."""
     task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}
     """Settings for a task of your own, which raytrain only hands on."""
     model: Model = Model()
     data: Data
     extraction: Annotated[Extraction, Trait.EXPORTED | Trait.INFERENCE] = Extraction()
+    token_classification: Annotated[TokenClassification, Trait.EXPORTED | Trait.INFERENCE] = TokenClassification()
     classification: Annotated[Classification, Trait.EXPORTED] = Classification()
     seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
     train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()
@@ -674,8 +688,8 @@ class Job(_Section):
         reader = "seq2seq" if self.data.preset in get_args(_CodePreset) else "classification"
         if self.data.preset and self.task in _TASKS and self.task != reader:
             raise ValueError(f"data.preset: {self.data.preset} is for the task {reader}")
-        if self.task == "extraction" and isinstance(self.data.fields.text, list):
-            raise ValueError("data.fields.text: extraction reads one field, since its offsets count from that start")
+        if self.task in SPAN_TASKS and isinstance(self.data.fields.text, list):
+            raise ValueError(f"data.fields.text: {self.task} reads one field, since its offsets count from that start")
         if self.model.warm_start.path and self.train.lora.rank:
             raise ValueError("model.warm_start: it cannot be combined with LoRA, whose base is model.name")
         if self.model.trust_remote_code and self.task == "extraction":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from raytrain.data.formats.conll import TAG
 from raytrain.data.records import Record, as_list, flags_of, spelling, value_at
 from raytrain.errors import folded
-from raytrain.job import Job
+from raytrain.job import SPAN_TASKS, Job
 
 _SEPARATORS = ",;|#"
 _WEAK_SEPARATORS = " +/&"
@@ -100,7 +100,7 @@ def is_few(count: int, rows: int) -> bool:
 def doubts_about_labels(labels: Mapping[str, int], training: Collection[str], job: Job, split: str) -> Iterator[Doubt]:
     """`labels` are the split's, with their counts."""
     is_classification = job.task == "classification"
-    if not (is_classification or job.task == "extraction") or (is_classification and job.classification.labels):
+    if not (is_classification or job.task in SPAN_TASKS) or (is_classification and job.classification.labels):
         return
     own = [name for name in labels if split == "train" or name not in training]
     alike = defaultdict[str, list[str]](list)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from raytrain.data.records import Record, field_names, flags_of, value_at
 from raytrain.errors import RowError, RowLeftOut
-from raytrain.job import Job
+from raytrain.job import SPAN_TASKS, Job
 
 _VERDICTS = ("accept", "reject", "ignore")
 
@@ -15,7 +15,7 @@ def from_tool(record: Record, job: Job) -> Record:
         record = _label_studio(record, job)
     elif verdict_of(record) and "answer" not in field_names(job):
         record = _prodigy(record, job)
-    if job.task == "extraction":
+    if job.task in SPAN_TASKS:
         return _for_extraction(record, job)
     field = job.data.fields.label
     if job.task != "classification" or not isinstance(label := record.get(field, record.get("cats")), dict | list):
@@ -47,7 +47,7 @@ def _chosen(label: Record | list[object]) -> object:
 def _prodigy(record: Record, job: Job) -> Record:
     if (verdict := verdict_of(record)) != "accept":
         raise RowLeftOut(f"its 'answer' is '{verdict}', and only accepted rows are used")
-    if job.task == "extraction":
+    if job.task in SPAN_TASKS:
         has_none = "text" in record and all(record.get(key) is None for key in ("spans", "entities", "output"))
         return record | {"spans": []} if has_none and not isinstance(record.get("label"), list) else record
     field = job.data.fields.label
@@ -78,7 +78,7 @@ def _label_studio(record: Record, job: Job) -> Record:
 
 def _answers(results: list[Record], task: str, field: str) -> Record:
     values = [(each, value) for each in results if isinstance(value := each.get("value"), dict)]
-    if task == "extraction":
+    if task in SPAN_TASKS:
         spans = {str(each.get("id", number)): value for number, (each, value) in enumerate(values) if "start" in value}
         links = [_link(each, spans) for each in results if each.get("type") == "relation"]
         ordered = sorted(

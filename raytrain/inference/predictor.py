@@ -112,6 +112,8 @@ def _guess_task(name: str, local_name: str) -> str:
     if kind.endswith("ForSequenceClassification"):
         has_one_output = len(config.get("id2label", "01")) == 1 and "label" not in (config.get("problem_type") or "")
         return "regression" if has_one_output else "classification"
+    if kind.endswith("ForTokenClassification"):
+        return "token_classification"
     if kind.endswith("ForMultipleChoice"):
         return "multiple_choice"
     if config.get("is_encoder_decoder", "decoder_start_token_id" in config):

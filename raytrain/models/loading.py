@@ -1,7 +1,7 @@
 """What became of a starting model's weights, and carrying the rows of its head over to other labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from raytrain.results import Start
 LoadingInfo = Mapping[str, Any]
 """What `from_pretrained` returns for `output_loading_info`."""
 _TIE_BREAK = 0.01
+_SPREAD = 0.02
 
 
 def start_of(info: LoadingInfo) -> Start:
@@ -57,6 +58,31 @@ def output_layer(model: nn.Module) -> tuple[str, nn.Linear] | None:
         and not name.startswith(f"{classifier.base_model_prefix}.")
     ]
     return layers[-1] if layers else None
+
+
+def carry_labels(
+    model: Any,
+    start: Start,
+    old: Sequence[str],
+    new: Sequence[str],
+    load_stored: Callable[[], tuple[nn.Module, Start]],
+    *,
+    in_given_order: bool = False,
+) -> Start:
+    """Each of the `new` labels gets the row of the stored head that has its name. `load_stored` keeps that head."""
+    layer = output_layer(model)
+    if not layer or (layer[0] in start["fresh"] and layer[0] not in start["unused"]):  # It has no head.
+        return start
+    places = match_labels(old, new, in_given_order=in_given_order)
+    rows = [places.get(name) for name in new]
+    if rows != list(range(len(old))):
+        stored, start = load_stored()
+        if not (head := output_layer(stored)) or head[0] in start["fresh"]:  # Its rows stand for no labels.
+            return start
+        carry_rows(head[1], layer[1], rows, getattr(model.config, "initializer_range", _SPREAD))
+    elif layer[0] in start["fresh"]:
+        return start
+    return with_labels(start, old, new, places)
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from raytrain.data.records import Record as Record
@@ -35,6 +36,11 @@ def unwrapped(value: object) -> object:
 def composed(text: str) -> str:
     """With each accent joined to its letter, so that two spellings of a text or a label are one."""
     return unicodedata.normalize("NFC", text)
+
+
+def offset_in(given: str, offset: int) -> int:
+    """From an offset into `composed(given)`."""
+    return bisect_right(range(len(given) + 1), offset, key=lambda place: len(composed(given[:place]))) - 1
 
 
 def check_label_count(count: int) -> None:

@@ -12,6 +12,7 @@ from raytrain.tasks.contract import Task
 # By name, so that a job imports only its own task's libraries.
 _BUILT_IN = {
     "extraction": "raytrain.tasks.extraction.extraction_task:ExtractionTask",
+    "token_classification": "raytrain.tasks.tagging.tagging_task:TaggingTask",
     "classification": "raytrain.tasks.sequence.classification:ClassificationTask",
     "regression": "raytrain.tasks.sequence.regression:RegressionTask",
     "multiple_choice": "raytrain.tasks.sequence.multiple_choice:MultipleChoiceTask",

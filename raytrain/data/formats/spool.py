@@ -18,7 +18,7 @@ from raytrain.data.formats.text import HEAD_BYTES, Fault, Packing, Rows, is_parq
 from raytrain.data.records import columns_read
 from raytrain.data.sources import COMPRESSED
 from raytrain.errors import UserError
-from raytrain.job import Job
+from raytrain.job import SPAN_TASKS, Job
 from raytrain.storage.files import atomic
 from raytrain.storage.paths import AnyPath
 
@@ -70,7 +70,7 @@ def _kind_of(path: AnyPath, ending: str, head: str, job: Job) -> str:
         raise UserError(f"{path}:1: the file is not text, nor Parquet, gzip or zstd")
     if ending in _CONLL_ENDINGS:
         return "conll"
-    may_be_conll = job.task == "extraction" and ending != ".csv" and not (job.data.token_columns or job.data.columns)
+    may_be_conll = job.task in SPAN_TASKS and ending != ".csv" and not (job.data.token_columns or job.data.columns)
     return "conll" if may_be_conll and (job.data.conll_columns or _TAGGED_LINE.search(head)) else "csv"
 
 

@@ -11,7 +11,7 @@ from raytrain.data.formats.jsonl import MOST_LINE_BYTES
 from raytrain.data.formats.text import Fault, Rows, lines_of
 from raytrain.data.records import EXTRACTION_VALUES, field_names, text_fields
 from raytrain.errors import UserError, folded
-from raytrain.job import Data, Job
+from raytrain.job import SPAN_TASKS, Data, Job
 from raytrain.storage.paths import AnyPath
 
 _DELIMITERS = {None: ",\t;|", "csv": ",;\t|", "tsv": "\t"}
@@ -44,7 +44,7 @@ class _Unreadable(UserError):
 
 def read_table(path: AnyPath, job: Job) -> Rows:
     data, fields = job.data, job.data.fields
-    texts = {*text_fields(job)} - {*(EXTRACTION_VALUES if job.task == "extraction" else ())} | {
+    texts = {*text_fields(job)} - {*(EXTRACTION_VALUES if job.task in SPAN_TASKS else ())} | {
         *(data.token_columns or ())
     }
     nested = {name.partition(".")[0] for name in field_names(job) if "." in name}

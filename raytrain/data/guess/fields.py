@@ -11,7 +11,7 @@ from raytrain.data.guess.sample import Guess, Guesses
 from raytrain.data.records import Record, flags_of, spelling, value_at
 from raytrain.data.tools import from_tool, is_label_studio, verdict_of
 from raytrain.errors import RowError, UserError
-from raytrain.job import Job
+from raytrain.job import SPAN_TASKS, Job
 
 _MOST_WHOLE_CLASSES = 200
 _LABELS = "label labels target class category intent sentiment score rating answer answerkey tags output".split()
@@ -31,7 +31,7 @@ _Columns = dict[str, list[object]]
 
 def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[str, Guesses]:
     """`given` is the task, if the user named it."""
-    if given in (None, "extraction"):
+    if given in (None, *SPAN_TASKS):
         if names := _token_columns(rows):
             return "extraction", {"data.token_columns": Guess(names, "one token a row: sentence, token, tag")}
         if given or has_spans(rows):

@@ -12,7 +12,7 @@ from raytrain.data.guess.sample import Guess, Guesses, Sample, sample_of
 from raytrain.data.records import as_list, value_at
 from raytrain.data.sources import HUB, find_files, name_of, split_named_by
 from raytrain.errors import UserError
-from raytrain.job import Data, Job
+from raytrain.job import SPAN_TASKS, Data, Job
 from raytrain.keys import Values, assign
 from raytrain.storage.paths import AnyPath
 
@@ -52,7 +52,7 @@ def guess_job(source: str, given: Values) -> str:
         f"# Guessed from the first {len(rows)} rows. raytrain check says whether it fits them all.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
-        f"task: {task} # extraction, classification, regression, multiple_choice or seq2seq",
+        f"task: {task} # extraction, token_classification, classification, regression, multiple_choice or seq2seq",
         "model:",
         f"  name: {model} # a hub id or a folder",
         "  max_length: 512 # tokens in a row; what is cut is counted",
@@ -86,7 +86,7 @@ def _guess_keys(file: AnyPath, samples: Mapping[str, Sample], reader: Job, given
         why = "as the Parquet file notes them"
         if task == "classification" and (names := class_names(file, label)):
             keys["data.label_names"] = Guess(names, why)
-        elif task == "extraction" and (names := class_names(file, "ner_tags") or class_names(file, "tags")):
+        elif task in SPAN_TASKS and (names := class_names(file, "ner_tags") or class_names(file, "tags")):
             keys["extraction.tags"] = Guess(names, why)
     values = data.model_dump(exclude_defaults=True)
     own = {key.split(".")[1] for key in given if key != "task"}
@@ -104,7 +104,7 @@ def _name_for(file: AnyPath, source: str, task: str) -> str:
 
 def _other_kinds(files: Sequence[AnyPath], task: str, reader: Job) -> Iterator[str]:
     for file in files[1:_FILES_COMPARED]:
-        if (rows := sample_of(file, reader).rows) and has_spans(rows) != (task == "extraction"):
+        if (rows := sample_of(file, reader).rows) and has_spans(rows) != (task in SPAN_TASKS):
             yield f"# Warning: {_yaml(str(file))} seems to hold the rows of another task."
 
 

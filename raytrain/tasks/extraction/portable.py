@@ -1,6 +1,5 @@
 """What prediction takes: schemas in the form of `gliner2.Schema.from_dict`, and rows that have no answers."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -8,13 +7,12 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import ValidationError
 
-from raytrain.data.records import value_at
 from raytrain.errors import RowError
 from raytrain.tasks.extraction.gliner2_compat import checked_schema
 from raytrain.tasks.extraction.parse import checked_name
 from raytrain.tasks.extraction.questions import Kind, Question, Row, Span, with_spans_changed
-from raytrain.tasks.extraction.row_layouts import TOKENS, text_and_output
-from raytrain.tasks.fields import Record, brief, composed, read_text, unwrapped
+from raytrain.tasks.extraction.row_layouts import text_to_predict
+from raytrain.tasks.fields import Record, brief, composed, offset_in
 
 _T = TypeVar("_T")
 _CACHED_SCHEMAS = 256
@@ -142,7 +140,7 @@ def _only(options: dict[str, _T], *known: str) -> dict[str, _T]:
 
 
 def read_input(record: Record, field: str, default: Sequence[Question]) -> Row:
-    given = _text(record, field)
+    given = text_to_predict(record, field)
     if not given.strip():
         raise RowError("the text is empty")
     schema = record.get("schema")
@@ -150,14 +148,6 @@ def read_input(record: Record, field: str, default: Sequence[Question]) -> Row:
     if not questions:
         raise RowError("the model does not say what it was trained to find; give --schema, or the row a 'schema'")
     return Row(composed(given), questions, frozenset(), given)
-
-
-def _text(record: Record, field: str) -> str:
-    name = "input" if "input" in record and field == "text" else field
-    if name not in record and (tokens := next((record[key] for key in TOKENS if key in record), None)):
-        return str(text_and_output({"tokens": tokens, "tags": []}, None)[1])
-    read_text(record, name, "data.fields.text")
-    return str(unwrapped(value_at(record, name)))
 
 
 def _holds_answers(schema: object) -> bool:
@@ -180,8 +170,5 @@ def in_given_text(prediction: Record, row: Row) -> object:
 
 
 def _moved(given: str, span: Span) -> Span:
-    start, end = (
-        bisect_right(range(len(given) + 1), offset, key=lambda place: len(composed(given[:place]))) - 1
-        for offset in (span["start"], span["end"])
-    )
+    start, end = offset_in(given, span["start"]), offset_in(given, span["end"])
     return span | {"text": given[start:end], "start": start, "end": end}

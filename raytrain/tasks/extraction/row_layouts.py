@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from raytrain.data.records import value_at
 from raytrain.errors import NeedsKey, RowError
-from raytrain.tasks.fields import Record, brief, unwrapped
+from raytrain.tasks.fields import Record, brief, read_text, unwrapped
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
 """The characters of scripts that put no space between words."""
@@ -58,6 +59,15 @@ def text_and_output(record: Record, tag_names: Sequence[str] | None) -> tuple[st
     return text_key, text, output
 
 
+def text_to_predict(record: Record, field: str) -> str:
+    """As it was given, whatever answer the row may carry."""
+    name = "input" if "input" in record and field == "text" else field
+    if name not in record and (tokens := next((record[key] for key in TOKENS if key in record), None)):
+        return str(text_and_output({"tokens": tokens, "tags": []}, None)[1])
+    read_text(record, name, "data.fields.text")
+    return str(unwrapped(value_at(record, name)))
+
+
 def _first(record: Record, keys: Sequence[str]) -> str | None:
     return next((key for key in keys if record.get(key) is not None), None)
 
@@ -67,7 +77,7 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
         advice = "; for one token a row, set data.token_columns" * (isinstance(tokens, str) and " " not in tokens)
         raise RowError(f"'{key}' must be a list of strings, not {brief(tokens)}{advice}")
-    text, starts = _joined(tokens)
+    text, starts = joined(tokens)
     marks_key = _first(record, (*_TAGS, "entities"))
     marks = record[marks_key] if marks_key else None
     if not isinstance(marks, list):
@@ -75,7 +85,7 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
     if marks and not isinstance(marks[0], list | dict):
         if len(marks) != len(tokens):
             raise RowError(f"the row has {len(tokens)} tokens, but {len(marks)} tags")
-        spans = list(_tagged_spans([_tag_name(tag, tag_names) for tag in marks]))
+        spans = list(tagged_spans([_tag_name(tag, tag_names) for tag in marks]))
     else:  # GLiNER's lists name their last token, and SpERT's objects the one after it.
         spans = [span._replace(end=span.end + isinstance(mark, list)) for mark in marks for span in [_read_span(mark)]]
     for span in spans:
@@ -85,7 +95,7 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
     return text, _from_spans(spans, record.get("relations"))
 
 
-def _joined(tokens: Sequence[str]) -> tuple[str, list[int]]:
+def joined(tokens: Sequence[str]) -> tuple[str, list[int]]:
     """The text, and where each token starts in it."""
     pieces, starts, length = [], [], 0
     for before, token in zip(["", *tokens], tokens, strict=False):
@@ -106,7 +116,7 @@ def _tag_name(tag: object, names: Sequence[str] | None) -> str:
     return names[tag]
 
 
-def _tagged_spans(tags: Sequence[str]) -> Iterator[_Span]:
+def tagged_spans(tags: Sequence[str]) -> Iterator[_Span]:
     """BIO, BIOES, BILOU or bare types. An `I` that continues nothing begins a span, as in IOB1."""
     start, current = 0, None
     for index, tag in enumerate([*tags, "O"]):

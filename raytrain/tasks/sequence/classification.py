@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.errors import RowError, RowLeftOut, UserError, did_you_mean
-from raytrain.models.loading import carry_rows, match_labels, output_layer, with_labels
+from raytrain.models.loading import carry_labels
 from raytrain.results import Start
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.fields import Record, brief, check_label_count, composed, listed, read_text
@@ -21,7 +21,6 @@ from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcom
 from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
 
 _KEY = "data.preset"
-_SPREAD = 0.02
 
 
 class ClassSummary(TypedDict):
@@ -91,20 +90,14 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         return f"classification, {kind} of {len(labels['classes']):,} labels for each row: {listed(labels['classes'])}"
 
     def carry_head(self, original: nn.Module, start: Start, labels: ClassLabels) -> Start:
-        """Each label gets the row of the starting model's head that has its name."""
-        old, new, layer = self._classes_of_model(), labels["classes"], output_layer(original)
-        if not layer or (layer[0] in start["fresh"] and layer[0] not in start["unused"]):  # It has no head.
-            return start
-        places = match_labels(old, new, in_given_order=bool(self.job.classification.labels))
-        rows = [places.get(name) for name in new]
-        if rows != list(range(len(old))):
-            stored, start = self.load_pretrained(self.model_name, copy.deepcopy(self.config))
-            if not (head := output_layer(stored)) or head[0] in start["fresh"]:  # Its rows stand for no labels.
-                return start
-            carry_rows(head[1], layer[1], rows, getattr(self.config, "initializer_range", _SPREAD))
-        elif layer[0] in start["fresh"]:
-            return start
-        return with_labels(start, old, new, places)
+        return carry_labels(
+            original,
+            start,
+            self._classes_of_model(),
+            labels["classes"],
+            lambda: self.load_pretrained(self.model_name, copy.deepcopy(self.config)),
+            in_given_order=bool(self.job.classification.labels),
+        )
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)

@@ -4,7 +4,6 @@ import copy
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Generic, NamedTuple, TypedDict
@@ -12,21 +11,21 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from raytrain.data.passes import Measure
 from raytrain.errors import RowError
 from raytrain.models.encoder import check_max_length, needs_padding, padded_inputs
 from raytrain.models.kernels import configure_dropout, use_fast_linear
-from raytrain.models.loading import start_of
 from raytrain.models.packing import Grid, Packed, pack
-from raytrain.models.pretrained import ModelError, encoder_config, read_config, vocabulary_digest
+from raytrain.models.pretrained import vocabulary_digest
 from raytrain.results import Start
-from raytrain.tasks.contract import Batch, Card, Collator, LabelsT, Task
+from raytrain.tasks.contract import Batch, Card, Collator, LabelsT
 from raytrain.tasks.encoder_model import EncoderModel
 from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
 from raytrain.tasks.outcome import Outcome
+from raytrain.tasks.pretrained_task import PretrainedTask
 
 Texts = tuple[str, str | None]
 
@@ -110,7 +109,7 @@ class _Encoded(nn.Module):
         return BaseModelOutputWithPooling(inputs_embeds, self.pooler(inputs_embeds) if self.pooler else None)
 
 
-class SequenceTask(Task[Row, LabelsT]):
+class SequenceTask(PretrainedTask[Row, LabelsT]):
     auto_class: ClassVar[Any] = AutoModelForSequenceClassification
 
     @abstractmethod
@@ -133,24 +132,6 @@ class SequenceTask(Task[Row, LabelsT]):
 
     def lost_labels(self, row: Row, labels: LabelsT) -> list[tuple[str, str]]:
         return []
-
-    @cached_property
-    def config(self) -> PreTrainedConfig:
-        if self.job.model.trust_remote_code:
-            own: PreTrainedConfig = AutoConfig.from_pretrained(self.model_name, **self._trust)
-            return own
-        return encoder_config(self.job.model.name, read_config(self.model_name))
-
-    @property
-    def _trust(self) -> dict[str, bool]:
-        return {"trust_remote_code": self.job.model.trust_remote_code}
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        try:
-            return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
 
     @property
     def pads(self) -> bool:
@@ -197,15 +178,6 @@ class SequenceTask(Task[Row, LabelsT]):
         model = SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
         model.loaded_from = start
         return model
-
-    def load_pretrained(self, name: str | Path, config: PreTrainedConfig) -> tuple[Any, Start]:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True, **self._trust}
-        try:
-            original, info = self.auto_class.from_pretrained(name, config=config, **options)
-        except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
-        return original, start_of(info)
 
     def carry_head(self, original: nn.Module, start: Start, labels: LabelsT) -> Start:
         """Take over what loading by name and shape could not."""

@@ -1,0 +1,44 @@
+"""A task whose model is one of transformers' auto classes: its config, its tokenizer, and loading it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from raytrain.models.loading import start_of
+from raytrain.models.pretrained import ModelError, encoder_config, read_config
+from raytrain.results import Start
+from raytrain.tasks.contract import LabelsT, RowT, Task
+
+
+class PretrainedTask(Task[RowT, LabelsT]):
+    auto_class: ClassVar[Any]
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if self.job.model.trust_remote_code:
+            own: PreTrainedConfig = AutoConfig.from_pretrained(self.model_name, **self._trust)
+            return own
+        return encoder_config(self.job.model.name, read_config(self.model_name))
+
+    @property
+    def _trust(self) -> dict[str, bool]:
+        return {"trust_remote_code": self.job.model.trust_remote_code}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+
+    def load_pretrained(self, name: str | Path, config: PreTrainedConfig) -> tuple[Any, Start]:
+        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True, **self._trust}
+        try:
+            original, info = self.auto_class.from_pretrained(name, config=config, **options)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
+        return original, start_of(info)
