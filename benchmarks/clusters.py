@@ -27,6 +27,8 @@ from benchmarks.local_cluster import ROOT
 from raytrain import Job
 from raytrain.storage.files import read_json_lines
 
+_TOLERANCE = 1e-3
+_SMALL_MICRO_BATCHES = {"train.max_tokens": 80}
 _COPY = """
 import sys; from pathlib import Path
 from raytrain.storage.paths import locate
@@ -120,11 +122,15 @@ def _losses(metrics: Any) -> list[tuple[int, float]]:
     return [(line["step"], line["loss"]) for line in read_json_lines(metrics) if "loss" in line]
 
 
+def largest_gap(found: list[tuple[int, float]], expected: list[tuple[int, float]]) -> float:
+    """Relative, and infinite unless the steps are the same."""
+    if not found or [step for step, _ in found] != [step for step, _ in expected]:
+        return math.inf
+    return max(abs(loss / other - 1) for (_, loss), (_, other) in zip(found, expected, strict=True))
+
+
 def agree(found: list[tuple[int, float]], expected: list[tuple[int, float]]) -> bool:
-    return len(found) == len(expected) > 0 and all(
-        step == number and math.isclose(loss, other, rel_tol=1e-3)
-        for (step, loss), (number, other) in zip(found, expected, strict=True)
-    )
+    return largest_gap(found, expected) <= _TOLERANCE
 
 
 def last_step(command: Command) -> int:
@@ -210,8 +216,11 @@ def main() -> None:
         print("restarted head:", *re.findall("Going on from.*", run.output), flush=True)
         site.laptop.raytrain("stop", site.uri(job.name)).finished()
         found = site.losses(job)
-        is_right = agree(found, site.losses_alone(job, found[-1][0]))
-        print(f"{len(found)} steps: " + ("each logged once, with one machine's loss" if is_right else "THEY DIFFER"))
+        # Rounding errors grow over hundreds of steps. One machine with other micro-batches shows by how much.
+        alone, control = (site.losses_alone(job.replace(each), found[-1][0]) for each in ({}, _SMALL_MICRO_BATCHES))
+        gap, rounding = largest_gap(found, alone), largest_gap(control, alone)
+        print(f"{len(found)} steps: the losses are within {gap:.1e} of one machine's; rounding alone, {rounding:.1e}")
+        is_right = gap <= max(_TOLERANCE, 5 * rounding)
     sys.exit(not is_right)
 
 

@@ -24,7 +24,8 @@ def clean(storage: str, *, checkpoints: bool, removes: bool) -> list[Leftover]:
             if removes:
                 with run.locked() as held:  # So that it cannot be resumed meanwhile.
                     for path, _, _ in own:
-                        remove(held.path / str(path.relative_to(run.path)))  # type: ignore[arg-type]
+                        inside: object = path.relative_to(run.path)  # type: ignore[arg-type]
+                        remove(held.path / str(inside))
     for path, what in _shared(place := locate(storage).absolute(), runs, live):
         if all(time.time() - stamp(file).changed[0] / 1e9 > _SECONDS_UNTOUCHED for file in _files(path)):
             found.append((path, what, _size(path)))
