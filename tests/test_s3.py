@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import psutil
@@ -163,6 +164,22 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(tmp_path, encoder, ser
     assert command("status", f"s3://bucket/gone/run?{urlencode(options)}").stderr.startswith(
         "Error: s3://bucket has not"
     )
+
+
+@pytest.mark.parametrize("later", ["short", "a much longer text"])
+def test_a_file_that_is_replaced_while_it_is_read_comes_whole(options, later):
+    file = locate(f"s3://bucket/replaced/{len(later)}", options)
+    write_text(file, "the first one")
+    opened = [file.filesystem.open_input_file(file.inner)]  # It knows the size of the first.
+    write_text(file, later)
+
+    class Late(type(file)):
+        filesystem = SimpleNamespace(
+            open_input_file=lambda path: opened.pop() if opened else file.filesystem.open_input_file(path),
+            get_file_info=file.filesystem.get_file_info,
+        )
+
+    assert Late(**{each.name: getattr(file, each.name) for each in fields(file)}).read_bytes().decode() == later
 
 
 @pytest.mark.parametrize("before", [None, "whole"])

@@ -101,7 +101,11 @@ class RemotePath:
             with self.filesystem.open_input_file(self.inner) as file:
                 return bytes(file.read())
 
-        return self.patiently(read)
+        # pyarrow asks for the size first. A file that is replaced just then comes cut short, or padded with zeros.
+        while True:
+            content = self.patiently(read)
+            if len(content) == self._info().size:
+                return content
 
     def patiently(self, call: Callable[[], _T]) -> _T:
         return outage.patiently(self.root, self.patience, call)
