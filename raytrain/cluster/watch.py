@@ -13,6 +13,7 @@ from raytrain.results import TrainingLine
 
 _MOST_COLLATORS = 16
 _SECONDS_WORTH_A_RESTART = 120
+_SECONDS_TO_END = 10
 
 
 class GroupWatch:
@@ -24,6 +25,7 @@ class GroupWatch:
         self._nodes: set[str] = set()
         self._more_workers = self._more_cores = ResourceRequest(())
         self._starvation = Starvation()
+        self._is_draining = False
         self._done = threading.Event()
         self.group = Group()
         self.cause = ""
@@ -57,7 +59,7 @@ class GroupWatch:
         elif self._more_cores.is_met():
             self.cause = "a node has come for the collators"
         elif not self._placement.embedded and self._nodes & draining_nodes():
-            self.cause = "a worker's node is about to leave"
+            self.cause, self._is_draining = "a worker's node is about to leave", True
         return bool(self.cause)
 
     def close(self) -> None:
@@ -70,7 +72,11 @@ class GroupWatch:
         """Nothing tells the other workers of a host that has lost power or its link, and Ray waits a minute for it."""
         while not self._done.wait(1):
             if (silent := silent_nodes(self._nodes)) and not self._done.is_set():
-                self.group.abandon(f"the host {', '.join(silent.values())} does not answer")
+                if not self._is_draining:
+                    self.group.abandon(f"the host {', '.join(silent.values())} does not answer")
+                # A drained node leaves as soon as its workers have saved and gone, before the attempt has ended.
+                elif not self._done.wait(_SECONDS_TO_END):
+                    self.group.abandon(self.cause)
                 return
 
     def _find_cores(self, line: TrainingLine) -> None:
