@@ -1,3 +1,4 @@
+import signal
 import tempfile
 from contextlib import ExitStack
 from functools import cache
@@ -27,6 +28,8 @@ _RAY_FOLDER = pytest.StashKey[Path]()
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.stash[_CONNECTION] = connection = ExitStack()
     config.add_cleanup(connection.close)
 
