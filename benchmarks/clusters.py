@@ -220,8 +220,7 @@ def main() -> None:
         alone, control = (site.losses_alone(job.replace(each), found[-1][0]) for each in ({}, _SMALL_MICRO_BATCHES))
         gap, rounding = largest_gap(found, alone), largest_gap(control, alone)
         print(f"{len(found)} steps: the losses are within {gap:.1e} of one machine's; rounding alone, {rounding:.1e}")
-        is_right = gap <= max(_TOLERANCE, 5 * rounding)
-    sys.exit(not is_right)
+    sys.exit(not agree(found, alone))
 
 
 if __name__ == "__main__":
