@@ -80,7 +80,7 @@ def main(options: argparse.Namespace) -> None:
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as storage:
                 files = {"train": options.data / data / "train.jsonl"}
-                train = {"batch_size": 16, "encoder_lr": 1e-4}
+                train = {"batch_size": 16, "encoder_lr": 1e-4, "head_lr": 5e-4}
                 rounds.append(measure(Job(storage=storage, model={"name": MINILM}, data=files, train=train)))
         for figure in rounds[0]:
             print(f"{name}, {figure}: {spread(each[figure] for each in rounds)}", flush=True)

@@ -150,6 +150,7 @@ def job_for(work: Work, data: Path, storage: Path, rounds: int) -> Job:
     write_json_lines(rows, Random(0).sample(fitting, work.steps * work.batch_size))
     model = save_deberta(storage / "deberta") if work.model == "deberta" else work.model
     values: dict[str, Any] = {"train.batch_size": work.batch_size, "train.encoder_lr": 1e-4}
+    values["train.head_lr"] = 5e-4
     values |= {"train.epochs": _WARM_TURNS + rounds + 1, "train.save_every": 10**6}
     if work.task == "extraction":
         values |= {"extraction.like_gliner2": True}

@@ -9,9 +9,3 @@ data:
 train:
   epochs: 2
   batch_size: 16
-  encoder_lr: 1e-4
-tune:
-  trials: 8
-  space:
-    train.encoder_lr: {log_uniform: [1e-5, 2e-3]}
-    train.head_lr: {log_uniform: [2e-5, 5e-3]}

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -438,10 +439,10 @@ class Train(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
 
-    encoder_lr: _NonNegative = 1e-5
-    """The encoder's peak learning rate."""
-    head_lr: _NonNegative = 5e-4
-    """The peak learning rate of everything outside the encoder."""
+    encoder_lr: Annotated[_NonNegative, Trait.CHOSEN] = 1e-5
+    """The encoder's peak learning rate. If not given, it is chosen for the model, the task and the run's length."""
+    head_lr: Annotated[_NonNegative, Trait.CHOSEN] = 5e-4
+    """The peak learning rate of everything outside the encoder. If not given, it is chosen likewise."""
     rate_changes: list[RateChange] = []
     """New peak rates along the way, each as `{step, encoder_lr, head_lr}`. A PBT sweep writes these."""
     layer_decay: _Factor = 1.0
@@ -590,14 +591,14 @@ class Dimension(_Section):
 
 class Tune(_Section):
     trials: Annotated[PositiveInt | None, Trait.BUDGET] = None
-    """How many settings to try. By default 12, or the whole grid, or as many as `minutes` allows."""
+    """How many settings to try. By default, what `rates` needs, the whole grid, what `minutes` allows, or 12."""
     minutes: Annotated[PositiveFloat | None, Trait.BUDGET] = None
     """No trial starts after this long. Those under way are finished."""
     space: dict[str, Dimension] = {}
     """Dotted keys, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning rates."""
-    search: Literal["tpe", "random", "grid"] = "tpe"
-    """What proposes the settings."""
-    scheduler: Literal["asha", "none", "pbt"] = "asha"
+    search: Annotated[Literal["tpe", "random", "grid", "rates"], Trait.CHOSEN] = "tpe"
+    """What proposes the settings. If none of this, `scheduler` and `space` is given, it is `rates`."""
+    scheduler: Annotated[Literal["asha", "none", "pbt"], Trait.CHOSEN] = "asha"
     """`asha` stops weak trials early; `pbt` has them go on from a strong one's checkpoint, with new rates."""
     concurrency: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL] = "auto"
     """Trials at a time. `auto`: as many as fit, and under `tpe` at most half the trials."""
@@ -605,6 +606,12 @@ class Tune(_Section):
     """How many of the best finished trials keep their best checkpoint."""
     confirm_seeds: Annotated[Annotated[int, Field(ge=2)] | None, Trait.BUDGET] = None
     """Train the top three again on this many new seeds, to tell their differences from noise."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.search == "rates" and self.scheduler != "asha":
+            raise ValueError("the search rates stops trials by itself, so leave scheduler out")
+        return self
 
 
 class Track(_Section):
@@ -736,13 +743,32 @@ class Job(_Section):
 
     def replace(self, values: Values) -> Self:
         """A copy with dotted keys changed, as in `job.replace({"train.epochs": 1})`."""
-        return self.build(self.model_dump(), values)
+        return self.build(self._dump(), values)
 
     def to_yaml(self) -> str:
-        return job_file.dump(self.model_dump())
+        """Every key, but for those that are still left to the run."""
+        return job_file.dump(self._dump())
+
+    def to_short_yaml(self) -> str:
+        """Only what differs from the defaults, and both learning rates."""
+        stated: dict[str, Any] = self.model_dump(exclude_defaults=True)
+        stated["train"] = stated.get("train", {}) | self.train.model_dump(include={"encoder_lr", "head_lr"})
+        return job_file.dump(stated)
+
+    def unstated(self) -> list[str]:
+        """The keys that are left to the run to choose."""
+        sections = (key.split(".") for key in keys_with(Trait.CHOSEN))
+        return [f"{part}.{name}" for part, name in sections if name not in getattr(self, part).model_fields_set]
+
+    def _dump(self) -> dict[str, Any]:
+        left_out: dict[str, Any] = {}
+        for key in self.unstated():
+            keys.assign(left_out, key, True)
+        return self.model_dump(exclude=left_out)
 
 
-def keys_with(trait: Trait) -> list[str]:
+@cache
+def keys_with(trait: Trait) -> Sequence[str]:
     fields = keys.dotted_fields(Job)
     return [key for key, field in fields if any(isinstance(each, Trait) and trait in each for each in field.metadata)]
 

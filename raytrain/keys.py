@@ -43,6 +43,8 @@ class Trait(Flag):
     """Is stored in the export."""
     INFERENCE = auto()
     """`predict` and `evaluate` read it."""
+    CHOSEN = auto()
+    """If the job does not state it, the run chooses it and stores its choice. Until then it reads as its default."""
 
 
 def dotted_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -146,8 +146,25 @@ class Confirmation(TypedDict):
     exceeds_noise: bool
 
 
+class Lead(TypedDict):
+    """The winner beside another trial, at the last step that both reached."""
+
+    trial: int
+    values: dict[str, object]
+    """Those of the other trial that differ."""
+    step: int
+    winner: float | None
+    other: float | None
+    """None if it failed."""
+
+
 class SweepSummary(TypedDict, total=False):
     best: TrialSummary
+    cost_in_runs: float
+    gain: Lead | None
+    """Over the job's own values, unless they won."""
+    neighbours: list[Lead]
+    """The nearest trials that differ from the winner in one rate alone."""
     at_edge: list[str]
     confirmation: Confirmation | None
     trials: list[TrialSummary]
@@ -224,6 +241,8 @@ class TrainingPlan(TypedDict):
     steps: int
     steps_per_epoch: int
     batch_size: int
+    encoder_lr: float
+    head_lr: float
     workers: int | None
     device: str | None
     collators: int | None

@@ -42,6 +42,16 @@ def test_zero_3_on_two_hosts_has_one_machines_losses_and_its_model_is_fetched(si
     assert (site.laptop.home / "sharded/model/model.safetensors").exists()
 
 
+def test_a_sweeps_trials_each_train_under_zero_on_two_hosts(site):
+    tune = {"search": "rates", "trials": 2, "space": {"train.encoder_lr": {"log_uniform": [1e-5, 1e-4]}}}
+    values = {"train.max_steps": 4, "train.warmup": 2, "scaling.strategy": "zero2", "tune": tune}
+    job = site.job({"name": "sweep", "data.validation": "rows.jsonl", **values})
+    (site.laptop.home / "job.yaml").write_text(job.to_yaml())
+    output = site.laptop.raytrain("submit", "tune", "job.yaml", f"--address={site.head.address}:8265").finished()
+    assert "Trying learning rates, at most 2 settings, 1 at a time, each on 2 CPU workers" in output
+    assert output.count("finished at step 4") == 2, output
+
+
 def test_a_fault_in_a_sent_file_is_told_by_its_own_name(site):
     (site.laptop.home.parent / "broken.jsonl").write_text("{")
     job = site.job({"name": "broken", "data.train": "/tmp/broken.jsonl"})

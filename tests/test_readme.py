@@ -74,6 +74,6 @@ def test_the_readmes_commands_run_from_a_wheel(tmp_path, encoder):
     printed = "".join(run("sh", "-c", line, cwd=work, env=environment) for line in commands)
     assert '"prediction": {"entities": {' in printed
     assert "95% interval" in printed
-    assert len(read_json(work / "runs/topics/result.json")["trials"]) == 4
+    assert read_json(work / "runs/topics/result.json")["cost_in_runs"] > 2
     assert (work / "runs/quickstart/report.html").stat().st_size > 10**6
     assert sum("scores" in row for row in read_jsonl(work / "predictions.jsonl")) == 80

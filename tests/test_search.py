@@ -25,11 +25,11 @@ def finish_trial(trial, score):
     trial.progress = Progress(step=9)
 
 
-def proposals(job, objective=lambda values: 0):
+def proposals(job, objective=lambda values: 0, **options):
     space, state = Space(job), SweepState()
     space.check()
     while len(state.trials) < space.trials:
-        trial = state.add(propose(job, space, state.trials))
+        trial = state.add(propose(job, space, state.trials, **options))
         finish_trial(trial, objective(trial.values))
     return [trial.values for trial in state.trials]
 
@@ -38,6 +38,15 @@ def test_the_jobs_own_values_come_first_even_from_outside_the_space():
     own, *others = proposals(job_with("tune.space.train.head_lr={log_uniform: [1e-3, 1e-2]}"))
     assert own == {"train.head_lr": 5e-4}
     assert len({values["train.head_lr"] for values in others if 1e-3 <= values["train.head_lr"] <= 1e-2}) == 11
+
+
+@pytest.mark.parametrize("search", ["tpe", "random"])
+def test_the_corners_of_a_given_space_come_next(search):
+    ranges = ["tune.space.train.head_lr={log_uniform: [1e-4, 1e-2]}", "tune.space.train.batch_size={uniform: [4, 64]}"]
+    job = job_with(*ranges, "tune.space.train.schedule={choice: [linear, cosine]}", f"tune.search={search}")
+    tried = [tuple(values.values())[:2] for values in proposals(job, corners_first=True)]
+    assert tried[:5] == [(5e-4, 32), (1e-4, 4), (1e-4, 64), (1e-2, 4), (1e-2, 64)]
+    assert len(set(tried)) == 12
 
 
 def test_tpe_homes_in_and_random_search_does_not():

@@ -65,6 +65,35 @@ def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path
     assert read_json(folder.result) == extended
 
 
+def test_the_default_sweep_has_one_winner_at_any_concurrency_and_after_a_kill(tmp_path, encoder):
+    data = make_job(tmp_path, encoder(), **SPLITS).data
+    train = {"batch_size": 4, "max_steps": 20, "log_every": 1, "metric": "loss"}
+    scaling = {"resources": {"CPU": 1}}  # Another number of threads rounds otherwise.
+    job = raytrain.Job(storage=tmp_path / "runs", model={"name": encoder()}, data=data, train=train, scaling=scaling)
+    result, folder = raytrain.tune(job.replace({"tune.concurrency": 1})), RunFolder.of(job)
+    assert folder.read_job().tune.search == "rates"
+    assert tuple(result["trials"][0]["values"].values()) == make_run(job).task.default_rates(20)
+    assert [trial["status"] for trial in result["trials"]].count("finished") == 2
+    assert 2 < result["cost_in_runs"] < len(result["trials"])
+    assert len(list(folder.trials.glob("*/checkpoints/*"))) == 1
+    assert "The sweep cost as many steps as" in folder.report.read_text()
+    again = make_run(raytrain.Job.load(folder.path / "best.yaml"))
+    fit(again)
+    assert curve(folder.trial(result["best"]["number"])) == curve(again.folder)
+
+    killed = job.replace({"name": "killed", "tune.concurrency": 2})
+    (tmp_path / "job.yaml").write_text(killed.to_yaml())
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    process = psutil.Popen([sys.executable, "-m", "raytrain", "tune", tmp_path / "job.yaml"], cwd=ROOT, env=environment)
+    while sum(bool(trial.curve) for trial in SweepState.read(RunFolder.of(killed)).trials) < 3:
+        assert process.poll() is None
+        time.sleep(0.02)
+    kill_tree(process)
+    resumed = raytrain.tune(killed)
+    courses = [[(each["values"], each["steps"]) for each in own["trials"]] for own in (result, resumed)]
+    assert (courses[1], resumed["best"]["number"]) == (courses[0], result["best"]["number"])
+
+
 def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained_again(tmp_path, encoder):
     tune = {
         "trials": 3,
@@ -109,7 +138,7 @@ def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, enc
 
 
 def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
-    values = BASE | {"task": "tests.faulty:Crashing", "tune.trials": 2, "tune.concurrency": 1}
+    values = BASE | {"task": "tests.faulty:Crashing", "tune": {"trials": 2, "search": "tpe", "concurrency": 1}}
     with pytest.raises(raytrain.TrainingError, match=r"(?s)no trial finished.*its process died.*ValueError: not again"):
         raytrain.tune(make_job(tmp_path, encoder(), values, **SPLITS))
 

@@ -20,7 +20,7 @@ from raytrain.errors import TrainingError, UserError
 from raytrain.keys import Values
 from raytrain.process import in_background
 from raytrain.results import Progress
-from raytrain.search.rungs import REDUCTION, judge, rung_steps
+from raytrain.search.rungs import cooling_steps, judge, rung_steps
 from raytrain.search.state import Point
 from raytrain.training.batches import Feed, feed_in_process
 from raytrain.training.failures import Diverged
@@ -50,7 +50,6 @@ class TrialSetting:
     """What all trials share."""
 
     variants: Variants
-    rungs: list[float]
     placement: Placement
     channel: Channel
 
@@ -65,22 +64,17 @@ class Assignment(BaseModel):
 
 
 class Stage(BaseModel):
-    """How a trial's training up to its next rung, or to its end, went."""
+    """How a trial's training up to its next rung, or to its end, went. It is empty if the trial was interrupted."""
 
     point: Point | None = None
     progress: Progress | None = None
     """Only at its end."""
-    paused: bool = False
-    """It goes on later, from its checkpoint."""
+    spent: bool = False
+    """It was cooled down, and can go on only from its checkpoint."""
     lost: str | None = None
     """The cause, if its workers failed through no fault of the job."""
     failure: str | None = None
     is_user_error: bool = False
-
-
-def for_asha(point: Point, rungs: list[float]) -> dict[str, float]:
-    """ASHA spaces its rungs by the reduction factor, so each is given the time that it expects."""
-    return {"rung": REDUCTION ** rungs.index(point.share), "objective": point.objective} if point.share in rungs else {}
 
 
 class TrialActor(ray.tune.Trainable):
@@ -106,19 +100,16 @@ class TrialActor(ray.tune.Trainable):
         try:
             stage = next(self._stages)
         except Stopped:
-            stage = Stage(paused=True)
+            stage = Stage()
         except GroupLost as error:
             stage = Stage(lost=str(error))
         except Diverged as error:
             stage = Stage(failure=error.cause)
         except (TrainingError, UserError) as error:
             stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
-        judged = for_asha(stage.point, self._setting.rungs) if stage.point else {}
-        return {
-            "stage": stage.model_dump_json(),
-            **judged,
-            "done": bool(stage.paused or stage.progress or not stage.point),
-        }
+        point = stage.point
+        judged = {"step": point.step, "score": point.score, "objective": point.objective} if point else {}
+        return {"stage": stage.model_dump_json(), **judged, "done": bool(stage.progress or not point)}
 
     def _train(self, config: dict[str, str]) -> Generator[Stage, None, None]:
         trial = Assignment.model_validate_json(config["assignment"])
@@ -140,10 +131,11 @@ class TrialActor(ray.tune.Trainable):
 
 def _stages(trainer: Trainer, feed: Feed, run: Run, rungs: dict[int, float]) -> Generator[Stage, None, None]:
     job, metric, progress = run.job, run.selection_metric(), trainer.progress
-    with closing(trainer.fit_in_stages(feed, rungs)) as probes:
+    cooling = cooling_steps(job, run.steps, min(rungs.values())) if rungs else 0
+    with closing(trainer.fit_in_stages(feed, rungs, cooling)) as probes:
         for scores in probes:
             point = judge(job, scores, metric, progress.step, rungs[progress.step])
-            yield Stage(point=point, paused=job.tune.scheduler == "pbt")
+            yield Stage(point=point.model_copy(update={"cooling": cooling}), spent=bool(cooling))
     assert progress.best, "a sweep has validation data, and the last step is evaluated"
     yield Stage(point=judge(job, progress.best["validation"], metric, progress.step, 1.0), progress=progress)
 
@@ -200,7 +192,7 @@ def _on_each_worker(
     trainer = Trainer(run, world, channel.report, channel.should_stop)
     with closing(_stages(trainer, feed_from_pool(run, world, placement, channel), run, rungs)) as stages:
         for stage in stages:
-            if stage.progress or stage.paused:
+            if stage.progress or stage.spent:
                 return stage
             if not world.gather(world.leads and goes_on(stage))[0]:
                 break

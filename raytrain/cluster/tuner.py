@@ -1,27 +1,25 @@
-"""A sweep on Ray Tune, which runs the trials in reused actors and stops the weak ones with ASHA."""
+"""A sweep on Ray Tune: its `Searcher` and its `TrialScheduler`, which both take their decisions from `Sweep`."""
 
 import math
 import time
 from collections import Counter
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import ray.tune
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytrain.cluster.compat import error_of_trial, node_of_actor
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.nodes import live_nodes, look_at_cluster
 from raytrain.cluster.placement import Placement, room_for_trials, runs_as_group
-from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants, for_asha
+from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants
 from raytrain.cluster.workers import scratch_storage
 from raytrain.errors import UserError
 from raytrain.events import Event, TrainingBegan, TrialEnded
 from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable, as_csv
-from raytrain.search.rungs import REDUCTION
 from raytrain.search.sweep import Sweep
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.control import Control
@@ -31,14 +29,14 @@ from raytrain.training.run import Run
 _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Only a result at a rung is for ASHA to judge.
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failure has no score.
 }
 _AS_MANY_AS_ASKED = -1
 _SECONDS_BETWEEN_LOOKS = 10
 
 
 class TrialRunner(Searcher):
-    """Hands the sweep's trials to Tune, and their results back."""
+    """Hands the sweep's trials to Tune, and their results back. One that has waited at a rung is handed out anew."""
 
     def __init__(self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, control: Control) -> None:
         super().__init__(metric="objective", mode="max")
@@ -51,7 +49,7 @@ class TrialRunner(Searcher):
         self._numbers: dict[str, int] = {}
         self._handed_out: dict[int, float] = {}
         self._times_lost: Counter[tuple[int, int]] = Counter()
-        self._recorded: set[tuple[str, int]] = set()
+        self._announced = {trial.number for trial in sweep.state.trials if trial.status != "running"}
         self._user_error: str | None = None
 
     def run_all(self, variants: Variants, placement: Placement, at_a_time: int) -> None:
@@ -61,7 +59,7 @@ class TrialRunner(Searcher):
         # Trials that wait for their resources are what an autoscaler acts on.
         pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(min(self._sweep.most_at_a_time, 256))} if self._may_grow else {}
         with self._mailbox, environment(_TUNE_ENVIRONMENT | pending):
-            self._tuner(TrialSetting(variants, self._sweep.rungs, placement, self._mailbox.channel)).fit()
+            self._tuner(TrialSetting(variants, placement, self._mailbox.channel)).fit()
         self._interruption.worth_waiting = False
         if self._interruption.asked:
             raise KeyboardInterrupt
@@ -76,7 +74,7 @@ class TrialRunner(Searcher):
             ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([resources])),
             tune_config=ray.tune.TuneConfig(
                 search_alg=self,
-                scheduler=_asha(self._sweep) if self._run.job.tune.scheduler == "asha" else None,
+                scheduler=RungScheduler(self),
                 num_samples=_AS_MANY_AS_ASKED,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
@@ -105,28 +103,30 @@ class TrialRunner(Searcher):
         if self._interruption.asked or self._mailbox.failure or not (trial := self._sweep.next_trial()):
             return None if self._sweep.live else Searcher.FINISHED
         self._numbers[trial_id], self._handed_out[trial.number] = trial.number, time.monotonic()
+        self._announced.discard(trial.number)
         self._tracking.begin_trial(trial.number, trial.values)
         self._show()
         assignment = Assignment(number=trial.number, values=trial.values, rungs=self._sweep.rungs_ahead(trial))
         return {"assignment": assignment.model_dump_json()}
 
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        stage = Stage.model_validate_json(result["stage"])
-        if stage.point and (key := (trial_id, result["training_iteration"])) not in self._recorded:
-            self._recorded.add(key)
-            self._sweep.reached(self._numbers[trial_id], stage.point, stage.progress)
-            self._show()
+    def goes_on(self, trial_id: str, stage: Stage) -> bool:
+        """Record a trial's score at a rung, or at its end."""
+        assert stage.point
+        verdict = self._sweep.reached(self._numbers[trial_id], stage.point, stage.progress)
+        self._show()
+        return verdict
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if error or not result:  # `on_error` has the cause.
             return
-        self.on_trial_result(trial_id, result)
         stage = Stage.model_validate_json(result["stage"])
+        if stage.progress:  # Tune shows a trial's last result to no scheduler.
+            self.goes_on(trial_id, stage)
         self._user_error = stage.failure if stage.is_user_error else self._user_error
         if stage.lost:
             self._lose(trial_id, stage.lost)
         else:
-            self._end(trial_id, stopped=not stage.paused, error=stage.failure)
+            self._end(trial_id, error=stage.failure)
 
     def on_error(self, trial_id: str, error: BaseException | None) -> None:
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
@@ -151,9 +151,12 @@ class TrialRunner(Searcher):
         self._times_lost[key := (number, Checkpoints(self._run.folder.trial(number)).last_step())] += 1
         self._end(trial_id, error=cause if self._times_lost[key] > self._run.job.scaling.retries else None)
 
-    def _end(self, trial_id: str, *, stopped: bool = False, error: str | None = None) -> None:
-        trial = self._sweep.ended(self._numbers[trial_id], stopped=stopped, error=error)
-        if trial.status != "running":
+    def _end(self, trial_id: str, *, error: str | None) -> None:
+        self._sweep.ended(self._numbers[trial_id], error=error)
+        for trial in self._sweep.state.trials:  # Its result may have ended others, which were waiting for it.
+            if trial.status == "running" or trial.number in self._announced | self._sweep.live:
+                continue
+            self._announced.add(trial.number)
             self._table.ended(trial.summary())
             # Through the mailbox, so that it comes after the trial's last steps.
             self._mailbox.channel.for_trial(trial.number).report(TrialEnded(trial.summary()))
@@ -165,15 +168,19 @@ class TrialRunner(Searcher):
         self._table.update([trial.summary() for trial in self._sweep.state.trials], self._sweep.live)
 
 
-def _asha(sweep: Sweep) -> TrialScheduler:
-    """With the rungs as the sweep's earlier trials left them."""
-    scheduler: Any = ASHAScheduler("rung", "objective", "max", REDUCTION**2, 1, REDUCTION)
-    for trial in sweep.state.searched:
-        earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
-        scheduler.on_trial_add(None, earlier)
-        for point in trial.curve:
-            scheduler.on_trial_result(None, earlier, for_asha(point, sweep.rungs))
-    return cast(TrialScheduler, scheduler)
+class RungScheduler(FIFOScheduler):
+    """A trial that is to wait at a rung is stopped too. It has a checkpoint of its own, so Tune need not keep one."""
+
+    def __init__(self, runner: TrialRunner) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._runner = runner
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FIFOScheduler, ()
+
+    def on_trial_result(self, tune_controller: object, trial: Any, result: dict[str, Any]) -> str:
+        goes_on = self._runner.goes_on(trial.trial_id, Stage.model_validate_json(result["stage"]))
+        return self.CONTINUE if goes_on else self.STOP
 
 
 class _Errors(ray.tune.Callback):

@@ -8,7 +8,7 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.nodes import Cluster, look_at_cluster
 from raytrain.cluster.placement import NoRoom, place
 from raytrain.cluster.session import cluster_is_given, usable_cores
-from raytrain.commands.steps import load_task
+from raytrain.commands.steps import load_task, with_choices
 from raytrain.data.plan import Mixture
 from raytrain.data.prepare import prepare
 from raytrain.data.store import LOST_LABELS, REJECTED, SplitReader
@@ -32,7 +32,7 @@ def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> C
     with open_terminal(owns_process=owns_process) as terminal, Connection(job, folder, terminal) as cluster:
         task = load_task(job, cluster)
         corpus = prepare(job, task, folder.cache, cluster.starmap_for(job), reread=True)
-        run = Run(task, corpus, folder)
+        run = with_choices("train", Run(task, corpus, folder))
         run.selection_metric()
         plan, described, preview = _plan(run), task.describe_task(run.labels), _preview(run)
         written = write_out(job, corpus, locate(write_splits, job.storage_options)) if write_splits else []
@@ -76,6 +76,8 @@ def _plan(run: Run) -> TrainingPlan:
         steps=run.steps,
         steps_per_epoch=run.plan.steps_per_epoch,
         batch_size=run.job.train.batch_size,
+        encoder_lr=run.job.train.encoder_lr,
+        head_lr=run.job.train.head_lr,
         workers=placed.workers if placed else None,
         device=("gpu" if placed.on_gpu else "cpu") if placed else None,
         collators=placed.collators if placed else None,

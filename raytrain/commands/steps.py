@@ -1,7 +1,7 @@
 """The steps that `train`, `tune` and `check` have in common, in the order in which they take them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from raytrain.cluster.connection import Connection
@@ -10,12 +10,15 @@ from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import UserError
 from raytrain.inference.locating import starting_model
 from raytrain.job import Job
+from raytrain.keys import value_at
 from raytrain.process import HOLDS_ITS_FOLDER, SUBMITTED, catching_signals
 from raytrain.reporting.page.render import write_report
 from raytrain.reporting.summary import warnings_about
 from raytrain.reporting.terminal import Terminal, open_terminal
 from raytrain.reporting.trackers import Tracking, check_trackers_are_installed
+from raytrain.reporting.trials import format_values
 from raytrain.results import RunResult, StoredFindings
+from raytrain.search.space import RATES, method_of, nearest_in
 from raytrain.storage.control import Control, Status
 from raytrain.storage.files import remove
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
@@ -68,6 +71,22 @@ def load_task(job: Job, cluster: Connection) -> Task:
     if (start := task.warm_start_file) and not start.exists():
         raise UserError(f"model.warm_start.path: there is no file {start}")
     return cluster.shared(task)
+
+
+def with_choices(command: str, run: Run, say: Callable[[str], None] = lambda text: None) -> Run:
+    """Settle the keys that the job leaves to the run. One that has begun keeps what it began with."""
+    job, folder = run.job, run.folder
+    if not (unstated := [key for key in job.unstated() if command == "tune" or key in RATES]):
+        return run
+    if folder.is_run and folder.has_work:
+        stored = folder.read_job()
+        return run.with_values({key: value_at(stored, key) for key in unstated})
+    rates = {key: rate for key, rate in zip(RATES, run.task.default_rates(run.steps), strict=True) if key in unstated}
+    if command == "tune":
+        rates = {key: nearest_in(job.tune.space.get(key), rate) for key, rate in rates.items()}
+    if rates:
+        say(f"Learning rates chosen for this model and {run.steps:,} steps: {format_values(rates)}")
+    return run.with_values(rates | (method_of(job) if command == "tune" else {}))
 
 
 def begin(command: str, run: Run, terminal: Terminal) -> None:

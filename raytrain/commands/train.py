@@ -37,7 +37,7 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
         task = steps.load_task(job, cluster)
         control.timeline.ended("imports")
         corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
-        run = Run(task, corpus, folder)  # It plans the rows of every step.
+        run = steps.with_choices("train", Run(task, corpus, folder), terminal.say)  # It plans the rows of every step.
         control.status.corpora = [corpus.folder.name]
         extend(run, terminal)
         steps.begin("train", run, terminal)

@@ -25,11 +25,12 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
     check_sweep(job)
     with steps.hold_folder("tune", job, owns_process=owns_process) as (folder, terminal, control, cluster):
-        run = _prepared(job, folder, cluster)
+        run = steps.with_choices("tune", _prepared(job, folder, cluster), terminal.say)
+        job = run.job
         steps.begin("tune", run, terminal)
         if folder.result.exists():
             return steps.report_again(folder, terminal)
-        sweep = Sweep(job, folder, run.steps, terminal.say)
+        sweep = Sweep(job, folder, run.steps, terminal.say, run.task.default_rates(run.steps))
         corpora = sweep.space.corpus_variants()
         variants = Variants(
             [(each, _prepared(job.replace(each), folder, cluster) if each else run) for each in corpora]

@@ -8,7 +8,7 @@ import orjson
 
 from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
 from raytrain.reporting.terminal import shortened
-from raytrain.reporting.trials import format_values
+from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
 from raytrain.results import (
     Change,
     CheckResult,
@@ -83,6 +83,7 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     plan = result["plan"]
     yield "plan"
     yield f"  {plan['steps']:,} steps of {plan['batch_size']:,} rows; {plan['steps_per_epoch']:,} in an epoch"
+    yield f"  learning rates: encoder_lr {plan['encoder_lr']:g}, head_lr {plan['head_lr']:g}"
     for corpus in plan["mixture"] or ():
         yield f"  {corpus['source']}: {corpus['drawn']:,} draws from {corpus['rows']:,} rows"
     if plan["device"]:
@@ -138,6 +139,7 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
+        yield from sweep_findings(result)
         yield from (f"Warning: {doubt}" for doubt in edge_warnings(result))
         yield from seed_verdict(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
@@ -219,20 +221,6 @@ def describe_predictions(summary: PredictionSummary) -> Iterator[str]:
         yield f"Warning: {summary['errors']:,} have an error and no prediction, such as {summary['first_error']}"
     if summary["truncated"]:
         yield f"Warning: {summary['truncated']:,} were cut by model.max_length, and are marked as truncated"
-
-
-def edge_warnings(result: RunResult) -> Iterator[str]:
-    for key in result.get("at_edge", ()):
-        yield f"the winner's {key} lies at the edge of the space; a better value may lie beyond it."
-
-
-def seed_verdict(result: RunResult) -> Iterator[str]:
-    if seeds := result.get("confirmation"):
-        verdict = "exceeds" if seeds["exceeds_noise"] else "does not exceed"
-        yield (
-            f"On new seeds, the winner's lead over trial {seeds['rival']} is {seeds['lead']:+.4f}, "
-            f"which {verdict} the seed noise of {seeds['noise']:.4f}."
-        )
 
 
 def _brief(prediction: object) -> object:

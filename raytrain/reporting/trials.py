@@ -1,8 +1,8 @@
-"""A sweep's trials, in the terminal and in `trials.csv`."""
+"""A sweep's trials, in the terminal and in `trials.csv`, and what they have shown, in words."""
 
 import csv
 import io
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack
 from typing import Self
 
@@ -12,7 +12,7 @@ from rich.text import Text
 from raytrain.events import Event, Notice, StartLoaded, StepsTrained
 from raytrain.keys import Values
 from raytrain.reporting.terminal import Terminal, describe_start, printable
-from raytrain.results import Start, TrainingLine, TrialSummary
+from raytrain.results import Lead, RunResult, Start, TrainingLine, TrialSummary
 
 _ROWS_SHOWN = 16
 
@@ -113,3 +113,37 @@ def _as_text(cell: object) -> object:
 
 def searched_keys(trials: Sequence[TrialSummary]) -> list[str]:
     return list(dict.fromkeys(key for trial in trials for key in trial["values"]))
+
+
+def sweep_findings(result: RunResult) -> Iterator[str]:
+    if "cost_in_runs" not in result:  # The first release stored none of this.
+        return
+    yield f"The sweep cost as many steps as {result['cost_in_runs']:.1f} runs."
+    if result["best"]["number"] == 1:
+        yield "Nothing beat the values that it started from."
+    elif gain := result["gain"]:
+        yield f"With the values that it started from ({format_values(gain['values'])}), {_beside(gain, result)}."
+    for each in result["neighbours"]:
+        yield f"With {format_values(each['values'])} and all else as the winner's, {_beside(each, result)}."
+
+
+def _beside(lead: Lead, result: RunResult) -> str:
+    winner, other = lead["winner"], lead["other"]
+    if winner is None or other is None:
+        return "training failed"
+    early = "" if lead["step"] == result["best"]["steps"] else f" at step {lead['step']:,}, where it was stopped"
+    return f"{result['metric']} was {other:.4f} against the winner's {winner:.4f}{early}"
+
+
+def edge_warnings(result: RunResult) -> Iterator[str]:
+    for key in result.get("at_edge", ()):
+        yield f"the winner's {key} lies at the edge of the space; a better value may lie beyond it."
+
+
+def seed_verdict(result: RunResult) -> Iterator[str]:
+    if seeds := result.get("confirmation"):
+        verdict = "exceeds" if seeds["exceeds_noise"] else "does not exceed"
+        yield (
+            f"On new seeds, the winner's lead over trial {seeds['rival']} is {seeds['lead']:+.4f}, "
+            f"which {verdict} the seed noise of {seeds['noise']:.4f}."
+        )

@@ -14,18 +14,23 @@ from raytrain.storage.files import copy
 from raytrain.storage.run_folder import RunFolder
 
 _RANDOM_TRIALS = 4
+_MOST_CORNERS = 8
 _SHARE_REPLACED = 0.25
 _FACTORS = (0.5, 0.8, 1.25, 2.0)
 
 
-def propose(job: Job, space: Space, trials: list[Trial]) -> dict[str, object]:
+def propose(job: Job, space: Space, trials: list[Trial], *, corners_first: bool = False) -> dict[str, object]:
     if not trials:
         return space.own
     cells = [cell for cell in space.grid if cell != space.own]
     fixed = cells[(len(trials) - 1) % len(cells)]
+    # Draws seldom come near a corner. A grid has its own, and with many ranges they would be the whole sweep.
+    corners = space.corners if corners_first and job.tune.search != "grid" else []
+    if len(trials) <= len(corners) <= _MOST_CORNERS:
+        fixed = fixed | corners[len(trials) - 1]
     distributions = {key: _distribution(space, key) for key in space.dimensions if key not in fixed}
     if not distributions:
-        return fixed
+        return {key: fixed[key] for key in space.dimensions}
 
     seed = (job.train.seed * 1_000_003 + len(trials)) % 2**32
     sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -12,18 +13,36 @@ from raytrain.keys import Trait, Values, is_within, value_at
 
 RATES = ("train.encoder_lr", "train.head_lr")
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
+_ANY_RATE = (1e-8, 1.0)
 _DEFAULT_TRIALS = 12
 _SET_BY_GLINER2 = ("extraction.absent_types", "extraction.relation_weight", "extraction.label_weight")
 _EDGE = 0.05
+
+
+def method_of(job: Job) -> dict[str, object]:
+    """The search and the scheduler of a new sweep."""
+    tune = job.tune
+    names_none = not tune.space and {"tune.search", "tune.scheduler"} <= set(job.unstated())
+    return {"tune.search": "rates" if names_none else tune.search, "tune.scheduler": tune.scheduler}
+
+
+def nearest_in(dimension: Dimension | None, rate: float) -> float:
+    if not dimension:
+        return rate
+    if ends := dimension.bounds:
+        return min(max(rate, ends[0]), ends[1])
+    listed = cast(list[float], dimension.choice or dimension.grid)
+    return min(listed, key=lambda each: abs(math.log(each / rate)) if each else math.inf)
 
 
 class Space:
     def __init__(self, job: Job) -> None:
         self._job = job
         # By default the two rates, in ranges that reach well past the job's own values.
+        ranges = dict.fromkeys(RATES, _ANY_RATE) if job.tune.search == "rates" else _DEFAULT_RANGES
         self.dimensions = job.tune.space or {
             key: Dimension(log_uniform=[min(low, own / 3), max(high, own * 3)])
-            for key, (low, high) in _DEFAULT_RANGES.items()
+            for key, (low, high) in ranges.items()
             if (own := value_at(job, key)) and not _idle_because(job, key)
         }
         self.own = {key: value_at(job, key) for key in self.dimensions}
@@ -52,6 +71,8 @@ class Space:
                 "tune.space: pbt changes values while a trial trains, so it takes only ranges of the two rates"
             )
         for key, dimension in self.dimensions.items():
+            if self._job.tune.search == "rates":
+                self._check_rate(key, dimension)
             if has_trait(key, Trait.SCORING):
                 raise UserError(f"tune.space: {key} cannot be searched, as the trials' scores would not compare")
             if dimension.bounds and not has_trait(key, Trait.SAME_CORPUS):
@@ -60,6 +81,19 @@ class Space:
             if has_trait(key, Trait.NEUTRAL) or all(_idle_because(job, key) for job in jobs):
                 why = _idle_because(jobs[0], key) or "it changes only how a run goes, not what it learns"
                 raise UserError(f"tune.space: searching {key} would have no effect: {why}")
+
+    def _check_rate(self, key: str, dimension: Dimension) -> None:
+        if key not in RATES or not (ends := dimension.log_uniform):
+            raise UserError("tune.space: the search rates takes only log_uniform ranges of the two rates; use tpe")
+        if key not in self._job.unstated() and not ends[0] <= (own := value_at(self._job, key)) <= ends[1]:
+            raise UserError(f"tune.space: the search starts from {key}={own:g}, which lies outside its range")
+
+    @property
+    def corners(self) -> list[dict[str, object]]:
+        """Each combination of the ends of the ranges that the job gives, unless it is the job's own values."""
+        ranged = {key: self._ends(key) for key, each in self._job.tune.space.items() if each.bounds}
+        ends = (dict(zip(ranged, values, strict=True)) for values in product(*ranged.values()))
+        return [corner for corner in ends if corner and self.own | corner != self.own]
 
     def corpus_variants(self) -> list[dict[str, object]]:
         """Each combination of the searched values that needs a corpus or a model of its own."""

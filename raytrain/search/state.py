@@ -20,6 +20,9 @@ class Point(BaseModel):
     """The selection metric: at the last step, the best one of the trial."""
     objective: float = Field(validation_alias=AliasChoices("objective", "merit"), serialization_alias="merit")
     """What trials at the same share are ranked by. Higher is better."""
+    loss: float | None = None
+    cooling: int = 0
+    """The further steps, at falling rates, after which a copy was scored."""
 
 
 class Trial(BaseModel):
@@ -34,10 +37,15 @@ class Trial(BaseModel):
     """From its being handed out to its first step."""
     progress: Progress | None = None
     """The last state of a trial that has finished."""
+    repeated_steps: int = 0
+    """Those trained again, since it was called back after its checkpoint had been deleted."""
 
     @property
     def standing(self) -> tuple[float, float]:
         return (self.curve[-1].share, self.curve[-1].objective) if self.curve and self.status != "failed" else (-1, 0)
+
+    def point_at(self, share: float) -> Point | None:
+        return next((point for point in self.curve if point.share == share), None)
 
     def summary(self) -> TrialSummary:
         return TrialSummary(
@@ -49,7 +57,7 @@ class Trial(BaseModel):
             start_seconds=self.start_seconds,
             steps=self.curve[-1].step if self.curve else 0,
             score=self.curve[-1].score if self.curve else None,
-            curve=[point.model_dump(exclude={"objective"}) for point in self.curve],
+            curve=[point.model_dump(exclude={"objective", "loss", "cooling"}) for point in self.curve],
         )
 
 
@@ -60,10 +68,14 @@ class SweepState(BaseModel):
     seconds: float = 0
     generation: int = 0
     """Under PBT, how often the weak have been replaced."""
+    corners_first: bool = False
+    """Whether the corners of the space are tried before any draw. The first release's sweeps go on without."""
+    default_rates: dict[str, float] = {}
+    """Those of the release that began the sweep, since the search `rates` goes by them."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        return read_record(folder.sweep, cls) if folder.sweep.exists() else cls()
+        return read_record(folder.sweep, cls) if folder.sweep.exists() else cls(corners_first=True)
 
     def write(self, folder: RunFolder) -> None:
         write_record(folder.sweep, self.model_dump())

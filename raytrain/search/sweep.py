@@ -7,13 +7,16 @@ from statistics import mean, variance
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
+from raytrain.rates import Rates
 from raytrain.results import Confirmation, Progress, SeedScores, SweepSummary
+from raytrain.search.leads import lead_over, neighbours
 from raytrain.search.proposals import next_generation, propose
-from raytrain.search.rungs import rung_shares
-from raytrain.search.space import Space
+from raytrain.search.rate_search import RateSearch, Round, Rule
+from raytrain.search.rungs import passes_asha, rung_shares
+from raytrain.search.space import RATES, Space
 from raytrain.search.state import Point, SweepState, Trial
 from raytrain.storage.checkpoints import Checkpoints
-from raytrain.storage.files import remove, write_text
+from raytrain.storage.files import read_json_lines, remove, write_text
 from raytrain.storage.run_folder import RunFolder
 
 _RIVALS = 3
@@ -28,7 +31,15 @@ def check_sweep(job: Job) -> None:
 
 
 class Sweep:
-    def __init__(self, job: Job, folder: RunFolder, steps: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        steps: int,
+        say: Callable[[str], None],
+        default_rates: Rates | None = None,
+        rule: Rule | None = None,
+    ) -> None:
         """`steps` are those of a trial with the job's own values."""
         self.state = SweepState.read(folder)
         self.space = Space(job)
@@ -39,10 +50,20 @@ class Sweep:
         self._tune = job.tune
         self._say = say
         self._began = time.monotonic() - self.state.seconds
+        self._steps = steps
+        self._rates: RateSearch | None = None
+        if job.tune.search == "rates":
+            if default_rates and not self.state.trials:
+                self.state.default_rates = dict(zip(RATES, default_rates, strict=True))
+            self._rates = RateSearch(job, self.space, self.rungs, self.state.default_rates, rule or Rule())
+        self._round = Round(1.0, [], [])
+        self._settle()
         self._prune()
 
     @property
     def budget(self) -> str:
+        if self._rates:
+            return "learning rates" + (f", at most {self._tune.trials} settings" if self._tune.trials else "")
         return (
             f"for {self._tune.minutes:g} minutes"
             if math.isinf(self.space.trials)
@@ -52,18 +73,20 @@ class Sweep:
     @property
     def most_at_a_time(self) -> int:
         """TPE learns only from the trials that have reported, so it is not given all at once."""
+        if self._rates:
+            return min(self._rates.widest_round, self._tune.trials or 2**20)
         learns = self._tune.search == "tpe" and self._tune.scheduler != "pbt"
         return math.ceil(min(self.space.trials / (2 if learns else 1), 2**20))
 
     def next_trial(self) -> Trial | None:
         """None if nothing can start before a live trial has ended. With none live, the sweep is over."""
-        trial = self._unfinished() or self._new()
+        trial = self._due() if self._rates else self._unfinished() or self._new()
         if not trial and not self.live and self._is_between_generations():
             for number, donor in next_generation(self.state, self.space, self._job, self._folder):
                 self._say(f"trial {number} goes on from trial {donor}, with new rates")
             trial = self._unfinished()
         if not trial and not self._is_searching():
-            trial = self._repeat()
+            trial = self._unfinished() or self._repeat()
         if trial:
             self.live.add(trial.number)
             self._store()
@@ -71,24 +94,33 @@ class Sweep:
 
     def rungs_ahead(self, trial: Trial) -> list[float]:
         """Where the trial is still to be judged."""
-        return [] if trial.confirms else [share for share in self.rungs if share > trial.standing[0]]
+        if trial.confirms:
+            return []
+        if self._rates:
+            return [share for share in self.rungs if share == self._round.share]
+        return [share for share in self.rungs if share > trial.standing[0]]
 
-    def reached(self, number: int, point: Point, progress: Progress | None) -> None:
+    def reached(self, number: int, point: Point, progress: Progress | None) -> bool:
+        """Whether the trial trains on at once. If not, it has ended, or waits for others."""
         trial = self.state.trials[number - 1]
-        trial.curve.append(point)
+        halves = self._tune.scheduler == "asha" and not self._rates
         if progress:
             trial.status, trial.progress = "finished", progress
+        elif halves and not passes_asha(point, self.state.searched):
+            trial.status = "stopped"
+        trial.curve.append(point)
         self._store()
+        return halves and trial.status == "running"
 
-    def ended(self, number: int, *, stopped: bool = False, error: str | None = None) -> Trial:
-        """With neither `stopped` nor `error`, the trial has finished, or will go on later."""
+    def ended(self, number: int, *, error: str | None = None) -> None:
+        """The trial trains no more, at least for now."""
         trial = self.state.trials[number - 1]
         self.live.discard(number)
-        if error or (stopped and not trial.progress):
-            trial.status, trial.error = "failed" if error else "stopped", error
+        if error:
+            trial.status, trial.error = "failed", error
+        self._settle()
         self._store()
         self._prune()
-        return trial
 
     def winner(self) -> tuple[Trial, Progress]:
         best = self.state.leader()
@@ -102,13 +134,46 @@ class Sweep:
         job, (best, _) = self._job, self.winner()
         self._store()
         again = job.replace({**best.values, "name": f"{job.name}-best"})
-        write_text(self._folder.path / "best.yaml", again.to_yaml())
+        write_text(self._folder.path / "best.yaml", again.to_short_yaml())
         return {
             "best": best.summary(),
+            "cost_in_runs": self.cost_in_runs(),
+            "gain": lead_over(best, self.state.trials[0]) if best.number > 1 else None,
+            "neighbours": list(neighbours(best, self.state.searched)),
             "at_edge": [] if self._tune.scheduler == "pbt" else self.space.edges(best.values),
             "confirmation": confirmation(self.state) if self._tune.confirm_seeds else None,
             "trials": [trial.summary() for trial in self.state.searched],
         }
+
+    def cost_in_runs(self) -> float:
+        steps = 0
+        for trial in self.state.trials:
+            logged = read_json_lines(self._folder.trial(trial.number).metrics) if trial.error else []
+            steps += max([0, *(point.step for point in trial.curve), *(line["step"] for line in logged)])
+            steps += sum(point.cooling for point in trial.curve) + trial.repeated_steps
+        return round(steps / self._steps, 3)
+
+    def _settle(self) -> None:
+        """Under `rates`: find the round that is under way, and stop the waiting trials that it has left behind."""
+        if not self._rates:
+            return
+        searched = self.state.searched
+        most = len(searched) if self._is_late() else self._tune.trials
+        self._round = self._rates.under_way(searched, most)
+        for trial in searched:
+            if trial.status == "stopped" and trial.values in self._round.due:
+                trial.status = "running"
+                trial.repeated_steps += trial.curve[-1].step if trial.curve else 0
+            elif trial.status == "running" and trial.number not in self.live and trial.values not in self._round.kept:
+                trial.status = "stopped"
+
+    def _due(self) -> Trial | None:
+        self._settle()
+        for values in self._round.due:
+            trial = next((each for each in self.state.searched if each.values == values), None)
+            if not trial or trial.number not in self.live:
+                return trial or self.state.add(values)
+        return None
 
     def _unfinished(self) -> Trial | None:
         """One that a kill cut short, or under PBT one that has yet to train in this generation."""
@@ -121,10 +186,13 @@ class Sweep:
 
     def _new(self) -> Trial | None:
         searched = self.state.searched
-        late = self._tune.minutes and searched and time.monotonic() - self._began >= self._tune.minutes * 60
-        if len(searched) >= self.space.trials or late:
+        if len(searched) >= self.space.trials or self._is_late():
             return None
-        return self.state.add(propose(self._job, self.space, searched))
+        return self.state.add(propose(self._job, self.space, searched, corners_first=self.state.corners_first))
+
+    def _is_late(self) -> bool:
+        minutes = self._tune.minutes
+        return bool(minutes and self.state.trials and time.monotonic() - self._began >= minutes * 60)
 
     def _is_searching(self) -> bool:
         return any(trial.status == "running" for trial in self.state.searched)

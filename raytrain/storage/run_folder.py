@@ -86,6 +86,10 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.identity.exists() and self.job.exists()
 
+    @property
+    def has_work(self) -> bool:
+        return self.result.exists() or self.sweep.exists() or bool(files_below(self.checkpoints))
+
     def trial(self, number: int) -> "RunFolder":
         return RunFolder(self.trials / f"{number:03d}")
 
@@ -108,7 +112,7 @@ class RunFolder:
 
     def changes(self, command: str, job: Job, digests: Mapping[str, str]) -> dict[str, tuple[object, object]]:
         """The stored and the new value of all that differs and bears on the work that the folder holds."""
-        if not (self.result.exists() or self.sweep.exists() or files_below(self.checkpoints)):
+        if not self.has_work:
             return {}
         if not self.identity.exists():
             raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")

@@ -16,8 +16,9 @@ from raytrain.data.passes import Measure
 from raytrain.data.records import as_list
 from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
-from raytrain.job import Job
+from raytrain.job import Job, Train
 from raytrain.models.packing import move
+from raytrain.rates import Rates
 from raytrain.results import Start
 from raytrain.storage.cache import cached
 from raytrain.storage.paths import RemotePath, locate
@@ -227,6 +228,10 @@ class StartingModel(TaskCore[RowT, LabelsT]):
     def outline_model(self, labels: LabelsT) -> TaskModel:
         """The earlier name of `meta_model`. A task may override either."""
         return self.build_model(labels)
+
+    def default_rates(self, steps: int) -> Rates:
+        """For a run of this length whose job states none."""
+        return Rates(Train().encoder_lr, Train().head_lr)
 
     def labels_of_model(self) -> Any:
         """`labels` for a `model.name` that raytrain did not train."""

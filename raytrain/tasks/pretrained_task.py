@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from raytrain.models.loading import start_of
 from raytrain.models.pretrained import ModelError, encoder_config, read_config
+from raytrain.rates import Rates, Shape, deep_head_rate, encoder_rate, linear_head_rate, settled
 from raytrain.results import Start
 from raytrain.tasks.contract import LabelsT, RowT, Task
 
@@ -33,6 +34,16 @@ class PretrainedTask(Task[RowT, LabelsT]):
             return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+
+    def default_rates(self, steps: int) -> Rates:
+        shape, kind = Shape.of(self.config), self.auto_class.__name__.removeprefix("AutoModel")
+        is_trained = any(name.endswith(kind) for name in self.config.architectures or ())
+        head = linear_head_rate if self.has_linear_head and not is_trained else deep_head_rate
+        return settled(encoder_rate(shape, steps), head(shape, steps), lora=bool(self.job.train.lora.rank))
+
+    @property
+    def has_linear_head(self) -> bool:
+        return self.config.model_type in ("bert", "albert")  # The others put a hidden layer before it.
 
     def load_pretrained(self, name: str | Path, config: PreTrainedConfig) -> tuple[Any, Start]:
         options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True, **self._trust}

@@ -25,6 +25,7 @@ from raytrain.training.failures import explaining_failure
 from raytrain.training.model_setup import StartingPoints, build_model, tune_layers, warm_start
 from raytrain.training.recorder import Meter, Recorder, load_tensors
 from raytrain.training.run import Run
+from raytrain.training.schedule import cool_down
 from raytrain.training.strategies.ddp_fsdp import DataParallel, FullySharded
 from raytrain.training.strategies.strategy import Precision, Strategy
 from raytrain.training.world import World
@@ -63,8 +64,12 @@ class Trainer:
         self.timeline.ended("saves")
         return self.progress
 
-    def fit_in_stages(self, feed: Feed, probes: Collection[int]) -> Generator[Scores, None, None]:
-        """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing."""
+    def fit_in_stages(self, feed: Feed, probes: Collection[int], cooling: int = 0) -> Generator[Scores, None, None]:
+        """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing.
+
+        With `cooling`, they are those after so many more steps at falling rates. That ends this trainer's work, and
+        the next goes on from the checkpoint, as if those steps had not been taken.
+        """
         run, progress = self._run, self.progress
         steps = range(progress.step + 1, run.steps + 1)
         if not steps or self._out_of_patience:
@@ -83,23 +88,36 @@ class Trainer:
             after_step = stack.enter_context(_diagnosed(run, self._world, self.strategy.precision, len(steps)))
             meter = Meter(run, self._world, progress)
             for step in steps:
+                if cooling and progress.step in probes:
+                    yield self._cooled_scores(prefetcher, cooling)
+                    return
                 batches, waited = prefetcher.take()
                 units, stops, overdue = self._agree(step, batches)
-                meter.add(batches, waited, *self._step(step, batches, units))
+                meter.add(batches, waited, *self._step(step, batches, units, run.learning_rates(step)))
                 progress.step = step
                 after_step()
 
-                scores = self._keep_records(meter, probed=step in probes, must_save=bool(stops or overdue))
+                pauses = step in probes or bool(stops)
+                probed = step in probes and not cooling
+                scores = self._keep_records(meter, probed=probed, must_save=pauses or bool(overdue))
                 if self._out_of_patience:
                     return
-                if step in probes or stops:
+                if pauses:
                     self._recorder.wait()
                     self._world.wait_for_all()
-                    if step not in probes:
-                        raise Stopped
+                if probed:
                     assert scores
                     yield scores["validation"]
                     meter.restart()
+                elif stops:
+                    raise Stopped
+
+    def _cooled_scores(self, prefetcher: Prefetcher, steps: int) -> Scores:
+        start = self.progress.step
+        for step, rates in enumerate(cool_down(self._run.learning_rates(start), steps), start + 1):
+            batches, _ = prefetcher.take()
+            self._step(step, batches, self._agree(step, batches)[0], rates)
+        return self._scores()["validation"]
 
     def _load(self) -> Strategy:
         run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
@@ -125,7 +143,7 @@ class Trainer:
         leads, units = self._world.leads, sum(batch.loss_units for batch in batches)
         return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_due(step))
 
-    def _step(self, step: int, batches: list[Batch], units: int) -> tuple[Tensor, Tensor]:
+    def _step(self, step: int, batches: list[Batch], units: int, rates: dict[str, float]) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss, and the gradient's norm."""
         run, world = self._run, self._world
         losses = []
@@ -136,13 +154,13 @@ class Trainer:
                 inputs = batch.to(world.device).inputs
                 losses.append(self.strategy.backward(inputs, bool(batch.rows) / units, last=batch is batches[-1]))
         with explaining_failure(run, world, f"in the update of step {step}"):
-            return torch.stack(losses).sum(), self.strategy.step(run.learning_rates(step))
+            return torch.stack(losses).sum(), self.strategy.step(rates)
 
     def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> Validation | None:
         """Log, evaluate and save, as far as each is due. Returns the scores, if there are any."""
         run, train, step = self._run, self._run.job.train, self.progress.step
         selects = "validation" in run.corpus.splits and run.is_due(step, train.eval_every)
-        saves = must_save or probed or run.is_due(step, train.save_every)
+        saves = must_save or run.is_due(step, train.save_every)
         if not (selects or saves or run.is_due(step, train.log_every)):
             return None
         self._log_training(meter)
@@ -174,14 +192,18 @@ class Trainer:
         self._recorder.log(line, StepsTrained(line))
 
     def _validate(self) -> Validation:
+        scores, step = self._scores(), self.progress.step
+        self._recorder.log({"step": step, **scores}, Validated(step, scores))
+        self.timeline.ended("evaluations")
+        return scores
+
+    def _scores(self) -> Validation:
         scores, step = self._validator.score(self.strategy.runner), self.progress.step
         self.strategy.runner.train()
         if "loss" not in scores["validation"]:
             raise UserError("data.validation: no row has a label that occurs in training")
         if not math.isfinite(loss := scores["validation"]["loss"]):
             raise TrainingError(f"training diverged by step {step}: the validation loss is {loss}")
-        self._recorder.log({"step": step, **scores}, Validated(step, scores))
-        self.timeline.ended("evaluations")
         return scores
 
     def _select(self, scores: Validation) -> bool:

@@ -16,6 +16,11 @@ def learning_rates(train: Train, step: int, steps: int, steps_per_epoch: int) ->
     return {"encoder": peaks.encoder_lr * factor, "head": peaks.head_lr * factor}
 
 
+def cool_down(rates: dict[str, float], steps: int) -> list[dict[str, float]]:
+    """A straight fall from `rates` towards 0, over that many steps."""
+    return [{part: rate * left / (steps + 1) for part, rate in rates.items()} for left in range(steps, 0, -1)]
+
+
 def _factor(train: Train, step: int, steps: int, steps_per_epoch: int) -> float:
     """Every schedule is at its peak on the last step of the warm-up, and no step has a rate of 0."""
     warmup = warmup_steps(train, steps)

@@ -20,7 +20,6 @@ _FILES_COMPARED = 8
 _MODELS = {"extraction": "fastino/gliner2-base-v1", "seq2seq": "google-t5/t5-small"}
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_RATES = {"extraction": ("1e-5", "5e-4"), "seq2seq": ("3e-4", "3e-4")}
 
 
 def guess_job(source: str, given: Values) -> str:
@@ -38,7 +37,6 @@ def guess_job(source: str, given: Values) -> str:
     sample = json.dumps(rows[:50], ensure_ascii=False)
     is_latin = sum(letter > "\u024f" for letter in sample) < len(sample) / 20
     model = _MODELS.get(task, _ENCODER) if is_latin or task == "seq2seq" else _MULTILINGUAL
-    encoder_lr, head_lr = _RATES.get(task, ("1e-4", "2e-3"))
     names = {split: [name_of(file, source) for file in own] for split, own in splits.items()}
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
     data = {
@@ -62,8 +60,7 @@ def guess_job(source: str, given: Values) -> str:
         "train:",
         "  epochs: 3",
         "  batch_size: 32 # rows in a step, over all workers",
-        f"  encoder_lr: {encoder_lr} # raytrain tune searches both rates",
-        f"  head_lr: {head_lr}",
+        "  # encoder_lr and head_lr are chosen for the model, unless you give them. raytrain tune searches both.",
     ]
     return "\n".join(lines) + "\n"
 

@@ -10,9 +10,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
 from raytrain.reporting.page.records import Records
-from raytrain.reporting.summary import describe_split, edge_warnings, forgetting_warnings, seed_verdict
+from raytrain.reporting.summary import describe_split, forgetting_warnings
 from raytrain.reporting.terminal import describe_start
-from raytrain.reporting.trials import format_value, searched_keys
+from raytrain.reporting.trials import edge_warnings, format_value, searched_keys, seed_verdict, sweep_findings
 from raytrain.results import Change, Scores, headlines, label_rows, scored_splits
 from raytrain.storage.files import write_text, writing_to
 from raytrain.storage.run_folder import RunFolder
@@ -51,6 +51,7 @@ def write_report(folder: RunFolder) -> None:
         run_charts=list(run_charts(records)),
         sweep_charts=list(sweep_charts(records)),
         keys=searched_keys(records.trials or ()),
+        sweep_findings=list(sweep_findings(records.result)) if records.result else [],
         edge_warnings=list(edge_warnings(records.result)) if records.result else [],
         seed_verdict=list(seed_verdict(records.result)) if records.result else [],
         findings=[list(describe_split(name, split, findings["remedies"])) for name, split in findings["data"].items()],

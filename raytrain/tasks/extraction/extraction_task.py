@@ -17,6 +17,7 @@ from raytrain.models.encoder import check_max_length
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.loading import start_of, with_labels
 from raytrain.models.pretrained import vocabulary_digest
+from raytrain.rates import Rates, Shape, deep_head_rate, encoder_rate, settled
 from raytrain.results import Start
 from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
@@ -69,6 +70,12 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
     @property
     def has_fixed_schema(self) -> bool:
         return self.job.extraction.unlisted == "absent" and not augments(self.job, self._source)
+
+    def default_rates(self, steps: int) -> Rates:
+        if self._source.has_heads or self.job.extraction.like_gliner2:
+            return super().default_rates(steps)  # The job's defaults are gliner2's.
+        shape = Shape.of(self._source.encoder_config)
+        return settled(encoder_rate(shape, steps), deep_head_rate(shape, steps), lora=bool(self.job.train.lora.rank))
 
     def signature(self) -> list[object]:
         check_max_length(self._source.encoder_config, self.job.model.max_length)

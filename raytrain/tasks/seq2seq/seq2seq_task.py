@@ -17,6 +17,7 @@ from raytrain.job import FROM_SCRATCH, Job
 from raytrain.models import t5
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.pretrained import ModelError, read_config, vocabulary_digest
+from raytrain.rates import Rates, Shape, scratch_rates, settled, translator_rate
 from raytrain.tasks.contract import Batch, Card, Task
 from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
 from raytrain.tasks.outcome import Counts, Outcome
@@ -83,6 +84,14 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     @property
     def pads(self) -> bool:
         return not self._packs
+
+    def default_rates(self, steps: int) -> Rates:
+        if self._from_scratch:
+            return scratch_rates(self.job.seq2seq.width)
+        stored = read_config(self.model_name)
+        width = stored.get("d_model") or stored.get("width") or Shape().width
+        rate = translator_rate(stored.get("model_type", ""), width)
+        return settled(rate, rate, lora=bool(self.job.train.lora.rank))
 
     def _vocabulary(self, labels: Seq2SeqLabels) -> Vocabulary:
         if not self._from_scratch:

@@ -48,6 +48,10 @@ class TaggingTask(PretrainedTask[Text | Window, TaggingLabels]):
     def pads(self) -> bool:
         return needs_padding(self.config)
 
+    @property
+    def has_linear_head(self) -> bool:
+        return self.config.model_type != "modernbert"
+
     def signature(self) -> list[object]:
         check_max_length(self.config, self.job.model.max_length)
         if not self.tokenizer.is_fast:
