@@ -1,4 +1,4 @@
-"""A sweep of 16 trials beside the peer's trainer run in full over a 4x4 grid of the same space.
+"""The default sweep beside the peer's trainer run in full over a 4x4 grid of the usual rates.
 
     python -m benchmarks.sweep_speed DATA/mit_restaurant --rows 3200
     python -m benchmarks.sweep_speed DATA/banking77 --task classification --rows 6400
@@ -22,6 +22,7 @@ import torch
 from benchmarks._common import prepared, run_raytrain
 from benchmarks.peers import PEERS
 from raytrain import Job
+from raytrain.reporting.trials import format_values
 from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
 from raytrain.training.evaluation import Validator
@@ -63,8 +64,7 @@ def main() -> None:
             task=options.task,
             model={"name": options.model},
             data={"train": rows, "validation": options.data.absolute() / "validation.jsonl"},
-            train={"epochs": options.epochs, "batch_size": options.batch_size, "encoder_lr": 1e-4},
-            tune={"trials": 16, "space": {key: {"log_uniform": ends} for key, ends in SPACE.items()}},
+            train={"epochs": options.epochs, "batch_size": options.batch_size},
         )
         times, scores = [], []
         for seed in range(options.seeds):
@@ -72,11 +72,8 @@ def main() -> None:
             seconds, result = run_raytrain(sweep, "tune"), read_json(RunFolder.of(sweep).result)
             times.append(seconds)
             scores.append(result["best"]["score"])
-            starts = sorted(trial["start_seconds"] for trial in result["trials"])
-            print(
-                f"sweep {seed}: {seconds:.0f} s, {scores[-1]:.4f}; seconds to start a trial: {np.round(starts, 1)}",
-                flush=True,
-            )
+            found = f"{scores[-1]:.4f} with {format_values(result['best']['values'])}"
+            print(f"sweep {seed}: {seconds:.0f} s, {result['cost_in_runs']:.1f} runs, {found}", flush=True)
         grid_seconds, grid_score = run_grid(job)
     seconds, score = statistics.median(times), statistics.median(scores)
     print(f"grid: {grid_seconds:.0f} s, {grid_score:.4f}. Median sweep: {seconds:.0f} s, {score:.4f}")
