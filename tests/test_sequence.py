@@ -118,6 +118,27 @@ def test_class_weights_and_smoothing_are_torchs(tmp_path, encoder):
     assert loss.item() == pytest.approx(expected.item())
 
 
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, [11.5 / 4.5, 7.5 / 8.5, 3.5 / 12.5]),
+        ({"labels": ["a", "b", "c", "d"]}, [11.5 / 4.5, 7.5 / 8.5, 3.5 / 12.5, 0.5 / 15.5]),
+        ({"class_weights": {"c": 5}}, [11.5 / 4.5, 7.5 / 8.5, 17.5 / 12.5]),
+        ({"label_smoothing": 0.5}, [9.75 / 6.25, 7.75 / 8.25, 5.75 / 10.25]),
+    ],
+)
+def test_a_fresh_multi_label_head_starts_at_the_labels_odds(tmp_path, encoder, settings, odds):
+    run = make_run(job_for("multi", tmp_path, encoder(), {"classification": settings}))
+    assert run.task.build_model(run.labels).classifier.bias.exp().tolist() == pytest.approx(odds, rel=1e-5)
+
+
+def test_a_trained_multi_label_head_keeps_its_bias(tmp_path, encoder):
+    first = make_run(job_for("multi", tmp_path / "a", encoder()))
+    fit_and_finish(first)
+    second = make_run(job_for("multi", tmp_path / "b", first.folder.model, train=ROWS["multi"][:4]))
+    assert second.task.build_model(second.labels).classifier.bias.equal(load_export(first)[0].classifier.bias)
+
+
 def test_scores_worked_by_hand(tmp_path, encoder):
     run, counts = make_run(job_for("single", tmp_path / "a", encoder())), Counts()
     for gold, found in ["aa", "aa", "ab", "bb", "ba", "cc"]:

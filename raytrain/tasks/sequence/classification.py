@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.errors import RowError, RowLeftOut, UserError, did_you_mean
-from raytrain.models.loading import carry_labels
+from raytrain.models.loading import carry_labels, output_layer
 from raytrain.results import Start
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.fields import Record, brief, check_label_count, composed, listed, read_text
@@ -90,7 +90,7 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         return f"classification, {kind} of {len(labels['classes']):,} labels for each row: {listed(labels['classes'])}"
 
     def carry_head(self, original: nn.Module, start: Start, labels: ClassLabels) -> Start:
-        return carry_labels(
+        start = carry_labels(
             original,
             start,
             self._classes_of_model(),
@@ -98,6 +98,19 @@ class ClassificationTask(SequenceTask[ClassLabels]):
             lambda: self.load_pretrained(self.model_name, copy.deepcopy(self.config)),
             in_given_order=bool(self.job.classification.labels),
         )
+        layer = output_layer(original)
+        if labels["multi_label"] and not start.get("kept") and layer and layer[1].bias is not None:
+            # From 0.5 for every label, training would spend the encoder on learning that most labels are rare.
+            layer[1].bias.data.copy_(self._log_odds(labels))
+        return start
+
+    def _log_odds(self, labels: ClassLabels) -> Tensor:
+        """The logits with the least loss for a model that does not read the text."""
+        counts = torch.tensor([labels["counts"].get(name, 0) for name in labels["classes"]])
+        shares = (counts + 0.5) / (labels["rows"] + 1)  # Finite, also for a label that no row or every row has.
+        logits = _smoothed(shares, self.job.classification.label_smoothing).logit()
+        weights = self._class_weights(labels)
+        return logits if weights is None else logits + weights.log()
 
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)
@@ -210,8 +223,12 @@ def _loss(multi_label: bool, weights: Tensor | None, smoothing: float, logits: T
     weights = None if weights is None else weights.to(logits.device, non_blocking=True)
     if not multi_label:
         return functional.cross_entropy(logits, inputs.targets, weights, reduction="none", label_smoothing=smoothing)
-    targets = inputs.targets * (1 - smoothing) + smoothing / 2
+    targets = _smoothed(inputs.targets, smoothing)
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=weights).mean(1)
+
+
+def _smoothed(targets: Tensor, smoothing: float) -> Tensor:
+    return targets * (1 - smoothing) + smoothing / 2
 
 
 def _matthews(table: Table) -> float:
