@@ -28,6 +28,8 @@ from benchmarks.local_cluster import ROOT
 from raytrain.storage.files import read_json, read_json_lines
 
 _STEPS = 20
+_RATES = "train.encoder_lr=1e-5", "train.head_lr=5e-4"
+"""The first release's defaults, so that both sides train alike."""
 Figures = dict[str, Any]
 
 
@@ -68,7 +70,7 @@ def _wait_until(happened: Callable[[], object], process: subprocess.Popen[bytes]
 
 
 def first_step(side: Side) -> Figures:
-    job = f"model.name={MINILM}", f"data.train={side.data}/conll04/train.jsonl", "train.batch_size=16"
+    job = f"model.name={MINILM}", f"data.train={side.data}/conll04/train.jsonl", "train.batch_size=16", *_RATES
     began = time.monotonic()
     with side.raytrain("train", *job, f"train.max_steps={_STEPS}", "train.log_every=1") as process:
         logged = _wait_until(lambda: _steps(side.folder), process)
@@ -85,6 +87,7 @@ def _on_two_workers(side: Side) -> list[str]:
     return [
         f"model.name={tiny_encoder(side.storage)}",
         *files,
+        *_RATES,
         "scaling.workers=2",
         "train.batch_size=8",
         "train.log_every=1",
@@ -105,7 +108,8 @@ def killed_worker(side: Side) -> Figures:
 def comparison(side: Side) -> Figures:
     """A lone trial passes every comparison. Its longest gap between two steps is at one, with the evaluation."""
     seen: dict[int, float] = {}
-    with side.raytrain("tune", *_on_two_workers(side), "train.max_steps=18", "tune.trials=1") as process:
+    search = "tune.trials=1", "tune.scheduler=asha"
+    with side.raytrain("tune", *_on_two_workers(side), "train.max_steps=18", *search) as process:
         while process.poll() is None:
             for trial in side.folder.glob("trials/*"):
                 seen.setdefault(len(_steps(trial)), time.monotonic())

@@ -62,12 +62,13 @@ class TimedTask(PacedTask):
 
 
 def make_job(storage: Path, model: str, kills: int) -> Job:
+    rates = {"encoder_lr": 1e-5, "head_lr": 5e-4}  # Stated, so that a command and the bare loop train alike.
     return Job(
         storage=storage,
         task="benchmarks.faults:TimedTask",
         model={"name": model},
         data={"train": ROOT / "jobs/example/validation.jsonl"},
-        train={"max_steps": STEPS_PER_KILL * (kills + 1), "batch_size": 8, "save_every": 7, "log_every": 1},
+        train={"max_steps": STEPS_PER_KILL * (kills + 1), "batch_size": 8, "save_every": 7, "log_every": 1} | rates,
         scaling={"device": "cpu", "workers": 2, "resources": {"CPU": 1, "trainer": 1}},
     )
 
