@@ -70,9 +70,10 @@ class Interruption:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def receive(self, *_: object) -> None:
-        if self.asked or not self.worth_waiting:
+        # It is noted either way, since compiled code may discard an exception from a call back into Python.
+        is_second, self.asked = self.asked, True
+        if is_second or not self.worth_waiting:
             raise KeyboardInterrupt
-        self.asked = True
 
 
 @contextmanager

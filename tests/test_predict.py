@@ -3,10 +3,12 @@
 import gzip
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import unicodedata
+from contextlib import suppress
 
 import pytest
 import ray
@@ -17,6 +19,7 @@ from transformers import pipeline
 import raytrain
 from raytrain import UserError
 from raytrain.data import inputs
+from raytrain.inference.predictor import Predictor
 from tests.ranks import fit_and_finish, make_run
 from tests.samples import MIXED, SHORT, approximately, command, make_job, read_jsonl, write_jsonl
 from tests.test_sequence import TEXTS, job_for
@@ -237,4 +240,18 @@ def test_sigterm_leaves_no_draft_behind(classifier, tmp_path):
             time.sleep(0.05)
         process.terminate()
     assert process.returncode == 130
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_an_interrupt_that_a_library_discards_still_stops_predict(classifier, tmp_path, monkeypatch):
+    predict = Predictor.__call__
+
+    def discarding(self, lines):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return predict(self, lines)
+
+    monkeypatch.setattr(Predictor, "__call__", discarding)
+    with pytest.raises(KeyboardInterrupt):
+        raytrain.predict(classifier.path, [{"text": TEXTS[0]}], output=tmp_path / "out/a.jsonl")
     assert not list(tmp_path.glob("out/*"))

@@ -13,6 +13,7 @@ from raytrain.inference.output import check_output, is_table, write_output
 from raytrain.inference.predictor import Predictor, Trained, open_trained
 from raytrain.job import SPAN_TASKS
 from raytrain.keys import Values
+from raytrain.process import catching_signals
 from raytrain.reporting.terminal import Terminal, open_terminal
 from raytrain.results import OutputRows, PredictionSummary
 from raytrain.storage.paths import locate, stamp
@@ -48,6 +49,8 @@ def predict_to_file(
 
     def counted(chunks: Iterable[OutputRows]) -> Iterator[OutputRows]:
         for chunk in chunks:
+            if interruption.asked:
+                raise KeyboardInterrupt
             errors = [row["error"] for row in chunk if "error" in row]
             summary["rows"] += len(chunk)
             summary["errors"] += len(errors)
@@ -57,7 +60,10 @@ def predict_to_file(
         if 0 < summary["errors"] == summary["rows"]:  # Here, before the file takes an earlier one's place.
             raise UserError(f"no row could be predicted, so nothing was written; the first is {summary['first_error']}")
 
-    with _predicting(model, data, output, schema, values, top_k, owns_process) as (trained, chunks):
+    with (
+        catching_signals() as interruption,
+        _predicting(model, data, output, schema, values, top_k, owns_process) as (trained, chunks),
+    ):
         write_output(locate(output, trained.task.job.storage_options), counted(chunks))
     return summary
 
