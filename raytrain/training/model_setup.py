@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import Conv1D
 
 from raytrain.errors import UserError, did_you_mean
 from raytrain.job import Job, Train, WarmStart
@@ -135,7 +136,8 @@ def _config(model: TaskModel, job: Job, modules_to_save: list[str] | None = None
     lora = job.train.lora
     assert lora.rank
     in_layers = {module for block in model.blocks() for module in block.modules()}
-    linear = [name for name, each in model.named_modules() if each in in_layers and isinstance(each, nn.Linear)]
+    kinds = nn.Linear | Conv1D  # GPT-2's linear layer, with its weight transposed.
+    linear = {name: each for name, each in model.named_modules() if each in in_layers and isinstance(each, kinds)}
     targets = []
     for ending in lora.targets or ():
         if not (matched := [name for name in linear if name.endswith(f".{ending}")]):
@@ -146,7 +148,8 @@ def _config(model: TaskModel, job: Job, modules_to_save: list[str] | None = None
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]
         lora_dropout=lora.dropout if job.model.dropout is None else job.model.dropout,
-        target_modules=targets or linear,
+        target_modules=targets or list(linear),
+        fan_in_fan_out=any(isinstance(each, Conv1D) for each in linear.values()),
         modules_to_save=modules_to_save,
     )
 
