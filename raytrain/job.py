@@ -25,6 +25,7 @@ from raytrain.storage.paths import locate
 
 __all__ = [
     "Augment",
+    "CausalLm",
     "Classification",
     "CodeAugment",
     "Data",
@@ -45,14 +46,25 @@ __all__ = [
     "WarmStart",
 ]
 
-_TASKS = ("extraction", "token_classification", "classification", "regression", "multiple_choice", "seq2seq")
+_TASKS = (
+    "extraction",
+    "token_classification",
+    "classification",
+    "regression",
+    "multiple_choice",
+    "seq2seq",
+    "causal_lm",
+)
 SPAN_TASKS = ("extraction", "token_classification")
 """Those that read the layouts of rows with entities."""
+TEXT_TASKS = ("seq2seq", "causal_lm")
+"""Those whose answer is a text."""
 TASK_SECTIONS = {
     "extraction": ("extraction",),
     "token_classification": ("token_classification",),
     "classification": ("classification", "multiple_choice"),
     "seq2seq": ("seq2seq",),
+    "causal_lm": ("causal_lm",),
 }
 """The built-in tasks that read each section."""
 FROM_SCRATCH = ("transformer", "lstm")
@@ -145,9 +157,9 @@ class Fields(_Section):
     choices: _Text = "choices"
     """The field with the list of choices."""
     source: _Text = "source"
-    """The field with the input, for seq2seq."""
+    """The field with the input, for seq2seq. For causal_lm, a prompt that has another name than `prompt`."""
     target: _Text = "target"
-    """The field with the output, for seq2seq."""
+    """The field with the output, for seq2seq. For causal_lm, the completion of `source`."""
 
 
 class Data(_Section):
@@ -400,6 +412,21 @@ class Seq2Seq(_Section):
     augment: Annotated[CodeAugment, Trait.SAME_CORPUS] = CodeAugment()
 
 
+class CausalLm(_Section):
+    chat: bool | Literal["auto"] = "auto"
+    """Make a prompt and its completion two turns of a chat. `auto`: only for a model whose training had just chats."""
+    system: _Text | None = None
+    """The system turn of each chat that has none."""
+    template: _Text | None = None
+    """The Jinja text of a chat template, in place of the model's own."""
+    generate: Annotated[bool, Trait.SCORING] = False
+    """In evaluation, also generate each row's last answer, and score it by exact match and ROUGE. This is slow."""
+    max_new_tokens: PositiveInt = 256
+    """The longest answer that is generated."""
+    router_loss: Annotated[_NonNegative | None, Trait.SAME_CORPUS] = None
+    """For a mixture of experts, the weight of the loss that balances them. By default, as the model's config says."""
+
+
 class Lora(_Section):
     rank: PositiveInt | None = None
     """Turns LoRA on: the encoder is frozen, and adapters of this rank learn at `encoder_lr`."""
@@ -640,7 +667,7 @@ class Job(_Section):
     """Seconds that a run goes on while remote storage does not answer, before it fails."""
     task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
     """`extraction`, `token_classification`, `classification`, `regression`, `multiple_choice`, `seq2seq`,
-    or yours: `my.module:Task`."""
+    `causal_lm`, or yours: `my.module:Task`."""
     task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}
     """Settings for a task of your own, which raytrain only hands on."""
     model: Model = Model()
@@ -649,6 +676,7 @@ class Job(_Section):
     token_classification: Annotated[TokenClassification, Trait.EXPORTED | Trait.INFERENCE] = TokenClassification()
     classification: Annotated[Classification, Trait.EXPORTED] = Classification()
     seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
+    causal_lm: Annotated[CausalLm, Trait.EXPORTED | Trait.INFERENCE] = CausalLm()
     train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()
     scaling: Annotated[Scaling, Trait.NEUTRAL] = Scaling()
     tune: Annotated[Tune, Trait.SCORING] = Tune()
@@ -701,6 +729,10 @@ class Job(_Section):
             raise ValueError("model.warm_start: it cannot be combined with LoRA, whose base is model.name")
         if self.model.trust_remote_code and self.task == "extraction":
             raise ValueError("model.trust_remote_code: extraction takes only encoders that transformers knows")
+        if self.task == "causal_lm" and "name" not in self.model.model_fields_set:
+            raise ValueError(
+                "model.name: causal_lm needs a language model, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
         return self

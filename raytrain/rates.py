@@ -54,6 +54,11 @@ def translator_rate(family: str, width: int) -> float:
     return (0.15 if family.endswith("t5") else 0.025) / width
 
 
+def decoder_rate(width: int) -> float:
+    """For all of a causal language model: 1e-4 at SmolLM2-135M's width, and 1e-5 at that of a model of 7B."""
+    return 0.06 / width
+
+
 def scratch_rates(width: int) -> Rates:
     return settled(0.2 / width, 0.4 / width, lora=False)
 

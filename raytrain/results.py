@@ -12,7 +12,8 @@ OutputRows = list[dict[str, Any]]
 """Rows of input, each with its `prediction` or an `error`."""
 RunState = Literal["running", "finished", "failed", "stopped"]
 TrialStatus = Literal["running", "finished", "stopped", "failed"]
-_HEADLINES = ("accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity")
+_HEADLINES = {"accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity"}
+_HEADLINES |= {"token_accuracy", "rouge1", "rouge2", "rougeL"}
 
 
 class Validation(TypedDict):

@@ -2,8 +2,8 @@
 
 import torch
 from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from tests.samples import MIXED, example_rows
 
@@ -73,3 +73,64 @@ def save_t5(folder, family="t5", **settings):
     )
     AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_DECODER_SIZE = _SIZE | {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
+_EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+DECODERS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mistral": {"sliding_window": 5},
+    "ministral": _WINDOW,
+    "mixtral": _EXPERTS | {"sliding_window": 5},
+    "starcoder2": {"sliding_window": 5},
+    "smollm3": _WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "qwen2": _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": _WINDOW | {"use_sliding_window": True},
+    "qwen2_moe": _EXPERTS | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": _EXPERTS | {"use_sliding_window": True, "sliding_window": 5},
+    "gemma2": _WINDOW | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5},
+    "gemma3_text": _WINDOW | {"final_logit_softcapping": 0.5},
+    "phi3": {"sliding_window": 5},
+    "olmo3": _WINDOW,
+    "olmoe": _EXPERTS,
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "cohere2": _WINDOW,
+    "falcon": {"alibi": True, "head_dim": None},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+}
+"""Settings beyond the size, which turn on what a family has of its own."""
+
+
+def build_decoder_tokenizer(*, sentencepiece=False, template=CHATML):
+    """It has no token for padding. Like Llama 2's, the one with `sentencepiece` adds BOS, and a space before a text."""
+    tokenizer = Tokenizer(models.BPE())
+    if sentencepiece:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    special, letters = ["</s>", "<s>", "<|im_start|>", "<|im_end|>"], ["\n", *pre_tokenizers.ByteLevel.alphabet()]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=special, initial_alphabet=letters, show_progress=False)
+    tokenizer.train_from_iterator((row["input"] for row in MIXED + example_rows("train", 300)), trainer)
+    if sentencepiece:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def save_decoder(folder, family, tokenizer, **settings):
+    torch.manual_seed(0)
+    settings = {name: value for name, value in (_DECODER_SIZE | DECODERS.get(family, {}) | settings).items() if value}
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+    config = AutoConfig.for_model(family, initializer_range=0.2, **ids, **settings)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

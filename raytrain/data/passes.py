@@ -192,6 +192,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, trai
         lost += _count(measured, place(shard, line), findings)
     findings.rows, findings.rejected = len(hashes), len(rejections)
     findings.faults = sum(bad["fault"] for bad in rejections)
+    findings.left_out.update(bad["reason"] for bad in rejections if not bad["fault"])
     write_json_lines((folder / shard.name).with_suffix(".unfit"), rejections)
     if rejections or (training and findings.windowed):  # Not in place, as Ray may run this again.
         shard = shard.model_copy(update={"name": f"{shard.name}-cut", "rows": len(records)})

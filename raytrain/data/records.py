@@ -3,7 +3,7 @@
 import re
 
 from raytrain.errors import NeedsKey, RowError, RowLeftOut
-from raytrain.job import Data, Job
+from raytrain.job import TEXT_TASKS, Data, Job
 
 Record = dict[str, object]
 """A row as its file has it, not yet checked."""
@@ -12,6 +12,15 @@ EXTRACTION_VALUES = (
     *("output", "schema", "entities", "spans", "relations", "json_structures", "classifications"),
     *("tokens", "tokenized_text", "words", "tags", "ner_tags", "ner", "labels"),
 )
+CHAT_FIELDS = ("messages", "conversations", "conversation")
+PROMPT_FIELDS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+)
+"""What causal_lm reads without being told, as a prompt and its completion."""
+ADDED_TO_INSTRUCTION = ("input", "context")
 _WHOLE = re.compile(r"([-+]?[0-9]{1,40})(\.0*)?")
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -37,12 +46,16 @@ def field_names(job: Job) -> list[str]:
     """All that the job names, whatever its task."""
     data = job.data
     names = [name for _, own in data.fields for name in as_list(own)]
+    names += [*CHAT_FIELDS, "tools", *text_fields(job)] if job.task == "causal_lm" else []
     return [*names, *filter(None, [data.group_by]), *((data.one_hot and data.label_names) or ())]
 
 
 def text_fields(job: Job) -> list[str]:
     """Those that the job's task reads as text."""
     fields = job.data.fields
+    if job.task == "causal_lm":
+        usual = (name for pair in PROMPT_FIELDS for name in pair)
+        return [*as_list(fields.text), fields.source, fields.target, *usual, *ADDED_TO_INSTRUCTION, "system"]
     own = {"seq2seq": [fields.source, fields.target], "multiple_choice": [fields.context, fields.question]}
     return own.get(job.task) or [*as_list(fields.text), fields.text_pair]
 
@@ -68,7 +81,7 @@ def flags_of(label: object) -> list[bool] | None:
 def with_label_read(record: Record, job: Job, split: str) -> Record:
     """The same record if its label stays as it is, so that its stored bytes do too."""
     data = job.data
-    field = data.fields.target if job.task == "seq2seq" else data.fields.label
+    field = data.fields.target if job.task in TEXT_TASKS else data.fields.label
     label = given = value_at(record, field)
     if given is None and data.one_hot and data.label_names and any(name in record for name in data.label_names):
         label = [record.get(name) for name in data.label_names]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from raytrain.data.records import Record, field_names, flags_of, value_at
 from raytrain.errors import RowError, RowLeftOut
-from raytrain.job import SPAN_TASKS, Job
+from raytrain.job import SPAN_TASKS, TEXT_TASKS, Job
 
 _VERDICTS = ("accept", "reject", "ignore")
 
@@ -62,7 +62,7 @@ def _objects(value: object) -> list[Record]:
 
 def _label_studio(record: Record, job: Job) -> Record:
     fields, data = job.data.fields, record["data"]
-    field = fields.target if job.task == "seq2seq" else fields.label
+    field = fields.target if job.task in TEXT_TASKS else fields.label
     if not isinstance(data, dict) or value_at(record, field) is not None:  # The job has its own path to the answer.
         return record
     done = [each for each in _objects(record["annotations"]) if not each.get("was_cancelled")]

@@ -8,6 +8,7 @@ import pyarrow as pa
 from raytrain.data.formats.parquet import without_nulls
 from raytrain.data.inputs import Line, as_lines, in_chunks
 from raytrain.inference.predictor import Predictor, Trained
+from raytrain.job import TEXT_TASKS
 
 
 def with_predictions(table: pa.Table, trained: Trained, predict: Predictor) -> pa.Table:
@@ -41,7 +42,9 @@ def _types(trained: Trained) -> dict[str, pa.DataType | None]:
             types = {"prediction": label, "scores": pa.list_(pa.float64())}
         case task:
             label = None
-            types = {"prediction": {"regression": pa.float64(), "seq2seq": pa.string()}.get(task)}
+            types = {
+                "prediction": pa.string() if task in TEXT_TASKS else pa.float64() if task == "regression" else None
+            }
             types |= {"scores": None} if trained.task.job.has_own_task else {}
     if trained.top_k:
         del types["scores"]

@@ -118,6 +118,8 @@ def _guess_task(name: str, local_name: str) -> str:
         return "multiple_choice"
     if config.get("is_encoder_decoder", "decoder_start_token_id" in config):
         return "seq2seq"
+    if kind.endswith(("ForCausalLM", "LMHeadModel")):
+        return "causal_lm"
     raise UserError(f"{name}: {kind or 'the model'} has no head for a task that raytrain knows; train it first")
 
 

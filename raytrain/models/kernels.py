@@ -127,7 +127,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None = None
 ) -> Tensor:
     """All tensors are [tokens, heads, head size]. `reach` is how far to each side a token may look."""
-    if _has_flash(query):
+    if has_flash(query):
         return flash_attention(query, key, value, packed.bounds, packed.grid.items.shape[1], dropout_rate, reach)
     kernel = attend_row_by_row if runs_eagerly_on_cpu(query) else attend_on_grid
     return kernel(query, key, value, packed, dropout_rate, reach)
@@ -149,7 +149,7 @@ def in_fp32(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _has_flash(query: Tensor) -> bool:
+def has_flash(query: Tensor) -> bool:
     fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
     return fits and query.is_cuda and _is_ampere_or_newer(query.device)
 

@@ -10,13 +10,22 @@ from torch.distributed import distributed_c10d
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout_rate: float, reach: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    longest: int,
+    dropout_rate: float,
+    reach: int | None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     """On packed tokens. torch's public `varlen_attn` has no dropout."""
     rows = bounds, bounds, longest, longest
-    window = {"window_size_left": reach, "window_size_right": reach}
+    window = {"window_size_left": reach, "window_size_right": 0 if causal and reach is not None else reach}
     kernel: Callable[..., Sequence[Tensor]] = torch.ops.aten._flash_attention_forward
-    return kernel(query, key, value, *rows, dropout_rate, False, False, **window)[0]
+    return kernel(query, key, value, *rows, dropout_rate, causal, False, scale=scale, **window)[0]
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

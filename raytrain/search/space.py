@@ -159,6 +159,7 @@ def _idle_because(job: Job, key: str) -> str | None:
     frozen = bool({"encoder", "encoder.*", "all_but_classifier"} & set(train.freeze or ()))
     reasons: dict[tuple[str, ...], object] = {
         ("train.encoder_lr", "train.layer_decay"): frozen and "the encoder is frozen",
+        ("train.head_lr",): job.task == "causal_lm" and "all of a language model learns at train.encoder_lr",
         ("train.gamma", "train.gamma_every"): train.schedule != "step" and "train.schedule is not step",
         ("train.epochs",): train.max_steps and "train.max_steps is set",
         ("train.loss_scale",): train.precision not in ("fp16", "auto") and "train.precision is not fp16",

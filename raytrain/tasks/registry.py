@@ -17,6 +17,7 @@ _BUILT_IN = {
     "regression": "raytrain.tasks.sequence.regression:RegressionTask",
     "multiple_choice": "raytrain.tasks.sequence.multiple_choice:MultipleChoiceTask",
     "seq2seq": "raytrain.tasks.seq2seq.seq2seq_task:Seq2SeqTask",
+    "causal_lm": "raytrain.tasks.causal_lm.causal_lm_task:CausalLmTask",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from raytrain.data.formats.cells import decode_cell
 from raytrain.data.formats.jsonl import MOST_LINE_BYTES
 from raytrain.data.formats.text import Fault, Rows, lines_of
-from raytrain.data.records import EXTRACTION_VALUES, field_names, text_fields
+from raytrain.data.records import CHAT_FIELDS, EXTRACTION_VALUES, field_names, text_fields
 from raytrain.errors import UserError, folded
 from raytrain.job import SPAN_TASKS, Data, Job
 from raytrain.storage.paths import AnyPath
@@ -48,7 +48,8 @@ def read_table(path: AnyPath, job: Job) -> Rows:
         *(data.token_columns or ())
     }
     nested = {name.partition(".")[0] for name in field_names(job) if "." in name}
-    values = {fields.label, fields.choices, *EXTRACTION_VALUES, *nested} - texts
+    chats = (*CHAT_FIELDS, "tools") if job.task == "causal_lm" else ()
+    values = {fields.label, fields.choices, *EXTRACTION_VALUES, *nested, *chats} - texts
     # A table cannot tell an empty text from none.
     optional = {fields.context, fields.question, fields.target} & texts
     header = _find_header(path, data, {*values, *texts, *field_names(job), "input"})

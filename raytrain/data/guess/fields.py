@@ -8,10 +8,10 @@ from statistics import fmean
 from raytrain.data.doubts import is_few, is_scale, separator_in
 from raytrain.data.formats.conll import TAG
 from raytrain.data.guess.sample import Guess, Guesses
-from raytrain.data.records import Record, flags_of, spelling, value_at
+from raytrain.data.records import CHAT_FIELDS, PROMPT_FIELDS, Record, flags_of, spelling, value_at
 from raytrain.data.tools import from_tool, is_label_studio, verdict_of
 from raytrain.errors import RowError, UserError
-from raytrain.job import SPAN_TASKS, Job
+from raytrain.job import SPAN_TASKS, TEXT_TASKS, Job
 
 _MOST_WHOLE_CLASSES = 200
 _LABELS = "label labels target class category intent sentiment score rating answer answerkey tags output".split()
@@ -26,11 +26,17 @@ _NOT_WORDS = re.compile(
 )
 """Numbers, times, hashes and addresses."""
 
+_AS_CHATS = {
+    "causal_lm.chat": Guess(True, "in the model's chat template; false joins prompt and completion as they are")
+}
+
 _Columns = dict[str, list[object]]
 
 
 def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[str, Guesses]:
     """`given` is the task, if the user named it."""
+    if given in (None, "causal_lm") and (keys := _language_keys(rows, reader, is_given=bool(given))) is not None:
+        return "causal_lm", keys
     if given in (None, *SPAN_TASKS):
         if names := _token_columns(rows):
             return "extraction", {"data.token_columns": Guess(names, "one token a row: sentence, token, tag")}
@@ -65,9 +71,32 @@ def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[
     lengths = {name: fmean(len(str(value)) for value in columns[name]) for name in texts}
     long = [name for name in texts if lengths[name] > max(lengths.values()) / 2]
     sentences = [name for name in long if len([*filter(None, columns[name])]) == len(rows)] or long
-    if (task := given or _task_for(columns[label])) == "seq2seq":
-        return task, _fields(source=sentences[0], target=label)
+    if (task := given or _task_for(columns[label])) in TEXT_TASKS:
+        return task, _fields(source=sentences[0], target=label) | (_AS_CHATS if task == "causal_lm" else {})
     return task, _fields(**dict(zip(("text", "text_pair"), sentences, strict=False)), label=label)
+
+
+def _language_keys(rows: Sequence[Record], reader: Job, *, is_given: bool) -> Guesses | None:
+    """None unless the rows are chats, prompts with completions under their usual names, or texts without an answer."""
+    columns, fields = _columns(rows), reader.data.fields
+    if fields.label in columns or (fields.source, fields.target) != ("source", "target"):
+        return _AS_CHATS if is_given and {fields.source, fields.target} <= columns.keys() else None
+    chats = [name for name in _holding(columns, list) if any(map(_is_chat, columns[name]))]
+    if any(set(pair) <= columns.keys() for pair in PROMPT_FIELDS) and not set(chats) & set(CHAT_FIELDS):
+        return {} if chats else _AS_CHATS
+    if chats:
+        return {} if set(chats) & set(CHAT_FIELDS) else _fields(text=chats[0])
+    texts = _texts(columns, ())
+    if is_given and texts and not set(_LABELS) & columns.keys() and (len(texts) == 1 or "text" in texts):
+        return _fields(text="text" if "text" in texts else texts[0])
+    others = [name for name in columns if name != "text"]
+    is_bare = "text" in texts and all(_distinct(columns[name]) == 1 and name not in _LABELS for name in others)
+    return {} if is_bare and len(rows) > 1 and not has_spans(rows) else None
+
+
+def _is_chat(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
 
 
 def _fields(**names: str) -> Guesses:

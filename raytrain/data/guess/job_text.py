@@ -12,12 +12,17 @@ from raytrain.data.guess.sample import Guess, Guesses, Sample, sample_of
 from raytrain.data.records import as_list, value_at
 from raytrain.data.sources import HUB, find_files, name_of, split_named_by
 from raytrain.errors import UserError
-from raytrain.job import SPAN_TASKS, Data, Job
+from raytrain.job import SPAN_TASKS, TEXT_TASKS, Data, Job
 from raytrain.keys import Values, assign
 from raytrain.storage.paths import AnyPath
 
 _FILES_COMPARED = 8
-_MODELS = {"extraction": "fastino/gliner2-base-v1", "seq2seq": "google-t5/t5-small"}
+_MODELS = {
+    "extraction": "fastino/gliner2-base-v1",
+    "seq2seq": "google-t5/t5-small",
+    "causal_lm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+_TASKS = "extraction, token_classification, classification, regression, multiple_choice, seq2seq or causal_lm"
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -36,7 +41,7 @@ def guess_job(source: str, given: Values) -> str:
     task, keys = _guess_keys(splits["train"][0], samples, reader, given)
     sample = json.dumps(rows[:50], ensure_ascii=False)
     is_latin = sum(letter > "\u024f" for letter in sample) < len(sample) / 20
-    model = _MODELS.get(task, _ENCODER) if is_latin or task == "seq2seq" else _MULTILINGUAL
+    model = _MODELS.get(task, _ENCODER) if is_latin or task in TEXT_TASKS else _MULTILINGUAL
     names = {split: [name_of(file, source) for file in own] for split, own in splits.items()}
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
     data = {
@@ -45,18 +50,18 @@ def guess_job(source: str, given: Values) -> str:
         "test": f"{files.get('test', 'null')} # scored once, with the exported model: files, or a share of train",
         "on_error": "fail # or skip, to list bad rows and go on",
     } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
-    tags = keys.get("extraction.tags")
+    of_task = [(*key.split("."), guess) for key, guess in keys.items() if not key.startswith("data.")]
     lines = [
         f"# Guessed from the first {len(rows)} rows. raytrain check says whether it fits them all.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
-        f"task: {task} # extraction, token_classification, classification, regression, multiple_choice or seq2seq",
+        f"task: {task} # {_TASKS}",
         "model:",
         f"  name: {model} # a hub id or a folder",
         "  max_length: 512 # tokens in a row; what is cut is counted",
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
-        *(["extraction:", f"  tags: {_yaml(tags.value)} # {tags.why}"] if tags else []),
+        *(f"{section}:\n  {key}: {_yaml(value)} # {why}" for section, key, (value, why) in of_task),
         "train:",
         "  epochs: 3",
         "  batch_size: 32 # rows in a step, over all workers",

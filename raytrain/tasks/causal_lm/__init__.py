@@ -1,0 +1,1 @@
+"""Causal language models: texts, prompts with completions, and chats."""

@@ -1,0 +1,165 @@
+"""A causal language model as the loop runs it, and the batches that it takes."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from raytrain.data.passes import Measure
+from raytrain.errors import RowError, RowLeftOut
+from raytrain.job import Job
+from raytrain.models import decoder
+from raytrain.models.causal_attention import Shared, share
+from raytrain.models.packing import Packed, indices, pack
+from raytrain.models.torch_compat import share_members
+from raytrain.tasks.causal_lm.rows import STORED, Chat, Pair, Row, Text, Window, answer_of, question_of
+from raytrain.tasks.causal_lm.template import Template, Tokens
+from raytrain.tasks.contract import Batch, Collator, TaskModel, largest_stack
+from raytrain.tasks.fields import clip_text
+
+CUT, REMOVED = "cut by model.max_length", "removed by model.max_length"
+TOO_LONG_TO_GENERATE = "longer than causal_lm.max_new_tokens"
+UNANSWERED = "that end in turns after the last answer, which are not trained"
+_NO_ROOM = "the prompt fills model.max_length, which removes the whole answer; raise model.max_length"
+_SHOWN = 200
+
+
+class Inputs(NamedTuple):
+    rows: Shared | Packed
+    targets: Tensor
+    """The token after each of the rows' `outputs`."""
+    prompts: list[list[int]]
+    """Outside training, what to generate from. Empty for a text."""
+
+
+class CausalLmModel(TaskModel):
+    """With the weight names of the original. All of it is the encoder, and so learns at one rate."""
+
+    network: Any
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        share_members(self, network, "modules", "parameters", "buffers")
+        # Past `__setattr__`, or their weights would be listed twice.
+        vars(self).update(network=network, encoder=network, classifier=network.get_output_embeddings() or nn.Module())
+        self._has_other_senses = network.config.get_text_config() is not network.config
+        if self._has_other_senses:  # Such as a vision tower, which never runs, so DDP must not wait for its gradient.
+            for parameter in {*network.parameters()} - {*self._reader.parameters(), *self.classifier.parameters()}:
+                parameter.requires_grad_(False)
+
+    @property
+    def _reader(self) -> Any:
+        return self.network.get_decoder() if self._has_other_senses else self.network
+
+    def heads(self) -> dict[str, nn.Module]:
+        """The output layer is no head: LoRA leaves it as it is."""
+        return {}
+
+    def layers(self) -> nn.ModuleList:
+        return largest_stack(self._reader)
+
+    def train(self, mode: bool = True) -> Self:
+        self.network.training = mode
+        return super().train(mode)
+
+    def forward(self, inputs: Inputs, wanted: Literal["loss", "scores", "answers"] = "loss") -> Any:
+        if wanted == "answers":
+            return decoder.generate(self.network, inputs.prompts, inputs.targets.device, sharded=self.sharded)
+        judged = decoder.judge(self.network, inputs.rows, inputs.targets)
+        return judged.loss if wanted == "loss" else judged
+
+
+def positions_of(config: PreTrainedConfig) -> int | None:
+    """How many tokens the model takes, if there is a limit."""
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def most_new_tokens(job: Job, config: PreTrainedConfig) -> int:
+    """A prompt and its answer must fit the model's positions together. If need be, each gets half."""
+    wanted, positions = job.causal_lm.max_new_tokens, positions_of(config)
+    return min(wanted, max(positions - job.model.max_length, positions // 2)) if positions else wanted
+
+
+class CausalLmCollator(Collator[Row]):
+    def __init__(
+        self, job: Job, config: PreTrainedConfig, template: Template, *, makes_chats: bool, training: bool
+    ) -> None:
+        self._max_length, self._generates = job.model.max_length, job.causal_lm.generate
+        self._most_new = most_new_tokens(job, config)
+        positions = positions_of(config)
+        self._longest_prompt = min(self._max_length, positions - self._most_new) if positions else self._max_length
+        self._vocabulary_size = getattr(config.get_text_config(), "vocab_size", None)
+        self._packs = decoder.can_pack(config)
+        self._template = template
+        self._makes_chats = makes_chats
+        self._training = training
+
+    def measure(self, row: Row) -> Measure:
+        ids, answers = self.tokens(row)
+        limit = self._max_length
+        if self._vocabulary_size and max(ids, default=0) >= self._vocabulary_size:
+            raise RowError(f"the tokenizer gives the token {max(ids)}, for which the model has no embedding")
+        if len(ids) < 1 + bool(answers) or (answers and not answers[0].start):
+            raise RowError("the text or prompt has no token")
+        if not answers:
+            return Measure(min(len(ids), self._longest_prompt), truncated=len(ids) > self._longest_prompt)
+        if isinstance(row, Text | Window):
+            if not self._training or len(ids) <= limit:
+                return Measure(min(len(ids), limit), truncated=len(ids) > limit)
+            # A window begins with the last token of the one before, so that every token is trained.
+            windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
+            return Measure(len(ids), windows=[({STORED: window}, len(window)) for window in windows])
+        if self._training and answers[0].start >= limit:
+            raise RowLeftOut(_NO_ROOM)
+        lost = {answer: CUT if answer.start < limit else REMOVED for answer in answers if answer.stop > limit}
+        generates = self._generates and not self._training
+        if generates and len(answers[-1]) > self._most_new + 1:
+            lost.setdefault(answers[-1], TOO_LONG_TO_GENERATE)
+        return Measure(
+            tokens=min(len(ids), limit),
+            truncated=len(ids) > limit or (generates and answers[-1].start > self._longest_prompt),
+            labels=["answer"] * len(answers),
+            lost_labels=[
+                (why, self._template.spell(ids[each.start : each.stop])[:_SHOWN]) for each, why in lost.items()
+            ],
+            remarks=[UNANSWERED] * (isinstance(row, Chat) and row.answers[-1] < len(row.messages) - 1),
+        )
+
+    def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
+        sequences, outputs, targets, start, tokens = [], list[int](), [], 0, 0
+        for ids, answers in map(self.tokens, rows):
+            ids = ids[: self._max_length]
+            trained = [place for answer in answers for place in answer if place < len(ids)]
+            sequences.append(ids[: max(len(ids) - 1, 1)] if self._packs else ids)  # The last token predicts nothing.
+            outputs += [start + place - 1 for place in trained]
+            targets.append([ids[place] for place in trained])
+            start, tokens = start + len(sequences[-1]), tokens + len(ids)
+        prompts = [] if self._training else [self._prompt(row) for row in rows]
+        inputs = Inputs((share if self._packs else pack)(sequences, outputs), indices(np.concatenate(targets)), prompts)
+        padding = 0 if self._packs else len(rows) * max(map(len, sequences)) - tokens
+        return Batch(inputs, len(rows), len(outputs), tokens, padding, () if self._training else (rows, targets))
+
+    def tokens(self, row: Row) -> Tokens:
+        """Not yet cut to `model.max_length`."""
+        if isinstance(row, Window):
+            return Tokens(row.token_ids, [range(1, len(row.token_ids))])
+        if isinstance(row, Text):
+            return self._template.tokens(row if self._training else Text(clip_text(row.text, self._max_length)))
+        return self._template.tokens(self._as_read(row))
+
+    def _prompt(self, row: Row) -> list[int]:
+        """A long one loses its beginning, since the answer follows from its end."""
+        if isinstance(row, Text | Window) or (answer_of(row) and not self._generates):
+            return []
+        return self._template.prompt(self._as_read(question_of(row)))[-self._longest_prompt :]
+
+    def _as_read(self, row: Pair | Chat) -> Pair | Chat:
+        if isinstance(row, Chat) or not self._makes_chats:
+            return row
+        turns = {"user": row.prompt, "assistant": row.completion}
+        return Chat([{"role": role, "content": content} for role, content in turns.items() if content])

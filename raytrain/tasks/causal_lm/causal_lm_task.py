@@ -1,0 +1,293 @@
+"""The causal language model task, as the loop sees it."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+
+from raytrain.errors import UserError
+from raytrain.models import decoder
+from raytrain.models.kernels import configure_dropout
+from raytrain.models.pretrained import ModelError, read_config, refuse_own_code, vocabulary_digest
+from raytrain.rates import Rates, Shape, decoder_rate, settled
+from raytrain.tasks.causal_lm import answer_scores
+from raytrain.tasks.causal_lm.causal_lm_model import (
+    CUT,
+    REMOVED,
+    TOO_LONG_TO_GENERATE,
+    CausalLmCollator,
+    CausalLmModel,
+    most_new_tokens,
+    positions_of,
+)
+from raytrain.tasks.causal_lm.rows import Chat, Pair, Row, Text, Window, answer_of, check_row, question_of, read_row
+from raytrain.tasks.causal_lm.template import Template
+from raytrain.tasks.contract import Batch, Card, Task
+from raytrain.tasks.fields import Record
+from raytrain.tasks.outcome import Counts, Mistake, Outcome
+from raytrain.tasks.pretrained_task import PretrainedTask
+
+_SEE_AHEAD = ("xlnet", "cpmant")
+"""transformers lists them as causal, but their tokens see those that follow."""
+_PREVIEW_WIDTH = 180
+
+
+class CausalLmLabels(TypedDict):
+    forms: list[str]
+    """Which of `chat`, `prompt` and `text` the model was trained on."""
+
+
+class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
+    auto_class = AutoModelForCausalLM
+    remedies = Task.remedies | {
+        CUT: "raise model.max_length; an answer that is cut does not teach the model to stop",
+        REMOVED: "raise model.max_length",
+        TOO_LONG_TO_GENERATE: "raise causal_lm.max_new_tokens",
+    }
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        name, stored = self.job.model.name, read_config(self.model_name)
+        if not (self.job.model.trust_remote_code or stored.get("model_type") in CONFIG_MAPPING):
+            refuse_own_code(name, stored)
+            raise ModelError(f"transformers does not know the model type of '{name}'")
+        config: PreTrainedConfig = AutoConfig.from_pretrained(self.model_name, dtype="float32", **self._trust)
+        has_own_class = self.job.model.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", ())
+        if not (has_own_class or _is_causal(config)):
+            raise ModelError(f"'{name}' is not a causal language model; name one, such as distilbert/distilgpt2")
+        return config
+
+    @property
+    def _run_config(self) -> PreTrainedConfig:
+        """Apart from `config`, which the trials of a sweep share."""
+        config = copy.deepcopy(self.config)
+        if (weight := self.job.causal_lm.router_loss) is not None:
+            if not hasattr(text := config.get_text_config(), "router_aux_loss_coef"):
+                raise UserError(f"causal_lm.router_loss: '{self.job.model.name}' has no such loss")
+            text.update({"output_router_logits": weight > 0, "router_aux_loss_coef": weight})
+        return config
+
+    @cached_property
+    def template(self) -> Template:
+        if self.tokenizer.eos_token is None:
+            raise ModelError(f"the tokenizer of '{self.job.model.name}' has no token that ends a text")
+        return Template(self.tokenizer, self.job.causal_lm.template, self.job.causal_lm.system)
+
+    @property
+    def pads(self) -> bool:
+        return not decoder.can_pack(self._run_config)
+
+    def default_rates(self, steps: int) -> Rates:
+        rate = decoder_rate(Shape.of(self.config.get_text_config()).width)
+        chosen = settled(rate, rate, lora=bool(self.job.train.lora.rank)).encoder_lr
+        return Rates(chosen, chosen)
+
+    def signature(self) -> list[object]:
+        positions, wanted = positions_of(self._run_config), self.job.model.max_length
+        if positions and wanted > positions:
+            raise UserError(f"model.max_length: {wanted} is more than the model's {positions} positions")
+        if wanted < 2:
+            raise UserError("model.max_length: a language model needs at least 2 tokens")
+        own = self.job.causal_lm.model_dump(exclude={"router_loss"})
+        return [super().signature(), own, self.template.text, vocabulary_digest(self.tokenizer.get_vocab())]
+
+    def parse(self, record: Record) -> Row:
+        return read_row(record, self.job.data.fields)
+
+    def check_row(self, row: Row, split: str) -> None:
+        check_row(row, needs_answer=split != "test")
+
+    def input_of(self, row: Row) -> object:
+        return row.question.messages if isinstance(row, Chat) else row[0]
+
+    def gather_labels(self, rows: Iterable[Row]) -> list[str]:
+        forms = {
+            Text: "text",
+            Window: "text",
+            Chat: "chat",
+            Pair: "chat" if self.job.causal_lm.chat is True else "prompt",
+        }
+        return sorted({forms[type(row)] for row in rows})
+
+    def merge_labels(self, parts: Iterable[list[str]], training: CausalLmLabels | None = None) -> CausalLmLabels:
+        if training:
+            return training
+        forms = sorted(set(chain.from_iterable(parts)))
+        if self.job.causal_lm.system and "chat" not in forms:
+            raise UserError("causal_lm.system: no training row is a chat; causal_lm.chat=true makes chats of prompts")
+        return {"forms": forms}
+
+    def labels_of_model(self) -> CausalLmLabels:
+        return {"forms": ["text" if self.template.is_plain else "chat"]}
+
+    def _makes_chats(self, labels: CausalLmLabels) -> bool:
+        chat, forms = self.job.causal_lm.chat, labels["forms"]
+        return "chat" in forms and "prompt" not in forms if chat == "auto" else chat
+
+    def describe_task(self, labels: CausalLmLabels) -> str:
+        chats = "chats in a plain template, as the model has none" if self.template.is_plain else "chats"
+        prompts = "prompts" if self.template.is_plain else "prompts without the chat template (see causal_lm.chat)"
+        forms = " and ".join({"chat": chats, "prompt": prompts, "text": "texts"}[form] for form in labels["forms"])
+        return (
+            f"causal_lm, on {forms}; rows are {'padded' if self.pads else 'packed'}, and [[these tokens]] are trained"
+        )
+
+    def preview_row(self, row: Row, labels: CausalLmLabels) -> tuple[str, str]:
+        ids, answers = self.collator(labels, training=True).tokens(row)
+        ids, marked, done = ids[: self.job.model.max_length], "", answers[0].start
+        for answer in (each for each in answers if each.start < len(ids)):
+            read, trained = (
+                self.template.spell(ids[a:b]) for a, b in ((done, answer.start), (answer.start, answer.stop))
+            )
+            marked, done = f"{marked}{read}[[{trained}]]", answer.stop
+        return _abridged(self.template.spell(ids[: answers[0].start])), _abridged(marked)
+
+    def identity(self, labels: CausalLmLabels) -> dict[str, str]:
+        return {"template": vocabulary_digest({self.template.text: 0})[:16]} if "chat" in labels["forms"] else {}
+
+    def collator(self, labels: CausalLmLabels, *, training: bool) -> CausalLmCollator:
+        return CausalLmCollator(
+            self.job, self._run_config, self.template, makes_chats=self._makes_chats(labels), training=training
+        )
+
+    def build_model(self, labels: CausalLmLabels, export: Path | None = None) -> CausalLmModel:
+        network, start = self.load_pretrained(export or self.model_name, self._run_config)
+        configure_dropout(network, self.job.model.dropout)
+        decoder.adapt(network)
+        network.generation_config = self._greedy_search(network.generation_config.eos_token_id, labels)
+        model = CausalLmModel(network)
+        model.loaded_from = start
+        return model
+
+    def _greedy_search(self, its_stops: int | list[int] | None, labels: CausalLmLabels) -> GenerationConfig:
+        """In place of the stored model's own settings, so that the export answers as it was scored."""
+        stops = self.template.stop_ids(of_chats="chat" in labels["forms"] or self._makes_chats(labels))
+        stops = list(dict.fromkeys([*stops, *([its_stops] if isinstance(its_stops, int) else its_stops or ())]))
+        return GenerationConfig(
+            max_new_tokens=most_new_tokens(self.job, self.config),
+            bos_token_id=self.tokenizer.bos_token_id,
+            eos_token_id=stops,
+            pad_token_id=stops[0],
+            use_cache=True,
+        )
+
+    def meta_model(self, labels: CausalLmLabels) -> CausalLmModel:
+        with torch.device("meta"):
+            return CausalLmModel(self.auto_class.from_config(self._run_config, dtype=torch.float32, **self._trust))
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        loss, *of_tokens = model(batch.inputs, "scores")
+        losses, best = (iter(each.tolist()) for each in of_tokens)
+        outcomes = [
+            self._judge_tokens(row, gold, [*islice(losses, len(gold))], [*islice(best, len(gold))])
+            for row, gold in zip(*batch.references, strict=True)
+        ]
+        if self.job.causal_lm.generate:
+            answered = zip(outcomes, batch.references[0], self._answers(model, batch), strict=True)
+            outcomes = [
+                each if isinstance(row, Text) else _with_answer(each, row, text) for each, row, text in answered
+            ]
+        return loss, outcomes
+
+    def _judge_tokens(self, row: Row, gold: list[int], losses: list[float], best: list[int]) -> Outcome:
+        shown = _last_turn(row) if isinstance(row, Chat) else row[0]
+        if not gold:
+            return Outcome(shown, None, Counts())
+        right, loss = sum(map(int.__eq__, gold, best)), sum(losses) / len(gold)
+        texts = ([self.template.spell(ids)] for ids in (gold, best))
+        mistake = None if right == len(gold) else Mistake(loss, next(texts), next(texts))
+        scores = {"loss": loss, "token_accuracy": right / len(gold)}
+        return Outcome(shown, scores, answer_scores.count_tokens(losses, right), mistake=mistake)
+
+    def _answers(self, model: nn.Module, batch: Batch) -> list[str]:
+        return [self.template.spell(ids, special=False) for ids in model(batch.inputs, "answers")]
+
+    def metric_names(self, labels: CausalLmLabels) -> list[str]:
+        return [*(answer_scores.OF_ANSWERS if self._scores_answers(labels) else ()), "token_accuracy"]
+
+    def metrics(self, counts: Counts, labels: CausalLmLabels) -> dict[str, Any]:
+        return answer_scores.metrics(counts, generates=self._scores_answers(labels) or counts["answers",] > 0)
+
+    def _scores_answers(self, labels: CausalLmLabels) -> bool:
+        return self.job.causal_lm.generate and labels["forms"] != ["text"]
+
+    def export(self, weights: Mapping[str, Tensor], labels: CausalLmLabels, folder: Path) -> None:
+        model = self.build_model(labels)
+        model.load_weights(weights)
+        model.network.save_pretrained(folder)
+        tokenizer = copy.deepcopy(self.tokenizer)
+        if self.job.causal_lm.template or (self.template.is_plain and "chat" in labels["forms"]):
+            tokenizer.chat_template = self.template.text
+        tokenizer.save_pretrained(folder)
+
+    def card(self, labels: CausalLmLabels) -> Card:
+        prompt = 'prompt = tokenizer(text, return_tensors="pt")'
+        if self._makes_chats(labels):
+            system = [{"role": "system", "content": self.job.causal_lm.system}] * bool(self.job.causal_lm.system)
+            prompt = (
+                f"messages = [{''.join(f'{each!r}, ' for each in system)}{{'role': 'user', 'content': text}}]\n"
+                'prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+            )
+        code = f"""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+{prompt}
+generated = model.generate(input_ids=prompt.input_ids, attention_mask=prompt.attention_mask)
+prediction = tokenizer.decode(generated[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+"""
+        return Card("transformers", "text-generation", code)
+
+    def record_of(self, text: str) -> Record:
+        source = self.job.data.fields.source
+        return super().record_of(text) if source == "source" else {source: text}
+
+    def parse_input(self, record: Record, labels: CausalLmLabels) -> Row:
+        self.check_row(row := self.parse(record), "test")
+        if isinstance(question := question_of(row), Pair):
+            return question
+        return question._replace(messages=[message | {"weight": 0} for message in question.messages])
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [{"prediction": text} for text in self._answers(model, batch)]
+
+
+def _is_causal(config: PreTrainedConfig) -> bool:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in _SEE_AHEAD:
+        return False
+    if getattr(config, "is_encoder_decoder", False) or not getattr(config, "causal", True):
+        return False
+    # BERT and its kin are causal only as decoders.
+    return type(config) not in MODEL_FOR_MASKED_LM_MAPPING or bool(getattr(config, "is_decoder", True))
+
+
+def _with_answer(outcome: Outcome, row: Row, generated: str) -> Outcome:
+    if (answer := answer_of(row)) is None:
+        return outcome._replace(prediction=generated, mistake=None)
+    scores = answer_scores.compare(answer, generated)
+    mistake = None if scores["exact_match"] else Mistake(1 - scores["rougeL"], [answer], [generated])
+    return Outcome(outcome.input, generated, outcome.counts + answer_scores.count_answer(scores), mistake=mistake)
+
+
+def _last_turn(chat: Chat) -> str:
+    return str(chat.question.messages[-1]["content"])
+
+
+def _abridged(text: str) -> str:
+    """Both ends are kept, since there the template shows."""
+    half = _PREVIEW_WIDTH // 2
+    return text if len(text) <= _PREVIEW_WIDTH else f"{text[:half]} ... {text[-half:]}"
