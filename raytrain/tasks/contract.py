@@ -78,6 +78,8 @@ class TaskModel(nn.Module):
     """Set by the built-in tasks, and told to the user at step 0."""
     sharded = False
     """Whether the workers share the weights, and so must all call each module equally often."""
+    skips_parameters = False
+    """Whether a trained parameter may take no part in a pass, so that DDP must look for such ones."""
 
     def heads(self) -> dict[str, nn.Module]:
         return {

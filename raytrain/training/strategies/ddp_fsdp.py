@@ -111,7 +111,7 @@ class DataParallel(_TorchStrategy):
                 gradient_as_bucket_view=True,
                 # Or DDP regroups the gradients after its first step. Beyond two ranks that changes the order of
                 # their sums, and a resumed run would round differently. A user's model may also leave a parameter out.
-                find_unused_parameters=self._world.size > 2 or job.has_own_task,
+                find_unused_parameters=self._world.size > 2 or job.has_own_task or self.model.skips_parameters,
             )
         return masters
 
