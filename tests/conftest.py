@@ -116,6 +116,12 @@ def cluster(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return models.save_decoder(folder, "llama", models.build_decoder_tokenizer(), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
 def t5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
     models.save_t5(folder)

@@ -102,6 +102,7 @@ DECODERS = {
     "cohere2": _WINDOW,
     "falcon": {"alibi": True, "head_dim": None},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "trocr": {"decoder_attention_heads": 4, "decoder_ffn_dim": 48},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
 }
 """Settings beyond the size, which turn on what a family has of its own."""

@@ -61,11 +61,6 @@ TEMPLATES = {
 }
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("llama"), "llama", build_decoder_tokenizer(), tie_word_embeddings=True)
-
-
 def job_for(folder, model, values=None, **splits):
     return make_job(folder, model, SHORT | {"task": "causal_lm"} | (values or {}), **splits)
 
@@ -244,7 +239,7 @@ def pair():
         ("gpt2", {}),
         ("llama", {"train.lora.rank": 2, "train.gradient_checkpointing": True}),
         ("qwen2", {"train.gradient_checkpointing": True}),
-        ("bloom", {}),
+        ("trocr", {}),  # It is padded, and its cross-attention never runs.
     ],
 )
 def test_all_five_strategies_give_one_curve(tmp_path, pair, family, values):

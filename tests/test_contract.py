@@ -46,7 +46,7 @@ def test_a_model_error_keeps_its_cause_through_pickling(tmp_path):
     assert str(error) == f"model.name: {error.cause}"
 
 
-@pytest.mark.parametrize("task", ["extraction", "classification", "seq2seq"])
+@pytest.mark.parametrize("task", ["extraction", "classification", "seq2seq", "causal_lm"])
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path, task):
     with pytest.raises(UserError, match=r"model\.name: there is no folder"):
         create_task(make_job(tmp_path, str(tmp_path / "none"), {"task": task})).signature()

@@ -29,6 +29,11 @@ CASES = {
     "t5": ("fsdp", PAIRS, {"task": "seq2seq", "seq2seq.max_new_tokens": 6, "seq2seq.beams": 2}),
     "transformer": ("zero3", PAIRS, SEQ2SEQ | {"seq2seq.tokenizer.alpha": 0.1}),
     "lstm": ("ddp", PAIRS, SEQ2SEQ | {"seq2seq.tokenizer.kind": "whitespace", "seq2seq.loss": "sequence"}),
+    "llama": (
+        "zero3",
+        PAIRS,
+        {"task": "causal_lm", "causal_lm": {"chat": True, "generate": True, "max_new_tokens": 6}},
+    ),
     "own": ("ddp", test_sequence.ROWS["single"], {"task": "complaints:Complaints"}),
 }
 
@@ -47,9 +52,9 @@ def pair(tmp_path_factory):
 
 @pytest.mark.slow(but="multi")
 @pytest.mark.parametrize("case", CASES)
-def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
+def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, llama, pair, case):
     strategy, rows, values = CASES[case]
-    models = {"t5": t5, "transformer": case, "lstm": case}
+    models = {"t5": t5, "llama": llama, "transformer": case, "lstm": case}
     model = checkpoint(architecture=case) if case in ("span", "boundary") else models.get(case, encoder())
     values = SHORT | values | {"train.save_every": 3, "train.batch_size": 7}
     job = make_job(tmp_path, model, values, train=rows, validation=rows[:1], test=rows)
@@ -104,6 +109,6 @@ def test_the_promises_hold(tmp_path, encoder, checkpoint, t5, pair, case):
         with chdir(alone.folder.model):
             exec(code, names)
         assert "raytrain" not in code.partition("\n")[2]
-        if job.task == "seq2seq":
+        if job.task in ("seq2seq", "causal_lm"):
             [own] = raytrain.predict(alone.folder.model, [{"source": names["text"]}])
-            assert names["prediction"].strip() == own["prediction"]
+            assert names["prediction"].strip() == own["prediction"].strip()

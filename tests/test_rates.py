@@ -54,6 +54,8 @@ def rates_for(folder, family, sizes, values=None, steps=2000):
         ("deberta-v2", BASE, {}, (1e-5, 3e-4)),
         ("modernbert", {}, {}, (3e-5, 3e-4)),
         ("t5", {"decoder_start_token_id": 0}, {"task": "seq2seq"}, (3e-4, 3e-4)),
+        ("llama", {}, {"task": "causal_lm"}, (1e-5, 1e-5)),
+        ("gpt2", {}, {"task": "causal_lm", "train.lora.rank": 8}, (1e-3, 1e-3)),
     ],
 )
 def test_default_rates_follow_the_model_and_the_task(tmp_path, family, sizes, values, expected):

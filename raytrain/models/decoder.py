@@ -4,7 +4,6 @@ The families in `PACKED_FAMILIES` run on packed tokens, and their loss is comput
 forward pass on padded rows, and makes its own logits.
 """
 
-import inspect
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -122,8 +121,7 @@ def generate(network: Any, prompts: Sequence[Sequence[int]], device: torch.devic
     """What follows each prompt, up to a token that stops it. An empty prompt is passed over."""
     settings = network.generation_config
     asked = sorted((place for place, prompt in enumerate(prompts) if prompt), key=lambda place: len(prompts[place]))
-    # Padding in front would shift the positions of a model that cannot be told them, or enter a recurrent state.
-    pads = "position_ids" in inspect.signature(network.forward).parameters and not getattr(network, "_is_stateful", 0)
+    pads = _takes_padding_in_front(network)
     groups = [list(group) for _, group in groupby(asked, lambda place: pads or len(prompts[place]))]
     if sharded:  # Every rank must call the model equally often.
         distributed.all_reduce(most := torch.tensor(len(groups), device=device), distributed.ReduceOp.MAX)
@@ -141,3 +139,9 @@ def generate(network: Any, prompts: Sequence[Sequence[int]], device: torch.devic
             ends = (index for index, token in enumerate(tokens) if token in settings.eos_token_id)
             answers[place] = tokens[: next(ends, None)]
     return answers
+
+
+def _takes_padding_in_front(network: Any) -> bool:
+    """It would shift positions that are absolute, or enter a recurrent state. Then only prompts of one length meet."""
+    is_rotary = getattr(network.config.get_text_config(), "rope_parameters", None)
+    return can_pack(network.config) or bool(is_rotary and not getattr(network, "_is_stateful", False))

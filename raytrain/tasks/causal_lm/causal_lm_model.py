@@ -45,8 +45,9 @@ class CausalLmModel(TaskModel):
         share_members(self, network, "modules", "parameters", "buffers")
         # Past `__setattr__`, or their weights would be listed twice.
         vars(self).update(network=network, encoder=network, classifier=network.get_output_embeddings() or nn.Module())
+        self.skips_parameters = not decoder.can_pack(network.config)  # As a router's bias, or cross-attention.
         self._has_other_senses = network.config.get_text_config() is not network.config
-        if self._has_other_senses:  # Such as a vision tower, which never runs, so DDP must not wait for its gradient.
+        if self._has_other_senses:  # Such as a vision tower, which never runs, and would only decay.
             for parameter in {*network.parameters()} - {*self._reader.parameters(), *self.classifier.parameters()}:
                 parameter.requires_grad_(False)
 

@@ -41,8 +41,8 @@ from raytrain.tasks.fields import Record
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
 from raytrain.tasks.pretrained_task import PretrainedTask
 
-_SEE_AHEAD = ("xlnet", "cpmant")
-"""transformers lists them as causal, but their tokens see those that follow."""
+_NOT_LEFT_TO_RIGHT = ("xlnet", "cpmant", "prophetnet")
+"""transformers lists them as causal, but they do not simply predict each token from those before it."""
 _PREVIEW_WIDTH = 180
 
 
@@ -267,7 +267,7 @@ prediction = tokenizer.decode(generated[0, prompt.input_ids.shape[1] :], skip_sp
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in _SEE_AHEAD:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in _NOT_LEFT_TO_RIGHT:
         return False
     if getattr(config, "is_encoder_decoder", False) or not getattr(config, "causal", True):
         return False
