@@ -281,3 +281,14 @@ def test_a_table_may_hold_chats_and_prompts(tmp_path, llama):
     files = [str(tmp_path / name) for name in ("chats.csv", "pairs.csv")]
     preview = raytrain.check(job_for(tmp_path, llama, {"data.train": files}))["preview"]
     assert [row["answer"] for row in preview] == ["[[Mira is in Oslo.<|im_end|>]]", "[[[1]</s>]]"]
+
+
+@pytest.mark.parametrize(("precision", "half_weights"), [("bf16", False), ("bf16", True), ("fp16", False)])
+def test_half_precision_follows_fp32(tmp_path, llama, precision, half_weights):
+    job = job_for(tmp_path, llama, {"train.max_steps": 3, "train.loss_scale": 2}, train=ROWS)
+    half = job.replace({"name": "half", "train.precision": precision, "train.half_weights": half_weights})
+    runs = [make_run(each) for each in (job, half)]
+    for run in runs:
+        fit(run)
+    expected, found = (curve(run.folder) for run in runs)
+    assert found == pytest.approx(expected, rel=0.05) and found != expected

@@ -12,6 +12,7 @@ from raytrain.tasks.registry import create_task
 from tests.models import build_decoder_tokenizer, save_decoder
 from tests.samples import make_job
 from tests.test_causal_lm import LABELS, ROWS
+from tests.test_step import operator_calls
 
 PADDED = ["gemma2", "qwen2_moe", "bloom", "falcon", "opt", "mamba", "lfm2", "rwkv"]
 TOKENIZER = build_decoder_tokenizer()
@@ -110,3 +111,14 @@ def test_the_chunked_loss_holds_in_half_precision(dtype, autocasts):
     assert own.item() == pytest.approx(loss.item(), rel=1e-2)
     for one, other in zip(found, expected, strict=True):
         assert (one - other).norm() < 0.02 * other.norm()
+
+
+@pytest.mark.parametrize("flash", [False, True])
+def test_a_gpus_pass_has_no_loop_over_rows_and_waits_for_nothing(tmp_path, monkeypatch, flash):
+    monkeypatch.setitem(output_layer.LOGITS_IN_A_CHUNK, False, 2**27)
+    monkeypatch.setattr(causal_attention, "has_flash", lambda _: flash)
+    job = make_job(tmp_path, save_decoder(tmp_path / "model", "qwen2", TOKENIZER), {"task": "causal_lm"})
+    few, many = (operator_calls(job, ROWS * copies, "meta") for copies in (1, 4))
+    assert few == many
+    assert "aten._local_scalar_dense.default" not in few
+    assert few["aten._flash_attention_forward.default"] == 2 * flash

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from raytrain import TrainingError
-from tests.models import FAMILIES
+from tests import test_causal_lm
+from tests.models import FAMILIES, build_decoder_tokenizer, save_decoder
 from tests.ranks import Ranks, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, make_job, row
 from tests.test_sequence import ROWS, job_for
@@ -137,3 +138,15 @@ def test_sequence_tasks(gpu, tmp_path, encoder, family, kind, precision):
     fit(on_cpu)
     gpu(fit_and_finish, on_gpu)
     assert curve(on_gpu.folder) == pytest.approx(curve(on_cpu.folder), rel=TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "bloom"])
+def test_each_language_model(gpu, tmp_path, family, precision):
+    model = save_decoder(tmp_path / "model", family, build_decoder_tokenizer())
+    values = EXACT | {"task": "causal_lm", "causal_lm": {"generate": True, "max_new_tokens": 4}}
+    job = make_job(tmp_path, model, values, train=test_causal_lm.ROWS, test=test_causal_lm.ROWS)
+    on_cpu, on_gpu = make_run(job), make_run(job.replace({"name": "gpu", "train.precision": precision}))
+    expected, result = fit_and_finish(on_cpu), gpu(fit_and_finish, on_gpu)
+    assert curve(on_gpu.folder) == pytest.approx(curve(on_cpu.folder), rel=TOLERANCES[precision])
+    assert result["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=TOLERANCES[precision])
