@@ -573,6 +573,10 @@ class Scaling(_Section):
     retries: Annotated[int, Field(ge=0), Trait.INFERENCE] = 3
     """How often a lost worker or node is recovered from with no new checkpoint in between."""
 
+    @property
+    def shards_weights(self) -> bool:
+        return self.strategy in ("zero3", "fsdp")
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if isinstance(self.workers, list) and self.workers[0] > self.workers[1]:

@@ -47,11 +47,25 @@ def _flush() -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives large blocks back to the kernel, and then every step faults all its pages in again."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    _set_allocator({trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1})
+
+
+def keep_no_large_blocks() -> None:
+    """The opposite, for a worker that is short of memory: the gaps between kept blocks can add a third."""
+    mmap_threshold = -3
+    _set_allocator({mmap_threshold: 2**20})
+
+
+def _set_allocator(options: Mapping[int, int]) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)
+        for option, value in options.items():
+            mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @dataclass

@@ -238,6 +238,18 @@ class CorpusDraws(TypedDict):
     drawn: int
 
 
+class MemoryPlan(TypedDict):
+    """For the fullest worker: on its GPU, or in main memory if it has none."""
+
+    strategy: str
+    needed_bytes: dict[str, int]
+    """An estimate for each strategy."""
+    room_bytes: int | None
+    """None for a GPU of another machine, whose size Ray does not tell."""
+    cheapest: str | None
+    """Of the strategies that fit, the one that sends the least between workers."""
+
+
 class TrainingPlan(TypedDict):
     steps: int
     steps_per_epoch: int
@@ -250,6 +262,7 @@ class TrainingPlan(TypedDict):
     waits_for: str | None
     parameters: int
     disk_bytes: int
+    memory: MemoryPlan | None
     mixture: list[CorpusDraws] | None
 
 

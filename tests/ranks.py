@@ -72,7 +72,9 @@ def interrupt_at(step, run):
 
 
 def fit_and_finish(run, world=ALONE):
-    progress = fit(run, world).progress
+    trainer = fit(run, world)
+    trainer.release()
+    progress = trainer.progress
     export_model(run, world, progress, run.folder)
     result = evaluate_export(run, world, progress)
     if world.leads:

@@ -42,7 +42,8 @@ def test_a_row_that_cannot_fit_is_named(tmp_path, encoder, split):
         tmp_path, encoder(), SHORT | {"task": "tests.faulty:Greedy"}, **{"train": MIXED, split: rows_with("HUGE")}
     )
     run, tried = make_run(job), []
-    with pytest.raises(TrainingError, match=rf"the row .*{split}.jsonl:3, of \d+ tokens, does not fit even alone"):
+    message = rf"the row .*{split}.jsonl:3, of \d+ tokens, does not fit even alone.*train.gradient_checkpointing=true"
+    with pytest.raises(TrainingError, match=message):
         for _ in range(12):
             try:
                 fit(run)

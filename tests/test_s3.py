@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import fields, replace
+from functools import partial
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
@@ -23,9 +24,9 @@ from raytrain.storage import lease, outage
 from raytrain.storage.cache import cached
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import atomic, copy, read_json, read_json_lines, write_text
-from raytrain.storage.paths import files_below, locate
+from raytrain.storage.paths import files_below, folders_in, locate
 from raytrain.storage.run_folder import RunFolder
-from tests.ranks import Killed, curve, fit, fit_and_finish, kill_at, make_run, trained_steps
+from tests.ranks import Killed, curve, fit, fit_and_finish, fit_until, kill_at, make_run, on_ranks, trained_steps
 from tests.samples import MIXED, ROOT, SHORT, command, make_job
 
 MINIO = shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
@@ -111,6 +112,27 @@ def test_a_run_reads_from_s3_and_resumes_from_it(tmp_path, encoder, options):
     assert not any(secret in file.read_bytes() for file in files_below(folder.path))
 
 
+def fit_in_s3(until, credentials, run, world):
+    os.environ.update(credentials)
+    fit_until(until, run, world) if until else fit_and_finish(run, world)
+
+
+@pytest.mark.slow
+def test_workers_save_their_parts_in_s3_and_others_go_on_from_them(tmp_path, encoder, options):
+    values = SHORT | {"model.dropout": 0.0, "train.save_every": 2, "train.keep_last": 1}
+    job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1])
+    remote = {"storage": "s3://bucket/parts", "storage_options": options, "scaling.strategy": "fsdp"}
+    expected, run = make_run(job), make_run(job.replace(remote))
+    credentials = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "XDG_"))}
+    best = fit(expected).progress.best_step
+    on_ranks(partial(fit_in_s3, 5, credentials), run, 3)
+    assert len(Checkpoints(run.folder).at(5).parts("optimizer")) == 3
+    on_ranks(partial(fit_in_s3, None, credentials), run, 2)
+    assert curve(run.folder) == pytest.approx(curve(expected.folder), rel=1e-4)
+    assert {each.name for each in folders_in(run.folder.checkpoints)} == {f"step-{step:08d}" for step in (best, 9)}
+    assert (run.folder.model / "model.safetensors").exists()
+
+
 def test_a_run_that_has_lost_its_lease_saves_and_prunes_no_more(tmp_path, encoder, options, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.3)
     values = SHORT | {"train.save_every": 3, "train.keep_last": 1, "storage_options": options}
@@ -150,7 +172,9 @@ def test_training_goes_on_through_an_outage_and_ends_as_an_undisturbed_run(tmp_p
     assert curve(run.folder) == curve(expected.folder)
     assert 2 < best_step < 8
     for step in (best_step, 9):
-        weights = (Checkpoints(each.folder).verified_weights(step).read_bytes() for each in (run, expected))
+        weights = (
+            Checkpoints(each.folder).with_verified_weights(step).file("model").read_bytes() for each in (run, expected)
+        )
         assert len(set(weights)) == 1
 
 

@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from raytrain import UserError
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.training.batches import feed_in_process
 from raytrain.training.model_setup import build_model
 from raytrain.training.strategies.zero_config import with_deepspeed_checked
+from raytrain.training.tensors import StoredTensors
 from tests.ranks import CPU, Ranks, World, curve, fit, fit_and_finish, fit_until, make_run
 from tests.samples import KINDS, MIXED, SHORT, approximately, make_job, mood, row
 
@@ -157,9 +159,7 @@ def test_a_checkpoint_resumes_under_another_strategy(tmp_path, encoder, pair, st
         fit_until(5, plain, World(CPU))
         pair(fit_and_finish, sharded)
     assert curve(plain.folder) == pytest.approx(curve(undisturbed.folder), rel=1e-4)
-    ours, expected = (
-        load_file(run.folder.checkpoints / "step-00000010/optimizer.safetensors") for run in (plain, undisturbed)
-    )
+    ours, expected = (StoredTensors(Checkpoints(run.folder).at(10), "optimizer").all() for run in (plain, undisturbed))
     assert ours["updates"] == 10
     torch.testing.assert_close(ours, expected, rtol=1e-2, atol=1e-6)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar, cast
 
 import ray
+from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, ray_logging, state, utils, worker
 
 from raytrain.process import environment
@@ -110,6 +111,11 @@ def is_startup_timeout(failure: object) -> bool:
     from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
     return isinstance(failure, WorkerGroupStartupTimeoutError)
+
+
+def memory_in_container() -> int:
+    """In bytes: the container's limit, or else all that the machine has."""
+    return int(get_system_memory())
 
 
 def is_dead_worker(failure: object) -> bool:

@@ -125,6 +125,16 @@ def room_for_trials(cluster: Cluster, trial: Placement) -> float:
     )
 
 
+def memory_per_worker(cluster: Cluster, placement: Placement) -> int:
+    """On the node that has the least for each, if it is filled with workers."""
+    shares = (
+        offer.get("memory", 0) / min(workers, placement.workers)
+        for offer in cluster.total.values()
+        if (workers := _capacity(offer, placement.resources))
+    )
+    return int(min(shares))
+
+
 def collator_node(cluster: Cluster, placement: Placement) -> dict[str, float] | None:
     """What to ask an autoscaler for, to get a node that has cores but can hold no worker."""
     needs = _in_catalogue(placement.resources)

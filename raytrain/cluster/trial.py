@@ -1,8 +1,7 @@
 """One trial of a sweep, in an actor that goes on to the next."""
 
 import gc
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,7 @@ from ray.util.queue import Empty, Queue
 from raytrain.cluster.mailbox import Channel, on_this_node
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import feed_from_pool
-from raytrain.cluster.workers import GroupLost, GroupNotPlaced, run_on_group
+from raytrain.cluster.workers import GroupLost, run_once_placed
 from raytrain.errors import TrainingError, UserError
 from raytrain.keys import Values
 from raytrain.process import in_background
@@ -146,7 +145,7 @@ def _stages_on_group(
     """The workers wait at each rung to hear whether they go on. Once this is closed, they are gone."""
     reached, verdicts = Queue(actor_options=on_this_node()), Queue(actor_options=on_this_node())
     work = partial(_on_each_worker, run, placement, channel, rungs, reached, verdicts)
-    group = in_background(partial(_once_placed, work, run, placement), "group")
+    group = in_background(partial(run_once_placed, work, run, placement), "group")
     group.add_done_callback(lambda _: reached.put(None))
     stage = None
     try:
@@ -159,16 +158,6 @@ def _stages_on_group(
             reached.get()
     if last := group.result():
         yield last
-
-
-def _once_placed(work: Callable[[World], Stage | None], run: Run, placement: Placement) -> Stage | None:
-    deadline = time.monotonic() + run.job.scaling.timeout
-    while True:
-        try:
-            return run_on_group(work, run, placement)
-        except GroupNotPlaced:
-            if time.monotonic() >= deadline:
-                raise
 
 
 def _on_each_worker(

@@ -1,6 +1,7 @@
 """One attempt at a piece of work on a Ray Train worker group, and what it means if it fails."""
 
 import math
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -62,7 +63,7 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
         world = World(get_device(), context.get_world_rank(), context.get_world_size(), timedelta(seconds=timeout))
 
         def settled_work() -> _T:
-            world.settle(placement.threads)
+            world.settle(placement.threads, saves_memory=run.job.scaling.shards_weights)
             return work(world)
 
         return watched(settled_work, world, run.job.scaling.timeout)
@@ -91,6 +92,17 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
         raise _meaning(error) from None
     except ray.exceptions.RayActorError:
         raise GroupLost(group.cause) from None
+
+
+def run_once_placed(work: Callable[[World], _T], run: Run, placement: Placement) -> _T:
+    """For a group that takes the room of one that has just ended."""
+    deadline = time.monotonic() + run.job.scaling.timeout
+    while True:
+        try:
+            return run_on_group(work, run, placement)
+        except GroupNotPlaced:
+            if time.monotonic() >= deadline:
+                raise
 
 
 def run_alone(work: Callable[[World], _T], placement: Placement) -> _T:

@@ -1,12 +1,15 @@
 """`raytrain check`: all that `train` does before its first step, and the plan that follows."""
 
+import math
+
 import numpy as np
 import orjson
 import torch
 
+from raytrain.cluster.compat import memory_in_container
 from raytrain.cluster.connection import Connection
 from raytrain.cluster.nodes import Cluster, look_at_cluster
-from raytrain.cluster.placement import NoRoom, place
+from raytrain.cluster.placement import NoRoom, Placement, memory_per_worker, place
 from raytrain.cluster.session import cluster_is_given, usable_cores
 from raytrain.commands.steps import load_task, with_choices
 from raytrain.data.plan import Mixture
@@ -15,16 +18,21 @@ from raytrain.data.store import LOST_LABELS, REJECTED, SplitReader
 from raytrain.data.write_splits import write_out
 from raytrain.job import Job
 from raytrain.reporting.terminal import open_terminal
-from raytrain.results import CheckResult, CorpusDraws, RowPreview, TrainingPlan
+from raytrain.results import CheckResult, CorpusDraws, MemoryPlan, RowPreview, TrainingPlan
 from raytrain.storage.paths import files_below, locate, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder
+from raytrain.tasks.contract import TaskModel
+from raytrain.training.batches import dealer_for
+from raytrain.training.memory import plan_memory, stored_values
 from raytrain.training.model_setup import adapt
 from raytrain.training.run import Run
 from raytrain.training.strategies.zero_config import with_deepspeed_checked
+from raytrain.training.world import World
 
 _ROWS_SHOWN = 3
 _BYTES_PER_WEIGHT = 4
-_MOMENTS_PER_WEIGHT = 2
+_RAY_BYTES = 2 * 10**9
+"""What the driver, the collators and Ray's own processes take."""
 
 
 def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> CheckResult:
@@ -62,14 +70,14 @@ def _preview(run: Run) -> list[RowPreview]:
 
 def _plan(run: Run) -> TrainingPlan:
     here = {"here": {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}}
+    cluster = look_at_cluster() if cluster_is_given() else Cluster(here, here, embedded=True)
     placed, waits_for = None, None
     try:
-        placed = place(run.job, look_at_cluster() if cluster_is_given() else Cluster(here, here, embedded=True))
+        placed = place(run.job, cluster)
     except NoRoom as lack:
         waits_for = str(lack)
-    parameters = list(adapt(run.task.meta_model(run.labels), run.job).parameters())
-    weights = sum(each.numel() for each in parameters)
-    checkpoint = weights + _MOMENTS_PER_WEIGHT * sum(each.numel() for each in parameters if each.requires_grad)
+    model = adapt(run.task.meta_model(run.labels), run.job)
+    weights = sum(each.numel() for each in model.parameters())
     checkpoints = run.job.train.keep_last + 2  # The best, and one that is being written.
     prepared = sum(stamp(file).size for file in files_below(run.corpus.folder))
     return TrainingPlan(
@@ -83,9 +91,27 @@ def _plan(run: Run) -> TrainingPlan:
         collators=placed.collators if placed else None,
         waits_for=waits_for,
         parameters=weights,
-        disk_bytes=prepared + _BYTES_PER_WEIGHT * (checkpoints * checkpoint + weights),
+        disk_bytes=prepared + _BYTES_PER_WEIGHT * (checkpoints * stored_values(model, run.job) + weights),
+        memory=_memory(run, model, placed, cluster) if placed else None,
         mixture=_mixture(run),
     )
+
+
+def _memory(run: Run, model: TaskModel, placed: Placement, cluster: Cluster) -> MemoryPlan:
+    lengths = run.corpus.summary()["train"]["tokens"]
+    most = dealer_for(run.task, World(torch.device("cuda" if placed.on_gpu else "cpu"))).max_tokens
+    share = math.ceil(run.job.train.batch_size / placed.workers) * lengths["p50"]
+    tokens = max(min(share, most), lengths["max"])
+    return plan_memory(model, run.job, placed.workers, tokens, on_gpu=placed.on_gpu, room=_room(placed, cluster))
+
+
+def _room(placed: Placement, cluster: Cluster) -> int | None:
+    """Each worker's memory, in bytes."""
+    if not cluster.embedded:
+        return None if placed.on_gpu else memory_per_worker(cluster, placed)
+    if placed.on_gpu:
+        return min(torch.cuda.get_device_properties(index).total_memory for index in range(placed.workers))
+    return max(memory_in_container() - _RAY_BYTES, 0) // placed.workers
 
 
 def _mixture(run: Run) -> list[CorpusDraws] | None:

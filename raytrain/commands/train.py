@@ -93,6 +93,7 @@ def _on_each_worker(run: Run, placement: Placement, channel: Channel, world: Wor
     trainer = Trainer(run, world, channel.report, channel.should_stop)
     announce_workers(world, channel, trainer.progress.step)
     progress = trainer.fit(feed_from_pool(run, world, placement, channel))
+    trainer.release()
     export_model(run, world, progress, run.folder)
     trainer.timeline.ended("export")
     result = evaluate_export(run, world, progress)

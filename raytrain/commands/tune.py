@@ -6,7 +6,7 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.placement import place_trials
 from raytrain.cluster.trial import Variants
 from raytrain.cluster.tuner import TrialRunner
-from raytrain.cluster.workers import run_alone
+from raytrain.cluster.workers import run_alone, run_once_placed
 from raytrain.commands import steps
 from raytrain.data.prepare import prepare
 from raytrain.job import Job
@@ -50,7 +50,9 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
             control.timeline.ended("trials")
             best, progress = sweep.winner()
             winner = partial(_export_and_test, variants.run_with(best.values), progress, folder.trial(best.number))
-            result: RunResult = {**run_alone(winner, placement), **sweep.conclude()}
+            is_sharded = job.scaling.shards_weights and placement.workers > 1
+            tested = run_once_placed(winner, run, placement) if is_sharded else run_alone(winner, placement)
+            result: RunResult = {**tested, **sweep.conclude()}
             control.timeline.ended("test")
             return steps.report(folder, result, tracking, control.timeline)
 
@@ -63,5 +65,6 @@ def _prepared(job: Job, folder: RunFolder, cluster: Connection) -> Run:
 def _export_and_test(run: Run, progress: Progress, trial: RunFolder, world: World) -> RunResult:
     export_model(run, world, progress, trial)
     result = evaluate_export(run, world, progress)
-    write_model_card(run, result)
+    if world.leads:
+        write_model_card(run, result)
     return result

@@ -46,7 +46,7 @@ def find_model(place: AnyPath, storage: AnyPath | None = None) -> Found:
         return Found(place, None)
     if not (run.model / EXPORT_RECORD).exists():
         last = Checkpoints(run).last_step()
-        otherwise = f", or name its checkpoint {Checkpoints(run).file(last, _STATE).parent}" if last else ""
+        otherwise = f", or name its checkpoint {Checkpoints(run).path(last)}" if last else ""
         raise UserError(f"{place}: the run has no model yet; its own command finishes it{otherwise}")
     return Found(run.model, run)
 
@@ -91,7 +91,6 @@ def _export_checkpoint(folder: RunFolder, trained_in: RunFolder, step: int, draf
     from raytrain.data.prepare import prepare
     from raytrain.tasks.registry import create_task
     from raytrain.training.export import write_model
-    from raytrain.training.recorder import load_tensors
 
     job = folder.read_job()
     if trained_in != folder:
@@ -105,4 +104,4 @@ def _export_checkpoint(folder: RunFolder, trained_in: RunFolder, step: int, draf
         if trained_in == folder and split.digest != folder.digests()["train"]:
             raise UserError(f"{folder.path}: data.train has changed, so the labels of its checkpoints are unknown")
         labels = split.labels
-    write_model(task, labels, load_tensors(Checkpoints(trained_in).verified_weights(step)), draft)
+    write_model(task, labels, Checkpoints(trained_in).with_verified_weights(step), draft)

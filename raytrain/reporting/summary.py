@@ -12,6 +12,7 @@ from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict
 from raytrain.results import (
     Change,
     CheckResult,
+    MemoryPlan,
     PredictionSummary,
     RunResult,
     ScoredOn,
@@ -91,8 +92,26 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     else:
         yield f"  Warning: this machine or cluster has no room now for {plan['waits_for']}"
     yield f"  {plan['parameters'] / 1e6:,.1f} M parameters; about {plan['disk_bytes'] / 1e9:,.2f} GB of disk"
+    yield from _describe_memory(plan["memory"]) if plan["memory"] else ()
     yield from (f"Listed in full in {path}" for path in result["lists"])
     yield from (f"Written to {path}" for path in result["written"])
+
+
+def _describe_memory(memory: MemoryPlan) -> Iterator[str]:
+    needs, room, own, cheapest = memory["needed_bytes"], memory["room_bytes"], memory["strategy"], memory["cheapest"]
+    has = "" if room is None else f", of {room / 1e9:,.1f} GB"
+    yield f"  memory for each worker: about {needs[own] / 1e9:,.1f} GB with the strategy {own}{has}"
+    if room is None:
+        yield "    with others: " + ", ".join(f"{name} {needs[name] / 1e9:,.1f} GB" for name in needs if name != own)
+    elif not cheapest:
+        yield (
+            "  Warning: no strategy fits. Raise scaling.workers and use fsdp, set train.lora.rank or "
+            "train.gradient_checkpointing=true, or lower train.max_tokens"
+        )
+    elif needs[own] > room:
+        yield f"  Warning: that does not fit. Set scaling.strategy={cheapest}: about {needs[cheapest] / 1e9:,.1f} GB"
+    else:
+        yield f"    the cheapest strategy that fits is {cheapest}"
 
 
 def _one_line(text: str) -> str:

@@ -1,25 +1,50 @@
-"""A run's checkpoints as folders: which are whole, and which are kept. `training.recorder` fills them."""
+"""A run's checkpoints as folders: which are whole, and which are kept. `training.tensors` fills them."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from raytrain.errors import DamagedFile, TrainingError
 from raytrain.results import Progress
 from raytrain.storage.files import atomic, copy, remove
-from raytrain.storage.paths import AnyPath, files_below, patiently
-from raytrain.storage.run_folder import RunFolder, read_record, write_record
+from raytrain.storage.paths import AnyPath, files_below, folders_in, patiently
+from raytrain.storage.run_folder import FORMAT, RunFolder, read_record, write_record
 
+Kind = Literal["model", "optimizer"]
+KINDS: tuple[Kind, ...] = ("model", "optimizer")
+Checksums = dict[str, int]
+"""By a file's path within the checkpoint."""
 _STATE = "state.json"
-WEIGHTS = "model.safetensors"
-OPTIMIZER = "optimizer.safetensors"
+_PARTIAL_FORMAT = 2
+"""Of a checkpoint whose two main files lack tensors, since those are in parts or in the starting model."""
 _READ_BYTES = 8 * 2**20
 
 
 class _State(Progress):
-    crc32: dict[str, int]
+    crc32: Checksums
+    base: str | None = None
+
+
+class Checkpoint(NamedTuple):
+    path: AnyPath
+    checksums: Checksums
+    base: str | None
+    """A digest of the starting model's weights, if it leaves them out."""
+
+    def file(self, kind: Kind) -> AnyPath:
+        """With the tensors that are stored whole."""
+        return self.path / file_name(kind)
+
+    def parts(self, kind: Kind) -> list[AnyPath]:
+        names = {name.rpartition("/")[0] for name in self.checksums if name.startswith(f"{kind}/")}
+        return [self.path / name for name in sorted(names)]
+
+
+def file_name(kind: Kind) -> str:
+    return f"{kind}.safetensors"
 
 
 class Checkpoints:
@@ -27,72 +52,85 @@ class Checkpoints:
         self._folder = folder.checkpoints
 
     def steps(self) -> list[int]:
-        return self._steps_with(_STATE)
+        return _steps([file.parent for file in files_below(self._folder) if file.name == _STATE])
 
     def last_step(self) -> int:
         return max(self.steps(), default=0)
 
     def latest(self) -> Progress:
         steps = self.steps()
-        return Progress(**self._state(steps[-1]).model_dump(exclude={"crc32"})) if steps else Progress()
+        return Progress(**self._state(steps[-1]).model_dump(exclude={"crc32", "base"})) if steps else Progress()
 
     def set_damaged_aside(self) -> Iterator[str]:
         """Until the latest checkpoint is whole. Yields a warning for each."""
         for step in reversed(self.steps()):
-            if not (damage := self._damage(step, WEIGHTS, OPTIMIZER)):
+            if not (damage := self._damage(step, *KINDS)):
                 return
             aside = self._folder / f"damaged-{step:08d}"
-            copy(self._path(step), aside)
-            remove(self._path(step))
+            copy(self.path(step), aside)
+            remove(self.path(step))
             yield f"Warning: the checkpoint of step {step:,} is damaged ({damage}), and was moved to {aside}"
 
-    def file(self, step: int, name: str) -> AnyPath:
-        return self._path(step) / name
+    def at(self, step: int) -> Checkpoint:
+        state = self._state(step)
+        return Checkpoint(self.path(step), state.crc32, state.base)
 
-    def verified_weights(self, step: int) -> AnyPath:
-        if damage := self._damage(step, WEIGHTS):
-            raise TrainingError(f"{self._path(step)} is damaged ({damage}); delete the later ones to train it again")
-        return self.file(step, WEIGHTS)
+    def with_verified_weights(self, step: int) -> Checkpoint:
+        if damage := self._damage(step, "model"):
+            raise TrainingError(f"{self.path(step)} is damaged ({damage}); delete the later ones to train it again")
+        return self.at(step)
 
     @contextmanager
-    def saving(self, progress: Progress, keep_last: int) -> Iterator[Path]:
-        """A local folder for the two files of tensors."""
-        with atomic(self._path(progress.step)) as draft:
-            draft.mkdir()
+    def saving_part(self, step: int, kind: Kind, rank: int, checksums: Checksums) -> Iterator[Path]:
+        """Where to make a worker's folder. Its files join `checksums`, and count once `saving` has been given those."""
+        name = f"{kind}/part-{rank:05d}"
+        with atomic(self.path(step) / name) as draft:
             yield draft
-            checksums = {name: _checksum(draft / name) for name in (WEIGHTS, OPTIMIZER)}
-            write_record(draft / _STATE, {**progress.model_dump(), "crc32": checksums})
+            checksums |= {f"{name}/{file.name}": _checksum(file) for file in draft.iterdir()}
+
+    @contextmanager
+    def saving(
+        self, progress: Progress, keep_last: int, parts: Checksums, base: str | None
+    ) -> Iterator[Mapping[Kind, Path]]:
+        """Where to write the tensors that are stored whole."""
+        path = self.path(progress.step)
+        with atomic(path / file_name("model")) as model, atomic(path / file_name("optimizer")) as optimizer:
+            drafts: dict[Kind, Path] = {"model": model, "optimizer": optimizer}
+            yield drafts
+            checksums = {file_name(kind): _checksum(draft) for kind, draft in drafts.items()} | parts
+        version = _PARTIAL_FORMAT if parts or base else FORMAT
+        write_record(path / _STATE, {"format": version, **progress.model_dump(), "crc32": checksums, "base": base})
         last = self.steps()[-keep_last:]
         # A run that falls back on an older checkpoint needs the best one of that time.
         self.keep_only(*last, *(self._state(step).best_step for step in last if not self._damage(step)))
 
     def keep_only(self, *steps: int | None) -> None:
-        for step in set(self._steps_with(None)) - set(steps):
-            remove(self._path(step) / _STATE)  # First, since remote storage deletes file by file.
-            remove(self._path(step))
+        for step in set(_steps(folders_in(self._folder))) - set(steps):
+            remove(self.path(step) / _STATE)  # First, since remote storage deletes file by file.
+            remove(self.path(step))
 
-    def _damage(self, step: int, *files: str) -> str | None:
+    def path(self, step: int) -> AnyPath:
+        return self._folder / f"step-{step:08d}"
+
+    def _damage(self, step: int, *kinds: Kind) -> str | None:
         try:
             checksums = self._state(step).crc32
         except FileNotFoundError:
             return "it is missing"
         except DamagedFile:
             return f"{_STATE} cannot be read"
-        for name in files:
-            path = self._path(step) / name
+        for name in sorted({*map(file_name, kinds), *(name for name in checksums if name.startswith(kinds))}):
+            path = self.path(step) / name
             if not path.exists() or patiently(path, partial(_checksum, path)) != checksums.get(name):
                 return f"{name} is not as it was written"
         return None
 
     def _state(self, step: int) -> _State:
-        return read_record(self._path(step) / _STATE, _State)
+        return read_record(self.path(step) / _STATE, _State, newest=_PARTIAL_FORMAT)
 
-    def _steps_with(self, file_name: str | None) -> list[int]:
-        folders = {file.parent.name for file in files_below(self._folder) if file_name in (None, file.name)}
-        return sorted(int(name.removeprefix("step-")) for name in folders if name.startswith("step-"))
 
-    def _path(self, step: int) -> AnyPath:
-        return self._folder / f"step-{step:08d}"
+def _steps(folders: Sequence[AnyPath]) -> list[int]:
+    return sorted(int(each.name.removeprefix("step-")) for each in folders if each.name.startswith("step-"))
 
 
 def _checksum(path: AnyPath) -> int:

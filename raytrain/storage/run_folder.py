@@ -146,12 +146,12 @@ def write_record(path: AnyPath, record: Mapping[str, object]) -> None:
     write_json(path, {"format": FORMAT, **record})
 
 
-def read_record(path: AnyPath, kind: type[_T]) -> _T:
+def read_record(path: AnyPath, kind: type[_T], newest: int = FORMAT) -> _T:
     """A JSON file of raytrain's own. `kind` is a `TypedDict` or a pydantic model."""
     stored = read_json(path)
     if not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
         raise DamagedFile(str(path), "it does not name its format")
-    if stored["format"] > FORMAT:
+    if stored["format"] > newest:
         raise UserError(f"{path} has format {stored['format']}, from a newer raytrain; upgrade to open it")
     try:
         checked = TypeAdapter(kind).validate_python(stored)

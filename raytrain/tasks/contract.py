@@ -17,6 +17,7 @@ from raytrain.data.records import as_list
 from raytrain.data.store import TRUNCATED
 from raytrain.errors import UserError
 from raytrain.job import Job, Train
+from raytrain.models.mapped import maps_weights
 from raytrain.models.packing import move
 from raytrain.rates import Rates
 from raytrain.results import Start
@@ -100,7 +101,7 @@ class TaskModel(nn.Module):
         """From a checkpoint, which holds a tied weight under only one of its names."""
         first_names = {parameter: name for name, parameter in self.named_parameters()}
         tied = {name: weights[first_names[each]] for name, each in self.named_parameters(remove_duplicate=False)}
-        self.load_state_dict({**weights, **tied})
+        self.load_state_dict({**weights, **tied}, assign=maps_weights())
 
     def begin_step(self, step: int, steps: int) -> None:
         """For a loss that changes over the run. Steps count from 1."""

@@ -1,13 +1,16 @@
 """A task whose model is one of transformers' auto classes: its config, its tokenizer, and loading it."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from raytrain.models.loading import start_of
+from raytrain.models.mapped import from_pretrained, save_pretrained
 from raytrain.models.pretrained import ModelError, encoder_config, read_config
 from raytrain.rates import Rates, Shape, deep_head_rate, encoder_rate, linear_head_rate, settled
 from raytrain.results import Start
@@ -46,10 +49,20 @@ class PretrainedTask(Task[RowT, LabelsT]):
         return self.config.model_type in ("bert", "albert")  # The others put a hidden layer before it.
 
     def load_pretrained(self, name: str | Path, config: PreTrainedConfig) -> tuple[Any, Start]:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True, **self._trust}
         try:
-            original, info = self.auto_class.from_pretrained(name, config=config, **options)
+            original, info = from_pretrained(
+                self.auto_class, name, config=config, ignore_mismatched_sizes=True, **self._trust
+            )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ModelError(f"cannot load '{self.job.model.name}' for {self.job.task}: {cause}") from None
         return original, start_of(info)
+
+    def save_encoder(self, weights: Mapping[str, Tensor], config: PreTrainedConfig, folder: Path) -> None:
+        """With its head and its tokenizer."""
+        with torch.device("meta"):
+            model = self.auto_class.from_config(config, dtype=torch.float32, **self._trust)
+        model.load_state_dict(weights, assign=True)
+        save_pretrained(model, folder)
+        limit = {"model_max_length": self.job.model.max_length}  # So that a pipeline cuts texts as training did.
+        AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)

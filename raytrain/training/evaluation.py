@@ -11,12 +11,15 @@ from torch import nn
 
 from raytrain.data.sources import named_validation_splits
 from raytrain.data.store import Ids, SplitReader
+from raytrain.job import Job
 from raytrain.results import Scores, Validation
-from raytrain.tasks.contract import Batch
+from raytrain.tasks.contract import Batch, TaskModel
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, total
 from raytrain.training.batches import SplitCollator
 from raytrain.training.failures import explaining_failure
+from raytrain.training.model_setup import shards_from_files
 from raytrain.training.run import Run
+from raytrain.training.strategies.ddp_fsdp import sharded_for_scoring
 from raytrain.training.world import World
 
 _ROWS_PER_RANK = 2048
@@ -45,6 +48,15 @@ class Validator:
         if named:
             found["validation_sets"] = {name: scores[split] for name, split in named.items()}
         return found
+
+
+def scores_sharded(job: Job, world: World) -> bool:
+    return shards_from_files(job) and world.size > 1
+
+
+def for_scoring(model: TaskModel, job: Job, world: World) -> TaskModel:
+    """On the device, in fp32. A model that was trained in shards may not fit there whole."""
+    return sharded_for_scoring(model, world) if scores_sharded(job, world) else model.to(world.device, torch.float32)
 
 
 def collate_split(run: Run, split: str, world: World, most_rows: int | None = None) -> Iterator[Chunk]:

@@ -1,27 +1,29 @@
 """After the last step: export the chosen checkpoint, and test what was exported."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from raytrain.job import Job, dump_keys_with
 from raytrain.keys import Trait
+from raytrain.models.mapped import mapping_weights
 from raytrain.results import Progress, RunResult, Scores
-from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.checkpoints import Checkpoint, Checkpoints
 from raytrain.storage.files import atomic, downloaded, json_line, read_json_lines
 from raytrain.storage.paths import locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, FORMAT, RunFolder, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.outcome import Outcome
-from raytrain.training.evaluation import Mistakes, Validator, collate_split, score_split
+from raytrain.training.evaluation import Mistakes, Validator, collate_split, for_scoring, score_split, scores_sharded
 from raytrain.training.failures import explaining_full_disk
 from raytrain.training.forgetting import measure_changes
-from raytrain.training.model_setup import merge_adapters
-from raytrain.training.recorder import load_tensors
+from raytrain.training.lora import check_base, merged_weights
 from raytrain.training.run import Run
 from raytrain.training.shareable import without_paths
+from raytrain.training.tensors import StoredTensors, Tensors, spilled
 from raytrain.training.world import World
 
 
@@ -35,8 +37,8 @@ def export_model(run: Run, world: World, progress: Progress, trained_in: RunFold
             atomic(run.folder.model) as draft,
             atomic(run.folder.adapter) if has_adapter else nullcontext() as adapter,
         ):
-            weights = load_tensors(Checkpoints(trained_in).verified_weights(progress.chosen_step))
-            write_model(run.task, run.labels, weights, draft, adapter)
+            checkpoint = Checkpoints(trained_in).with_verified_weights(progress.chosen_step)
+            write_model(run.task, run.labels, checkpoint, draft, adapter)
     world.wait_for_all()
 
 
@@ -46,17 +48,26 @@ def exported_step(folder: RunFolder) -> int | None:
     return results[-1]["model_step"] if results and (folder.model / EXPORT_RECORD).exists() else None
 
 
-def write_model(
-    task: Task, labels: object, weights: dict[str, Tensor], folder: Path, adapter: Path | None = None
-) -> None:
-    """From a checkpoint's weights. Neither folder exists yet."""
-    if task.job.train.lora.rank:
-        weights = merge_adapters(task.build_model(labels), _with_loadable_base(task), weights, adapter)
-    task.export(weights, labels, folder)
+def write_model(task: Task, labels: object, checkpoint: Checkpoint, folder: Path, adapter: Path | None = None) -> None:
+    """Neither folder exists yet. The weights go from file to file, so the model need not fit in memory."""
+    stored = StoredTensors(checkpoint, "model")
+    with ExitStack() as stack:
+        stack.enter_context(mapping_weights(not task.job.has_own_task))
+        weights = stack.enter_context(spilled(stored.in_batches(), folder)) if stored.has_parts else stored.whole
+        if task.job.train.lora.rank:
+            merged = _merged(task, labels, weights, stored.base, adapter)
+            weights = stack.enter_context(spilled(merged, folder))
+        task.export(weights, labels, folder)
     job = dump_keys_with(Trait.EXPORTED, task.job)
     if not task.job.has_own_task:  # A user's task may load files by the paths in its job.
         job = without_paths(job, task)
     write_record(folder / EXPORT_RECORD, {"job": job, "labels": labels, "fixed_schema": task.has_fixed_schema})
+
+
+def _merged(task: Task, labels: object, weights: Tensors, base: str | None, adapter: Path | None) -> Iterator[Tensors]:
+    model = task.build_model(labels)
+    check_base(model, task.job, weights, base)
+    return merged_weights(model, _with_loadable_base(task), weights, adapter)
 
 
 def _with_loadable_base(task: Task) -> Job:
@@ -72,8 +83,8 @@ def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
 
     @cache
     def exported() -> nn.Module:
-        with downloaded(run.folder.model) as local:
-            return run.task.build_model(run.labels, local).to(world.device)
+        with downloaded(run.folder.model) as local, mapping_weights(scores_sharded(run.job, world)):
+            return for_scoring(run.task.build_model(run.labels, local), run.job, world)
 
     best = Validator(run, world).score(exported()) if progress.best and run.job.train.eval_rows else progress.best
     test = _review(run, "test", exported(), world) if "test" in run.corpus.splits else None

@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 
 from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError
+from raytrain.job import Job
 from raytrain.storage.run_folder import RunFolder
 from raytrain.training.batches import dealer_for
 from raytrain.training.run import Run
 from raytrain.training.world import World
 
 _ROWS_NAMED = 32
-_REMEDIES = "train.gradient_checkpointing, train.half_weights, train.lora.rank, or a sharded scaling.strategy"
 
 
 @dataclass(eq=False)
@@ -73,18 +73,39 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def _out_of_memory(run: Run, world: World, when: str, split: str, ids: Ids) -> TrainingError:
     if not len(ids):
-        return TrainingError(f"out of memory {when}: the model and its optimizer do not fit. Try {_REMEDIES}.")
+        return TrainingError(
+            f"out of memory {when}: the model and its optimizer do not fit. {_remedies(run.job, world)}"
+        )
     lengths = SplitReader(run.corpus, split).lengths(ids)
     if len(ids) == 1:
         return TrainingError(
             f"out of memory {when}: the row {name_rows(run, split, ids)}, of {lengths[0]:,} tokens, does not fit even "
-            f"alone. Try a lower model.max_length, {_REMEDIES}."
+            f"alone. {_remedies(run.job, world, of_a_row=True)}"
         )
     tokens = int(lengths.max() * len(ids) if run.task.pads else lengths.sum())
     max_tokens = dealer_for(run.task, world).max_tokens // 2
     while max_tokens >= tokens:  # Or the same micro-batch would come again.
         max_tokens //= 2
     return MicroBatchTooLarge(f"out of memory {when}, on {len(ids)} rows of {tokens:,} tokens in all", max_tokens)
+
+
+def _remedies(job: Job, world: World, *, of_a_row: bool = False) -> str:
+    """Only those that the job has left."""
+    train, scaling, on_gpu = job.train, job.scaling, world.device.type == "cuda"
+    left = {
+        "set train.gradient_checkpointing=true": of_a_row and not train.gradient_checkpointing,
+        "lower model.max_length": of_a_row,
+        "set scaling.strategy=fsdp"
+        + " and scaling.workers to 2 or more" * (world.size == 1): not scaling.shards_weights,
+        "raise scaling.workers": scaling.shards_weights,
+        "set train.lora.rank=16": not train.lora.rank,
+        "set train.half_weights=true": on_gpu and not train.half_weights,
+        "set scaling.offload_optimizer=true": on_gpu
+        and scaling.strategy.startswith("zero")
+        and not scaling.offload_optimizer,
+    }
+    changes = ", or ".join(change for change, is_left in left.items() if is_left)
+    return f"To make room, {changes}. `raytrain check` estimates what each strategy needs."
 
 
 @contextmanager

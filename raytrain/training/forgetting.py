@@ -10,7 +10,7 @@ from raytrain.data.sources import named_validation_splits
 from raytrain.results import Change, Progress, Scores
 from raytrain.tasks.outcome import Counts
 from raytrain.training.bootstrap import paired_intervals
-from raytrain.training.evaluation import collate_split, score_split
+from raytrain.training.evaluation import collate_split, for_scoring, score_split
 from raytrain.training.model_setup import build_model, warm_start
 from raytrain.training.run import Run
 from raytrain.training.world import World
@@ -29,7 +29,7 @@ def measure_changes(
         model = build_model(run.task, run.labels)
         if run.task.warm_start_file:
             warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
-        return model.to(world.device)
+        return for_scoring(model, run.job, world)
 
     @cache
     def scored(split: str, model: Callable[[], nn.Module]) -> tuple[Scores, list[Counts]]:

@@ -1,5 +1,6 @@
 """The training loop. It runs unchanged in a Ray Train worker, a Tune trial and a unit test."""
 
+import gc
 import math
 import os
 from collections.abc import Callable, Collection, Generator, Iterator
@@ -14,8 +15,8 @@ from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
 from raytrain.job import Job
+from raytrain.process import return_freed_memory
 from raytrain.results import Progress, Scores, TrainingLine, Validation, objective
-from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS
 from raytrain.storage.files import atomic
 from raytrain.tasks.contract import Batch, TaskModel
 from raytrain.timeline import Timeline
@@ -23,11 +24,12 @@ from raytrain.training.batches import Feed, Prefetcher, dealer_for
 from raytrain.training.evaluation import Validator
 from raytrain.training.failures import explaining_failure
 from raytrain.training.model_setup import StartingPoints, build_model, tune_layers, warm_start
-from raytrain.training.recorder import Meter, Recorder, load_tensors
+from raytrain.training.recorder import Meter, Recorder
 from raytrain.training.run import Run
 from raytrain.training.schedule import cool_down
 from raytrain.training.strategies.ddp_fsdp import DataParallel, FullySharded
 from raytrain.training.strategies.strategy import Precision, Strategy
+from raytrain.training.tensors import StoredTensors
 from raytrain.training.world import World
 
 _STEPS_TRACED = 3
@@ -63,6 +65,14 @@ class Trainer:
             pass
         self.timeline.ended("saves")
         return self.progress
+
+    def release(self) -> None:
+        """Give back the memory of the model and its optimizer, which the export and the test need."""
+        if strategy := vars(self).pop("strategy", None):
+            strategy.close()
+            del strategy
+            gc.collect()  # A model lies in reference cycles.
+            return_freed_memory()
 
     def fit_in_stages(self, feed: Feed, probes: Collection[int], cooling: int = 0) -> Generator[Scores, None, None]:
         """Saves and pauses at each of the steps in `probes`, with validation metrics that select nothing.
@@ -120,22 +130,23 @@ class Trainer:
         return self._scores()["validation"]
 
     def _load(self) -> Strategy:
-        run, step, checkpoints = self._run, self.progress.step, self._recorder.checkpoints
+        run, step = self._run, self.progress.step
+        resumed = self._recorder.checkpoints.at(step) if step else None
         with explaining_failure(run, self._world, "at the start"):
             model = build_model(run.task, run.labels, self._starting_points)
             if model.loaded_from and not step:
                 self._recorder.note_start(model.loaded_from)
-            if step:
-                model.load_weights(load_tensors(checkpoints.file(step, WEIGHTS)))
-            elif run.task.warm_start_file:
+            if run.task.warm_start_file and not step:
                 self._recorder.note_warm_start(
                     warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
                 )
             tune_layers(model, run.job.train)
-            strategy = create_strategy(model, run.job, self._world)
+            strategy = create_strategy(
+                model, run.job, self._world, StoredTensors(resumed, "model") if resumed else None
+            )
             self._world.limit_waits()  # DeepSpeed makes groups of its own.
-            if step:
-                strategy.load_optimizer(load_tensors(checkpoints.file(step, OPTIMIZER)))
+            if resumed:
+                strategy.load_optimizer(StoredTensors(resumed, "optimizer"))
         return strategy
 
     def _agree(self, step: int, batches: list[Batch]) -> list[int]:
@@ -167,7 +178,7 @@ class Trainer:
         self.timeline.ended("steps")
         scores = self._validate() if selects or probed else None
         if (selects and scores and self._select(scores)) or saves or self._out_of_patience:
-            self._recorder.save(self.progress, self.strategy.full_state)
+            self._recorder.save(self.progress, self.strategy.state)
             self.timeline.ended("saves")
         meter.restart()
         return scores
@@ -252,14 +263,14 @@ def _diagnosed(run: Run, world: World, precision: Precision, steps: int) -> Iter
         yield stack.enter_context(torch.profiler.profile(schedule=schedule, on_trace_ready=write)).step
 
 
-def create_strategy(model: TaskModel, job: Job, world: World) -> Strategy:
+def create_strategy(model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> Strategy:
     if job.scaling.strategy == "ddp":
-        return DataParallel(model, job, world)
+        return DataParallel(model, job, world, resumed)
     if job.scaling.strategy == "fsdp":
-        return FullySharded(model, job, world)
+        return FullySharded(model, job, world, resumed)
     # DeepSpeed would take a GPU wherever it sees one, and finds its own by LOCAL_RANK.
     os.environ["DS_ACCELERATOR"] = world.device.type
     os.environ["LOCAL_RANK"] = str(world.device.index or 0)
-    from raytrain.training.strategies.zero import ZeroRedundancy
+    from raytrain.training.strategies.zero import ZeroRedundancy, ZeroThree
 
-    return ZeroRedundancy(model, job, world)
+    return (ZeroThree if job.scaling.shards_weights else ZeroRedundancy)(model, job, world, resumed)

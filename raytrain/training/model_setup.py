@@ -7,24 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import Conv1D
 
 from raytrain.errors import UserError, did_you_mean
 from raytrain.job import Job, Train, WarmStart
+from raytrain.models.mapped import mapping_weights
 from raytrain.models.torch_compat import allow_recompiles
 from raytrain.storage.cache import cached
 from raytrain.storage.paths import AnyPath
 from raytrain.tasks.contract import Task, TaskModel
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
+from raytrain.training.lora import add_adapters
 
 _MOST_GRAPHS = 64
 """A layer has a graph for each of: training or not, last or not, first or not, and sizes of 0 or 1."""
@@ -53,16 +51,23 @@ class StartingPoints:
         # A user's model may depend on any key.
         recipe = job.model_dump(exclude=None if job.has_own_task else {"train"}), job.train.seed, labels
         if recipe != self._recipe:
-            self._model = task.build_model(labels)
-            self._recipe, self._random_state = recipe, torch.get_rng_state()
-        torch.set_rng_state(self._random_state)  # Adapters draw their weights next.
+            self._model, self._recipe = task.build_model(labels), recipe
         return copy.deepcopy(self._model)
 
 
 def build_model(task: Task, labels: object, starting_points: StartingPoints | None = None) -> TaskModel:
-    """With the weights of step 0, which are the same on every rank."""
-    torch.manual_seed(task.job.train.seed)
-    return adapt(starting_points.build(task, labels) if starting_points else task.build_model(labels), task.job)
+    """With the weights of step 0, which are the same on every rank and under every strategy."""
+    job = task.job
+    torch.manual_seed(job.train.seed)
+    with mapping_weights(shards_from_files(job) and not task.warm_start_file):
+        model = starting_points.build(task, labels) if starting_points else task.build_model(labels)
+    torch.manual_seed(job.train.seed + 1)  # For the adapters, whatever loading has drawn.
+    return adapt(model, job)
+
+
+def shards_from_files(job: Job) -> bool:
+    """A user's task is not told, since it may run its model as it builds it, or call it in ways that FSDP misses."""
+    return job.scaling.shards_weights and not job.has_own_task
 
 
 def adapt(model: TaskModel, job: Job) -> TaskModel:
@@ -101,57 +106,6 @@ def tune_layers(model: TaskModel, train: Train) -> None:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     if train.compile:
         allow_recompiles(_MOST_GRAPHS)
-
-
-def add_adapters(model: TaskModel, job: Job) -> None:
-    import peft  # It takes a second or two, which a run without LoRA should not pay.
-
-    learning = [each for head in model.heads().values() for each in head.parameters() if each.requires_grad]
-    peft.inject_adapter_in_model(_config(model, job), model)
-    for parameter in learning:  # peft freezes all but the adapters.
-        parameter.requires_grad_(True)
-
-
-def merge_adapters(model: TaskModel, job: Job, weights: dict[str, Tensor], folder: Path | None) -> dict[str, Tensor]:
-    """`weights` with the adapters folded in. `model` is one without adapters, and is used up.
-
-    With a `folder`, the adapters and all else that `model.name` lacks are also saved there.
-    """
-    import peft
-
-    # A head is not an adapter's own until peft has copied it, so it is loaded first.
-    model.load_state_dict({name.replace(".base_layer.", "."): each for name, each in weights.items()}, strict=False)
-    config = _config(model, job, [*model.heads(), *model.grown])
-    adapted: Any = peft.get_peft_model(model, config)
-    model.load_state_dict({name: each for name, each in weights.items() if ".lora_" in name}, strict=False)
-    if folder:
-        config.base_model_name_or_path = job.model.name
-        adapted.save_pretrained(str(folder), save_embedding_layers=False)
-    return dict(adapted.merge_and_unload().state_dict())
-
-
-def _config(model: TaskModel, job: Job, modules_to_save: list[str] | None = None) -> "LoraConfig":
-    import peft
-
-    lora = job.train.lora
-    assert lora.rank
-    in_layers = {module for block in model.blocks() for module in block.modules()}
-    kinds = nn.Linear | Conv1D  # GPT-2's linear layer, with its weight transposed.
-    linear = {name: each for name, each in model.named_modules() if each in in_layers and isinstance(each, kinds)}
-    targets = []
-    for ending in lora.targets or ():
-        if not (matched := [name for name in linear if name.endswith(f".{ending}")]):
-            hint = did_you_mean(ending, (name.rpartition(".")[2] for name in linear))
-            raise UserError(f"train.lora.targets: no linear layer's name ends in '{ending}'; {hint}")
-        targets += matched
-    return peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout if job.model.dropout is None else job.model.dropout,
-        target_modules=targets or list(linear),
-        fan_in_fan_out=any(isinstance(each, Conv1D) for each in linear.values()),
-        modules_to_save=modules_to_save,
-    )
 
 
 class Keys(NamedTuple):

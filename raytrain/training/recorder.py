@@ -1,4 +1,4 @@
-"""What a run measures and writes while it trains. Only the leader writes, and checkpoints go out in the background."""
+"""What a run measures and writes while it trains. Checkpoints go out in the background."""
 
 import math
 import resource
@@ -8,29 +8,31 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from raytrain.errors import LeaseLost, StorageAway
 from raytrain.events import Event, Listener, Notice, StartLoaded
 from raytrain.results import Figures, Progress, Start
 from raytrain.storage import outage
-from raytrain.storage.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
-from raytrain.storage.files import downloaded, json_line, read_json_lines, remove_unfinished, write_bytes, write_json
-from raytrain.storage.paths import AnyPath
+from raytrain.storage.checkpoints import Checkpoints, Checksums
+from raytrain.storage.files import json_line, read_json_lines, remove_unfinished, write_bytes, write_json
 from raytrain.storage.run_folder import RunFolder, write_record
 from raytrain.tasks.contract import Batch
 from raytrain.training.failures import Diverged, explaining_full_disk, name_rows
 from raytrain.training.model_setup import Keys
 from raytrain.training.run import Run
-from raytrain.training.strategies.strategy import LEAST_LOSS_SCALE, State, Tensors
+from raytrain.training.strategies.strategy import LEAST_LOSS_SCALE
+from raytrain.training.tensors import State, write_part
 from raytrain.training.world import World
 
+_T = TypeVar("_T")
 _LEAST_SECONDS_BETWEEN_SAVES = 60
 
 
@@ -105,11 +107,6 @@ def _peak_memory(device: torch.device) -> dict[str, int]:
     return {"peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
 
 
-def load_tensors(file: AnyPath) -> Tensors:
-    with downloaded(file) as local:
-        return load_file(local)
-
-
 class Journal:
     """Lines that a resumed run will write again are dropped. Remote storage cannot append, so it is sent the whole."""
 
@@ -145,6 +142,8 @@ class Journal:
 
 
 class Recorder:
+    """The leader writes, but for the parts of a sharded checkpoint."""
+
     def __init__(self, run: Run, world: World, report: Listener) -> None:
         self._run = run
         self.report: Listener = report if world.leads else lambda event: None
@@ -153,7 +152,10 @@ class Recorder:
             remove_unfinished(run.folder.checkpoints)
             for warning in self.checkpoints.set_damaged_aside():
                 report(Notice(warning))
+            self.checkpoints.keep_only(*self.checkpoints.steps())  # Not what a kill left half written.
         self.resumed: Progress = world.gather(self.checkpoints.latest() if world.leads else Progress())[0]
+        self._shards = run.job.scaling.shards_weights
+        self._writers = world.background if self._shards else World(world.device)
         self._journal = Journal(run.folder, self.resumed.step) if world.leads else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writings: deque[Future[None]] = deque()
@@ -192,8 +194,10 @@ class Recorder:
     def save(self, progress: Progress, copy_state: Callable[[], State]) -> None:
         """All ranks call this together. While the storage is away, the best and the latest wait in memory."""
         self._saved_at = time.monotonic()
+        if self._shards:  # There may be room for one copy only, and all ranks must write the same steps.
+            self.wait()
         state, copying = copy_state(), time.monotonic() - self._saved_at
-        if not self._journal:
+        if not (self._journal or self._shards):
             return
         while self._writings and not outage.is_under_way():
             if wait([self._writings[0]], timeout=0.5).done:
@@ -201,23 +205,50 @@ class Recorder:
         with self._queue_lock:
             self._queued = {step: each for step, each in self._queued.items() if step == progress.best_step}
             self._queued[progress.step] = progress.model_copy(deep=True), state
-        self._writings.append(self._writer.submit(self._write_next, self._journal, copying))
+        self._writings.append(self._writer.submit(self._write_next, copying))
 
     def wait(self) -> None:
         """Until the last checkpoint is stored. Raises what went wrong with any."""
         while self._writings:
             self._writings.popleft().result()
 
-    def _write_next(self, journal: Journal, copying: float) -> None:
+    def _write_next(self, copying: float) -> None:
         with self._queue_lock:
             if not self._queued:
                 return
             progress, state = self._queued.pop(min(self._queued))
         began = time.monotonic()
-        with explaining_full_disk(self._run.folder):
-            journal.flush()
-            with self.checkpoints.saving(progress, self._run.job.train.keep_last) as draft:
-                save_file(state.weights, draft / WEIGHTS)
-                save_file(state.optimizer, draft / OPTIMIZER)
+        parts = self._on_all_writers(partial(self._write_parts, progress.step, state))
+        checksums = {name: checksum for own in parts for name, checksum in own.items()}
+        # The others wait for this, or its pruning could take their next parts for leftovers.
+        self._on_all_writers(partial(self._write_whole, progress, state, checksums))
         # The least, since an outage says nothing of the next save.
         self._save_seconds = min(self._save_seconds or math.inf, copying + time.monotonic() - began)
+
+    def _write_parts(self, step: int, state: State) -> Checksums:
+        checksums: Checksums = {}
+        for kind, pieces in state.part.items():
+            with self.checkpoints.saving_part(step, kind, self._writers.rank, checksums) as draft:
+                write_part(pieces, draft)
+        return checksums
+
+    def _write_whole(self, progress: Progress, state: State, parts: Checksums) -> None:
+        if self._journal:
+            self._journal.flush()
+            with self.checkpoints.saving(progress, self._run.job.train.keep_last, parts, state.base) as drafts:
+                for kind, draft in drafts.items():
+                    save_file(state.whole[kind], draft)
+
+    def _on_all_writers(self, write: Callable[[], _T]) -> list[_T]:
+        """If one fails, all raise its error, so that none is left waiting."""
+        outcome: _T | Exception
+        try:
+            with explaining_full_disk(self._run.folder):
+                outcome = write()
+        except Exception as error:  # noqa: BLE001 - It is raised below.
+            outcome = error
+        outcomes = self._writers.gather(outcome)
+        for each in (outcome, *outcomes):
+            if isinstance(each, Exception):
+                raise each
+        return cast(list[_T], outcomes)

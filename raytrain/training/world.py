@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.models.torch_compat import collectives_entered, default_store, set_timeout_of_all_groups
-from raytrain.process import in_background, keep_freed_memory
+from raytrain.process import in_background, keep_freed_memory, keep_no_large_blocks
 
 _T = TypeVar("_T")
 _LOOKS_PER_TIMEOUT = 10
@@ -32,6 +32,7 @@ class World:
     size: int = 1
     timeout: timedelta | None = None
     """How long a collective may wait. By default, as long as torch has it."""
+    group: distributed.ProcessGroup | None = None
 
     @property
     def leads(self) -> bool:
@@ -58,8 +59,14 @@ class World:
         if self.size == 1:
             return [value]
         gathered = [value] * self.size
-        distributed.all_gather_object(gathered, value)
+        distributed.all_gather_object(gathered, value, group=self.group)
         return gathered
+
+    @cached_property
+    def background(self) -> "World":
+        """The same ranks, for a second thread to `gather` in. All ranks first ask for it together."""
+        group = distributed.new_group(backend="gloo", timeout=self.timeout) if self.size > 1 else None
+        return replace(self, group=group)
 
     def wait_for_all(self) -> None:
         self.gather(None)
@@ -72,12 +79,14 @@ class World:
         """Of every rank. All ranks call this together."""
         return self.gather(torch.cuda.get_device_capability(self.device)) if self.device.type == "cuda" else []
 
-    def settle(self, threads: int) -> None:
+    def settle(self, threads: int, *, saves_memory: bool = False) -> None:
         """Ready the calling thread for heavy work. This changes the process, so it must be one of raytrain's own."""
         torch.set_num_threads(threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
+        elif saves_memory:
+            keep_no_large_blocks()
         else:
             keep_freed_memory()
 

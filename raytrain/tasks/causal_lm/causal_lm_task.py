@@ -22,6 +22,7 @@ from transformers import (
 from raytrain.errors import UserError
 from raytrain.models import decoder
 from raytrain.models.kernels import configure_dropout
+from raytrain.models.mapped import save_pretrained
 from raytrain.models.pretrained import ModelError, read_config, refuse_own_code, vocabulary_digest
 from raytrain.rates import Rates, Shape, decoder_rate, settled
 from raytrain.tasks.causal_lm import answer_scores
@@ -228,7 +229,7 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
     def export(self, weights: Mapping[str, Tensor], labels: CausalLmLabels, folder: Path) -> None:
         model = self.build_model(labels)
         model.load_weights(weights)
-        model.network.save_pretrained(folder)
+        save_pretrained(model.network, folder)
         tokenizer = copy.deepcopy(self.tokenizer)
         if self.job.causal_lm.template or (self.template.is_plain and "chat" in labels["forms"]):
             tokenizer.chat_template = self.template.text

@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from accelerate import init_empty_weights
 from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.inference.schema_model import SchemaInput
 from gliner2.models.base import load_extractor_tokenizer
-from gliner2.models.loading import reconcile_encoder_embeddings
+from gliner2.models.loading import load_checkpoint_state_dict, reconcile_encoder_embeddings
 from gliner2.processor import PreprocessedBatch, SchemaTransformer, WhitespaceTokenSplitter
 from torch import Tensor
+from transformers import AutoModel, PreTrainedConfig
 
 from raytrain.errors import UserError
 from raytrain.job import Extraction
 from raytrain.models.encoder import needs_padding
+from raytrain.models.mapped import from_pretrained, maps_weights
 from raytrain.models.pretrained import ModelError, encoder_config, read_config
 from raytrain.tasks.extraction.questions import Answer, Found, Kind, Question
 from raytrain.tasks.fields import Record
@@ -124,23 +127,47 @@ class Source:
     def load(self, word_splitter: str) -> Extractor:
         options = {"use_flashdeberta": False, "word_splitter": _splitter(word_splitter)}
         try:
-            if self.has_heads:
+            if not self.has_heads:
+                return self._with_fresh_heads(options)
+            if not maps_weights():
                 return self._class.from_pretrained(self.name, config=self.config, **options)
-            return GLiNER2(self.config, **options)
+            return self._holding(load_checkpoint_state_dict(self.name), options)
         except OSError as error:
             raise ModelError(f"cannot load the weights of '{self.name}': {error}") from None
 
+    def _with_fresh_heads(self, options: Mapping[str, object]) -> Extractor:
+        if not maps_weights():
+            return GLiNER2(self.config, **options)
+        encoder, _ = from_pretrained(AutoModel, self.name)  # gliner2 would convert all of it to fp32.
+        return type("GLiNER2", (GLiNER2,), {"_load_encoder": lambda *_, **__: encoder})(self.config, **options)
+
+    def _holding(self, weights: Mapping[str, Tensor], options: Mapping[str, object]) -> Extractor:
+        """A model of these very tensors, where gliner2 would make random ones and copy."""
+        weights, tokenizer = dict(weights), load_extractor_tokenizer(self.name)
+        with init_empty_weights(include_buffers=False):
+            model = self._class(self.config, self._sized_encoder_config(), tokenizer, **options)
+        table = model.encoder.get_input_embeddings()
+        [name] = [name for name, each in model.named_parameters() if each is table.weight]
+        if len(weights[name]) > len(table.weight):  # A checkpoint's table may be larger than its tokenizer.
+            model.encoder.resize_token_embeddings(len(weights[name]), mean_resizing=False)
+        elif len(weights[name]) < len(table.weight):
+            table.to_empty(device="cpu").reset_parameters()
+            reconcile_encoder_embeddings(model, weights)
+        model.load_state_dict(weights, assign=True)
+        return model
+
+    def _sized_encoder_config(self) -> PreTrainedConfig:
+        config = copy.deepcopy(self.encoder_config)
+        config.vocab_size = len(self.prompter("whitespace").vocabulary())
+        return config
+
     def meta_model(self) -> Extractor:
-        encoder = copy.deepcopy(self.encoder_config)
-        encoder.vocab_size = len(self.prompter("whitespace").vocabulary())
+        encoder = self._sized_encoder_config()
         with torch.device("meta"):
             return self._class(self.config, encoder, self._tokenizer, use_flashdeberta=False)
 
     def export(self, weights: Mapping[str, Tensor], word_splitter: str, folder: Path) -> None:
-        tokenizer = load_extractor_tokenizer(self.name)
-        model = self._class(self.config, self.encoder_config, tokenizer, use_flashdeberta=False)
-        reconcile_encoder_embeddings(model, dict(weights))  # A checkpoint's table may be larger than its tokenizer.
-        model.load_state_dict(weights)
+        model = self._holding(weights, {"use_flashdeberta": False})
         model.config.word_splitter = word_splitter
         model.save_pretrained(str(folder))
 

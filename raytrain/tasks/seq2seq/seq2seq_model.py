@@ -17,6 +17,7 @@ from raytrain.errors import RowError, UserError
 from raytrain.job import Job
 from raytrain.models.loading import start_of
 from raytrain.models.lstm import Lstm
+from raytrain.models.mapped import from_pretrained
 from raytrain.models.packing import Packed, pack
 from raytrain.models.pretrained import ModelError, read_config, refuse_own_code
 from raytrain.models.t5 import packed_logits
@@ -86,9 +87,7 @@ def load_network(job: Job, name: str | Path) -> tuple[Any, Start | None]:
     if read_config(str(name)).get("model_type") == "lstm":
         return Lstm.from_pretrained(name), None
     try:
-        network, info = AutoModelForSeq2SeqLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code, output_loading_info=True
-        )
+        network, info = from_pretrained(AutoModelForSeq2SeqLM, name, trust_remote_code=job.model.trust_remote_code)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot load '{job.model.name}': {str(error).splitlines()[0]}") from None
     for module in network.modules():

@@ -16,6 +16,8 @@ from raytrain.errors import RowError
 from raytrain.job import FROM_SCRATCH, Job
 from raytrain.models import t5
 from raytrain.models.kernels import configure_dropout, use_fast_linear
+from raytrain.models.lstm import Lstm
+from raytrain.models.mapped import save_pretrained
 from raytrain.models.pretrained import ModelError, read_config, vocabulary_digest
 from raytrain.rates import Rates, Shape, scratch_rates, settled, translator_rate
 from raytrain.tasks.contract import Batch, Card, Task
@@ -205,7 +207,10 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     def export(self, weights: Mapping[str, Tensor], labels: Seq2SeqLabels, folder: Path) -> None:
         model = self.build_model(labels)
         model.load_weights(weights)
-        model.network.save_pretrained(folder)
+        if isinstance(model.network, Lstm):
+            model.network.save_pretrained(folder)
+        else:
+            save_pretrained(model.network, folder)
         self._vocabulary(labels).save(folder)
 
     def card(self, labels: Seq2SeqLabels) -> Card:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from raytrain.data.passes import Measure
@@ -202,11 +202,7 @@ prediction = pipeline("text-classification", folder)(text, truncation=True{optio
         return Card("transformers", "text-classification", code)
 
     def export(self, weights: Mapping[str, Tensor], labels: LabelsT, folder: Path) -> None:
-        model = self.auto_class.from_config(self._head_config(labels), dtype=torch.float32, **self._trust)
-        model.load_state_dict(weights)
-        model.save_pretrained(folder)
-        limit = {"model_max_length": self.job.model.max_length}  # So that `truncation=True` cuts as training did.
-        AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)
+        self.save_encoder(weights, self._head_config(labels), folder)
 
     def _head_config(self, labels: LabelsT) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)

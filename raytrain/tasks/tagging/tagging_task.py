@@ -6,9 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
-import torch
 from torch import Tensor, nn
-from transformers import AutoModelForTokenClassification, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from raytrain.data.store import NOT_IN_TEXT
 from raytrain.errors import UserError
@@ -138,11 +137,7 @@ class TaggingTask(PretrainedTask[Text | Window, TaggingLabels]):
         return {**precision_recall_f1(table, "entity_"), "per_label": {"entity": table}}
 
     def export(self, weights: Mapping[str, Tensor], labels: TaggingLabels, folder: Path) -> None:
-        model = self.auto_class.from_config(self._head_config(labels), dtype=torch.float32, **self._trust)
-        model.load_state_dict(weights)
-        model.save_pretrained(folder)
-        limit = {"model_max_length": self.job.model.max_length}  # The pipeline cuts its own windows by it.
-        AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)
+        self.save_encoder(weights, self._head_config(labels), folder)
 
     def card(self, labels: TaggingLabels) -> Card:
         stride = min(self.job.token_classification.window_overlap, self.job.model.max_length // 4)

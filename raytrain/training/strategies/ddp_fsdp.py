@@ -1,22 +1,24 @@
 """torch's own strategies: DDP and FSDP2."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.job import Job
 from raytrain.models.torch_compat import copy_all
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
-from raytrain.training.strategies.strategy import LossScale, Strategy, Tensors
+from raytrain.training.strategies.strategy import LossScale, ShardedWeights, Strategy, even_range, hollow_out
+from raytrain.training.tensors import StoredTensors, Tensors, cut
 from raytrain.training.world import World
 
 _CLIP_EPSILON = 1e-6
@@ -24,8 +26,8 @@ _LARGE_TABLE = 512
 
 
 class _TorchStrategy(Strategy):
-    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
-        super().__init__(model, job, world)
+    def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
+        super().__init__(model, job, world, resumed)
         self._clip_norm = job.train.clip_norm
         self._scale = LossScale(job.train.loss_scale if self.precision.scales_loss else 1.0, world.device)
         self._masters = self._wrap(job)
@@ -72,8 +74,11 @@ class _TorchStrategy(Strategy):
         self._scale.value.fill_(scale)
         self._scale.growth_tracker.fill_(growth_tracker)
 
-    def _held(self, name: str, moment: str | None) -> Tensor:
+    def _get(self, name: str, moment: str | None) -> Tensor:
         return self.optimizer.state[self._masters[name]][moment] if moment else self._masters[name]
+
+    def _set(self, name: str, moment: str, value: Tensor) -> None:
+        self._get(name, moment).copy_(value)
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
@@ -87,8 +92,8 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
 
 
 class DataParallel(_TorchStrategy):
-    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
-        super().__init__(model, job, world)
+    def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
+        super().__init__(model, job, world, resumed)
         train = job.train
         # A graph hands over all its gradients at once, so with several ranks their exchange cannot overlap it.
         pays = world.size == 1 and self.precision.dtype == torch.bfloat16 and not train.gradient_checkpointing
@@ -135,12 +140,6 @@ class DataParallel(_TorchStrategy):
         copy_all(halves, masters)
         return norm
 
-    def _gather(self, name: str, moment: str | None) -> Tensor:
-        return self._held(name, moment)
-
-    def _scatter(self, name: str, moment: str, value: Tensor) -> None:
-        self._held(name, moment).copy_(value)
-
 
 def _keep_table_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
     """Each pass then adds its few rows to one lasting gradient, and does not build another of the table's size."""
@@ -158,25 +157,46 @@ def _keep_table_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
     return gradients
 
 
-class FullySharded(_TorchStrategy):
+class FullySharded(_TorchStrategy, ShardedWeights):
     """Each layer is gathered while it runs. The embeddings and heads are gathered for a whole pass."""
 
+    def _range(self, shape: Size) -> range:
+        return _own_rows(shape, self._world)
+
     def _wrap(self, job: Job) -> Tensors:
-        self._mesh = init_device_mesh(self._world.device.type, (self._world.size,))
         half = self.precision.dtype if self.precision.half_weights else None
-        policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for unit in (*self.model.blocks(), self.model):
-            fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
-        self.runner = self.model
+        self.runner = _shard(self.model, self._loaded, self._world, half)
         return self._trained_parameters()
 
     def _gradient_norm(self) -> Tensor:
         own = nn.utils.get_total_norm([cast(DTensor, each).to_local() for each in _gradients(self._masters)])
         return self._world.sum(own.square()).sqrt()
 
-    def _gather(self, name: str, moment: str | None) -> Tensor:
-        return cast(DTensor, self._held(name, moment)).full_tensor()
+    def _get(self, name: str, moment: str | None) -> Tensor:
+        return _local(super()._get(name, moment))
 
-    def _scatter(self, name: str, moment: str, value: Tensor) -> None:
-        held = cast(DTensor, self._held(name, moment))
-        held.copy_(distribute_tensor(value, self._mesh, held.placements, src_data_rank=None))
+
+def sharded_for_scoring(model: TaskModel, world: World) -> TaskModel:
+    model.sharded = True
+    own = {name: cut(each, _own_rows(each.shape, world)) for name, each in model.named_parameters()}
+    return _shard(model.requires_grad_(False), own, world)
+
+
+def _own_rows(shape: Size, world: World) -> range:
+    return even_range(shape[0], math.prod(shape[1:]), world)
+
+
+def _shard(model: TaskModel, own: Tensors, world: World, half: torch.dtype | None = None) -> TaskModel:
+    """`own` has this rank's rows of each parameter, and is emptied."""
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    hollow_out(model, world.device, torch.float32)
+    for unit in (*model.blocks(), model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    for name, parameter in model.named_parameters():
+        _local(parameter).copy_(own.pop(name))
+    return model
+
+
+def _local(sharded: Tensor) -> Tensor:
+    return cast(DTensor, sharded.detach()).to_local().view(-1)

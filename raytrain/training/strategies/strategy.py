@@ -1,17 +1,21 @@
 """What the loop asks of a strategy, and what all have alike: their precision, and the state that they save."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from raytrain.job import Job
+from raytrain.models.mapped import weights_of
 from raytrain.models.torch_compat import update_loss_scale
+from raytrain.storage.checkpoints import KINDS, Kind
 from raytrain.tasks.contract import TaskModel
+from raytrain.training.lora import base_digest, check_base, from_starting_model
 from raytrain.training.optimizer import MOMENTS
+from raytrain.training.tensors import Piece, State, StoredTensors, Tensors, cut
 from raytrain.training.world import World
 
 STEPS_TO_DOUBLE_THE_SCALE = 2000
@@ -19,7 +23,6 @@ LEAST_LOSS_SCALE = 2**-10
 """Below this, an overflow counts as divergence."""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_WITH_BF16 = (8, 0)
-Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -61,29 +64,27 @@ class LossScale:
         update_loss_scale(self.value, self.growth_tracker, overflowed, STEPS_TO_DOUBLE_THE_SCALE)
 
 
-class State(NamedTuple):
-    """In fp32 and whole, whatever the strategy and precision."""
-
-    weights: Tensors
-    optimizer: Tensors
-    """Each moment as `parameter/moment`; the count of `updates`; under fp16, the pair of `Strategy.loss_scale`."""
-
-
 class Strategy(ABC):
     runner: nn.Module
     """What is called in place of the model."""
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
-        """`model` is on the CPU, in fp32, and has the same weights on every rank."""
+    def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
+        """`model` is on the CPU, with the weights of step 0. Those in `resumed` take their place."""
         self.model = model
         self.precision = Precision.of(job, world.gpu_capabilities())
         self._world = world
-        model.sharded = world.size > 1 and job.scaling.strategy in ("zero3", "fsdp")
-        self._trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-        # Kept aside, since the live ones may be rounded to half precision, or scattered over the ranks.
-        frozen = {name: each.detach() for name, each in model.named_parameters() if not each.requires_grad}
-        self._frozen = frozen if world.leads else {}
+        model.sharded = world.size > 1 and job.scaling.shards_weights
+        parameters = dict(model.named_parameters())
+        self._shapes = {name: each.shape for name, each in parameters.items()}
+        self._trained = [name for name, each in parameters.items() if each.requires_grad]
+        if resumed:
+            check_base(model, job, resumed.shapes, resumed.base)
+        # A checkpoint of format 1 holds them all, and the starting model may have changed since.
+        stored = parameters.keys() - (from_starting_model(model, job) - set(resumed.shapes if resumed else ()))
+        self._base = base_digest(model, stored) if stored < parameters.keys() else None
+        frozen = [name for name, each in parameters.items() if name in stored and not each.requires_grad]
+        self._frozen = self._load_weights(resumed, frozen)
         if world.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if job.train.tf32 else "highest")
         if self.precision.autocasts:  # Inside the model, because DeepSpeed turns off an autocast around it.
@@ -106,37 +107,106 @@ class Strategy(ABC):
     def _restore_loss_scale(self, scale: float, growth_tracker: int) -> None: ...
 
     @abstractmethod
-    def _gather(self, name: str, moment: str | None) -> Tensor:
-        """A trained parameter in full, or one of its moments. All ranks call this together."""
+    def _get(self, name: str, moment: str | None) -> Tensor:
+        """A trained parameter in fp32, or one of its moments. All ranks call this together."""
 
     @abstractmethod
-    def _scatter(self, name: str, moment: str, value: Tensor) -> None:
-        """Keep this rank's part of a moment."""
+    def _set(self, name: str, moment: str, value: Tensor) -> None: ...
 
-    def full_state(self) -> State:
-        """All ranks call this together, and the leader alone is given the tensors, as copies."""
+    def close(self) -> None:  # noqa: B027
+        """Let go of all that refers to the model from outside."""
+
+    def state(self) -> State:
+        """All ranks call this together."""
         buffers = dict(self.model.named_buffers())
-        stored = {name: buffers[name].to("cpu", copy=True) for name in self.model.state_dict() if name in buffers}
-        state = State(self._frozen | stored, {"updates": self._update_counts()[0].to("cpu", copy=True)})
-        for name in self._trained:
-            for moment in (None, *MOMENTS):
-                value = self._gather(name, moment)
-                if self._world.leads:
-                    part, key = (state.optimizer, f"{name}/{moment}") if moment else (state.weights, name)
-                    part[key] = value.detach().to("cpu", copy=True)
+        weights = {name: _copy(buffers[name]) for name in self.model.state_dict() if name in buffers}
+        counts = {"updates": _copy(self._update_counts()[0])}
         if self.precision.scales_loss:
-            state.optimizer.update(zip(("loss_scale", "calm_steps"), map(torch.tensor, self.loss_scale), strict=True))
-        return state
+            counts.update(zip(("loss_scale", "calm_steps"), map(torch.tensor, self.loss_scale), strict=True))
+        return self._with_parameters(State({"model": weights, "optimizer": counts}, {}, self._base))
 
     @torch.no_grad()
-    def load_optimizer(self, stored: Tensors) -> None:
-        for name in self._trained:
-            for moment in MOMENTS:
-                self._scatter(name, moment, stored[f"{name}/{moment}"])
+    def load_optimizer(self, stored: StoredTensors) -> None:
+        for key, value in self._read_moments(stored):
+            name, _, moment = key.rpartition("/")
+            self._set(name, moment, value)
         for count in self._update_counts():
-            count.copy_(stored["updates"])
-        if self.precision.scales_loss and "loss_scale" in stored:
-            self._restore_loss_scale(float(stored["loss_scale"]), int(stored["calm_steps"]))
+            count.copy_(stored.whole["updates"])
+        if self.precision.scales_loss and "loss_scale" in stored.whole:
+            self._restore_loss_scale(float(stored.whole["loss_scale"]), int(stored.whole["calm_steps"]))
+
+    def _load_weights(self, resumed: StoredTensors | None, frozen: list[str]) -> Tensors:
+        """Returns the `frozen` ones to save, since the live ones may be rounded to half precision."""
+        if resumed:
+            self.model.load_weights((weights_of(self.model) if resumed.base else {}) | resumed.all())
+        return {name: self.model.get_parameter(name).detach() for name in frozen if self._world.leads}
+
+    def _with_parameters(self, state: State) -> State:
+        state.whole["model"].update(self._frozen)
+        for kind, key, _, value in self._trained_tensors():
+            if self._world.leads:
+                state.whole[kind][key] = _copy(value)
+        return state
+
+    def _trained_tensors(self) -> Iterator[tuple[Kind, str, str, Tensor]]:
+        """Each with its key in a checkpoint, and its parameter's name."""
+        for name in self._trained:
+            yield "model", name, name, self._get(name, None)
+            yield from (("optimizer", f"{name}/{moment}", name, self._get(name, moment)) for moment in MOMENTS)
+
+    def _read_moments(self, stored: StoredTensors) -> Iterable[tuple[str, Tensor]]:
+        return ((key, value) for batch in stored.in_batches() for key, value in batch.items() if "/" in key)
 
     def _update_counts(self) -> list[Tensor]:
         return [state["step"] for state in self.optimizer.state.values() if "step" in state]
+
+
+class ShardedWeights(Strategy):
+    """A rank loads, holds and saves one range of each flattened parameter. `_get` and `_set` deal in that range."""
+
+    _loaded: Tensors
+    """This rank's ranges, until the subclass has put them in its shards."""
+
+    @abstractmethod
+    def _range(self, shape: Size) -> range: ...
+
+    def _load_weights(self, resumed: StoredTensors | None, frozen: list[str]) -> Tensors:
+        ranges = {name: self._range(shape) for name, shape in self._shapes.items()}
+        self._loaded = {name: cut(each, ranges[name]) for name, each in self.model.named_parameters()}
+        if resumed:
+            self._loaded |= resumed.read({name: each for name, each in ranges.items() if name in resumed.shapes})
+            buffers = {name: each for name, each in resumed.whole.items() if name not in ranges}
+            self.model.load_state_dict(buffers, strict=False)
+        return {name: self._loaded[name].to(torch.float32, copy=True) for name in frozen}
+
+    def _with_parameters(self, state: State) -> State:
+        part: dict[Kind, dict[str, Piece]] = {kind: {} for kind in KINDS}
+        part["model"] |= {name: self._piece(name, values) for name, values in self._frozen.items()}
+        for kind, key, name, value in self._trained_tensors():
+            part[kind][key] = self._piece(name, _copy(value))
+        return state._replace(part=part)
+
+    def _piece(self, name: str, values: Tensor) -> Piece:
+        return Piece(self._shapes[name], self._range(self._shapes[name]).start, values)
+
+    def _read_moments(self, stored: StoredTensors) -> Iterable[tuple[str, Tensor]]:
+        ranges = {f"{name}/{moment}": self._range(self._shapes[name]) for name in self._trained for moment in MOMENTS}
+        return stored.read(ranges).items()
+
+
+def hollow_out(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Move it to `device` with all its parameters in one small block of zeros, for a library to cut shards from."""
+    block = torch.zeros(max(each.numel() for each in model.parameters()), device=device, dtype=dtype)
+    for parameter in model.parameters():
+        parameter.data = block[: parameter.numel()].view(parameter.shape)
+    model.to(device)
+
+
+def even_range(units: int, size: int, world: World) -> range:
+    """This rank's values, if each rank in turn takes an equal number of `units` of that `size` while any are left."""
+    each = math.ceil(units / world.size)
+    return range(min(world.rank * each, units) * size, min((world.rank + 1) * each, units) * size)
+
+
+def _copy(value: Tensor) -> Tensor:
+    return value.detach().to("cpu", copy=True)

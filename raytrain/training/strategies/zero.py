@@ -10,48 +10,48 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils
-from torch import Tensor
+from torch import Size, Tensor
 from torch.nn import functional
 
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
-from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.strategies.strategy import ShardedWeights, Strategy, even_range, hollow_out
 from raytrain.training.strategies.zero_config import engine_config
+from raytrain.training.tensors import StoredTensors, cut
 from raytrain.training.world import World
 
 
 class ZeroRedundancy(Strategy):
-    def __init__(self, model: TaskModel, job: Job, world: World) -> None:
-        super().__init__(model, job, world)
+    """Stages 1 and 2."""
+
+    def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
+        super().__init__(model, job, world, resumed)
         if self.precision.scales_loss and world.device.type == "cpu":
             raise UserError("train.precision: DeepSpeed runs fp16 only on GPUs; use bf16, or the strategy ddp or fsdp")
-        self._shards_parameters = job.scaling.strategy == "zero3"
-        self._parameters = dict(model.named_parameters())
-        unrounded = {name: self._parameters[name].detach() for name in self._trained if self.precision.half_weights}
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or a CPU run needs a compiler, and a minute.
+        self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.optimizer = create_optimizer(model, job.train)
-        config = engine_config(job, self.precision)
-        self._engine, self._zero, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
-        self.runner = self._engine
-
-        if self._shards_parameters:
-            # A head may read its children's weights without calling them. DeepSpeed's "leaf modules" are no help:
-            # above a frozen encoder, their gradients are reduced before they have been computed.
-            for head in model.heads().values():
-                for parameter in head.parameters():
-                    deepspeed.zero.register_external_parameter(head, parameter)
-            allocate_moments(self.optimizer, self._zero.fp32_partitioned_groups_flat)
-        else:
-            allocate_moments(self.optimizer, self._zero.single_partition_of_fp32_groups)
-            self._zero._lazy_init_hp_params_optimizer_state()
-        for name, value in unrounded.items():  # DeepSpeed makes its master weights from the rounded ones.
-            self._scatter(name, None, value)
+        self._start(engine_config(job, self.precision))
         if self.precision.scales_loss:
             self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
             self._restore_loss_scale(job.train.loss_scale, 0)
+
+    def _start(self, config: dict[str, object]) -> None:
+        unrounded = {name: self._parameters[name].detach() for name in self._trained if self.precision.half_weights}
+        self._start_engine(config)
+        allocate_moments(self.optimizer, self._zero.single_partition_of_fp32_groups)
+        self._zero._lazy_init_hp_params_optimizer_state()
+        for name, value in unrounded.items():  # DeepSpeed makes its master weights from the rounded ones.
+            utils.safe_set_full_fp32_param(self._parameters[name], value)
+
+    def _start_engine(self, config: dict[str, object]) -> None:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or a CPU run needs a compiler, and a minute.
+        self._engine, self._zero, *_ = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)
+        self.runner = self._engine
+
+    def close(self) -> None:
+        self._engine.destroy()
 
     def backward(self, inputs: object, weight: float, *, last: bool) -> Tensor:
         loss: Tensor = self._engine(inputs) * weight
@@ -73,20 +73,50 @@ class ZeroRedundancy(Strategy):
         scaler = self._zero.loss_scaler
         scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - growth_tracker - 1
 
-    def _gather(self, name: str, moment: str | None) -> Any:
+    def _get(self, name: str, moment: str | None) -> Any:
         parameter = self._parameters[name]
         if moment:
             return utils.safe_get_full_optimizer_state(parameter, moment)
         return utils.safe_get_full_fp32_param(parameter)
 
-    def _scatter(self, name: str, moment: str | None, value: Tensor) -> None:
-        parameter: Any = self._parameters[name]
-        set_moment, set_weight = utils.safe_set_full_optimizer_state, utils.safe_set_full_fp32_param
-        if self._shards_parameters:  # There, those two fail on a size that the ranks do not divide.
-            set_moment, set_weight = utils.safe_set_local_optimizer_state, utils.safe_set_local_fp32_param
-            padding = parameter.ds_tensor.ds_numel * self._world.size - value.numel()
-            value = functional.pad(value.flatten(), (0, padding)).chunk(self._world.size)[self._world.rank]
-        if moment:
-            set_moment(parameter, value, moment)
-        else:
-            set_weight(parameter, value)
+    def _set(self, name: str, moment: str, value: Tensor) -> None:
+        utils.safe_set_full_optimizer_state(self._parameters[name], value, moment)
+
+
+class ZeroThree(ZeroRedundancy, ShardedWeights):
+    def _range(self, shape: Size) -> range:
+        return even_range(shape.numel(), 1, self._world)
+
+    def _start(self, config: dict[str, object]) -> None:
+        hollow_out(
+            self.model, self._world.device, self.precision.dtype if self.precision.half_weights else torch.float32
+        )
+        self._start_engine(config)
+        # A head may read its children's weights without calling them. DeepSpeed's "leaf modules" are no help:
+        # above a frozen encoder, their gradients are reduced before they have been computed.
+        for head in self.model.heads().values():
+            for parameter in head.parameters():
+                deepspeed.zero.register_external_parameter(head, parameter)
+        allocate_moments(self.optimizer, self._zero.fp32_partitioned_groups_flat)
+        for name, parameter in self._parameters.items():
+            own = self._loaded.pop(name)
+            parameter.all_gather()  # The one way to a shard that also works where it is offloaded.
+            cut(parameter, self._range(self._shapes[name])).copy_(own)
+            parameter.partition(has_been_updated=True)
+            if parameter.requires_grad:
+                utils.safe_set_local_fp32_param(parameter, self._padded(name, own))
+
+    def _get(self, name: str, moment: str | None) -> Any:
+        parameter = self._parameters[name]
+        padded = (
+            utils.safe_get_local_optimizer_state(parameter, moment)
+            if moment
+            else utils.safe_get_local_fp32_param(parameter)
+        )
+        return padded[: len(self._range(self._shapes[name]))]
+
+    def _set(self, name: str, moment: str, value: Tensor) -> None:
+        utils.safe_set_local_optimizer_state(self._parameters[name], self._padded(name, value), moment)
+
+    def _padded(self, name: str, own: Tensor) -> Tensor:
+        return functional.pad(own.float(), (0, self._parameters[name].ds_tensor.ds_numel - len(own)))

@@ -1,0 +1,113 @@
+"""Models whose layers stay in their files, so that a process pays only for the weights that it reads.
+
+safetensors maps a file into memory, and transformers keeps those maps if it need not convert them.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import load_state_dict
+from transformers.utils.hub import cached_file
+
+from raytrain.models.loading import LoadingInfo
+from raytrain.storage.files import read_json
+
+_IN_A_STACK = re.compile(r"\.\d+\.")
+_LARGEST_FILE = 5 * 10**9
+_mapping = ContextVar("mapping", default=False)
+
+
+@contextmanager
+def mapping_weights(enabled: bool = True) -> Iterator[None]:
+    """A model that is built in this block is only fit to be sharded or saved: it may mix fp32 and half precision."""
+    token = _mapping.set(enabled)
+    try:
+        yield
+    finally:
+        _mapping.reset(token)
+
+
+def maps_weights() -> bool:
+    return _mapping.get()
+
+
+def from_pretrained(auto_class: Any, name: str | Path, **options: object) -> tuple[Any, LoadingInfo]:
+    """In fp32. Under `mapping_weights`, its stacked layers keep the precision of their files."""
+    options |= {"output_loading_info": True}
+    if maps_weights():
+        random_state = torch.get_rng_state()
+        stored, info = auto_class.from_pretrained(name, dtype=_stored_dtype(name), **options)
+        if all(each.dtype == torch.float32 for each in stored.parameters()):
+            return stored, info
+        torch.set_rng_state(random_state)
+        return _around(stored, info), info
+    loaded: tuple[Any, LoadingInfo] = auto_class.from_pretrained(name, dtype=torch.float32, **options)
+    return loaded
+
+
+def _stored_dtype(name: str | Path) -> torch.dtype:
+    """From a file's header, since a config may name another. fp32 if the weights differ in it, so none is rounded."""
+    for file in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"):
+        try:
+            path = str(cached_file(name, file))
+        except OSError:
+            continue
+        if file.endswith(".json"):
+            path = str(cached_file(name, min(read_json(Path(path))["weight_map"].values())))
+        kinds = {each.dtype for each in load_state_dict(path, map_location="meta").values() if each.is_floating_point()}
+        return kinds.pop() if len(kinds) == 1 else torch.float32
+    return torch.float32
+
+
+def _around(stored: Any, info: LoadingInfo) -> Any:
+    """Built again, so that its buffers and fresh weights are those of a model that was loaded in fp32."""
+    fresh = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
+    weights = {name: each for name, each in weights_of(stored).items() if name not in fresh}
+    layers = {name: each for name, each in weights.items() if _IN_A_STACK.search(name) and each.is_floating_point()}
+    given = weights | {name: _stand_in(each) for name, each in layers.items()}
+    stored.config.dtype = torch.float32
+    model = type(stored).from_pretrained(None, config=stored.config, state_dict=given, dtype=torch.float32)
+    if stored.can_generate():
+        model.generation_config = stored.generation_config
+    put_weights(model, layers)
+    return model
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    """Of that shape and in fp32, but with one number behind it."""
+    return torch.zeros((), device=weight.device).expand(weight.shape)
+
+
+@contextmanager
+def seeming_fp32(model: nn.Module) -> Iterator[None]:
+    """For code that gives new weights the precision of their neighbours, and reads no weight."""
+    halves = {each: each.data for each in model.parameters() if each.dtype in (torch.float16, torch.bfloat16)}
+    for parameter in halves:
+        parameter.data = _stand_in(parameter)
+    yield
+    for parameter, values in halves.items():
+        parameter.data = values
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its state dict, with a tied weight under its first name only."""
+    repeated = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    return {name: each for name, each in model.state_dict().items() if name not in repeated}
+
+
+def put_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """These very tensors, with no copy. Tied weights stay tied."""
+    own = model.state_dict(keep_vars=True)
+    for name, values in weights.items():
+        own[name].data = values
+
+
+def save_pretrained(network: Any, folder: Path) -> None:
+    """One file at a time, each of a size that a small machine can map and a hub takes."""
+    network.save_pretrained(folder, max_shard_size=_LARGEST_FILE)

@@ -1,0 +1,81 @@
+"""An estimate of the memory that the fullest worker needs, from the model's shapes alone."""
+
+import math
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from raytrain.job import Job
+from raytrain.results import MemoryPlan
+from raytrain.tasks.contract import TaskModel
+from raytrain.training.lora import from_starting_model, is_adapter
+
+STRATEGIES = ("ddp", "zero1", "zero2", "fsdp", "zero3")
+"""From the one that sends the least between workers."""
+_FP32, _HALF = 4, 2
+LIBRARY_BYTES = 700_000_000
+"""What a worker takes with no model, or on a GPU the CUDA context and the allocator's slack."""
+_BUCKET = 25_000_000
+"""The values in each of DeepSpeed's buffers."""
+_ACTIVATIONS = 1.2
+"""What a layer keeps for its backward pass, over the inputs and outputs of its matrices."""
+
+
+def plan_memory(model: TaskModel, job: Job, workers: int, tokens: int, *, on_gpu: bool, room: int | None) -> MemoryPlan:
+    """For micro-batches of so many `tokens`, and workers that each have `room` bytes."""
+    needs = {name: _needed(model, job, name, workers, tokens, on_gpu) for name in STRATEGIES}
+    fitting = (name for name, needed in needs.items() if room and needed <= room)
+    return MemoryPlan(strategy=job.scaling.strategy, needed_bytes=needs, room_bytes=room, cheapest=next(fitting, None))
+
+
+def stored_values(model: TaskModel, job: Job) -> int:
+    """In one checkpoint."""
+    left_out = from_starting_model(model, job)
+    sizes = (
+        each.numel() * (1 + 2 * each.requires_grad) for name, each in model.named_parameters() if name not in left_out
+    )
+    return sum(sizes)
+
+
+def _needed(model: TaskModel, job: Job, strategy: str, workers: int, tokens: int, on_gpu: bool) -> int:
+    train, scaling = job.train, job.scaling
+    in_half = train.precision in ("bf16", "fp16") or (train.precision == "auto" and on_gpu)
+    half_weights = in_half and train.half_weights
+    width = _HALF if half_weights else _FP32
+    total, trained = _count(model.parameters()), _count(each for each in model.parameters() if each.requires_grad)
+    layer = max((_count(block.parameters()) for block in model.blocks()), default=0)
+    outside = total - sum(_count(block.parameters()) for block in model.blocks())
+    shards = strategy in ("fsdp", "zero3")
+
+    weights, gradients, optimizer = width * total, width * trained, 2 * _FP32 * trained
+    if strategy.startswith("zero"):  # DeepSpeed updates a copy of its own, from gradients of its own.
+        optimizer = (optimizer + 2 * _FP32 * trained) // workers + 2 * width * min(_BUCKET, trained)
+        optimizer *= not (on_gpu and scaling.offload_optimizer)
+        gradients //= workers if strategy != "zero1" else 1
+        weights //= workers if shards else 1
+        weights *= not (on_gpu and shards and scaling.offload_parameters)
+    elif shards:
+        weights, gradients, optimizer = _FP32 * total // workers, _FP32 * trained // workers, optimizer // workers
+    elif half_weights:
+        optimizer += 2 * _FP32 * trained
+    # While a layer runs, it and the next are whole, as is all outside the layers; each also lies in a buffer.
+    gathered = 2 * width * (outside + 2 * layer) * (1 + trained / total) if shards else 0
+    casts = _HALF * total if in_half and not (half_weights or train.gradient_checkpointing) else 0
+    checkpoint = 0 if on_gpu else _FP32 * stored_values(model, job) // (workers if shards else 1)
+    activations = (_HALF if in_half else _FP32) * tokens * _kept_per_token(model, train.gradient_checkpointing)
+    return math.ceil(LIBRARY_BYTES + weights + gradients + optimizer + gathered + casts + checkpoint + activations)
+
+
+def _kept_per_token(model: TaskModel, checkpointing: bool) -> float:
+    matrices = [
+        [each.shape[-2:] for name, each in block.named_parameters() if each.ndim > 1 and not is_adapter(name)]
+        for block in model.blocks()
+    ]
+    layers = [_ACTIVATIONS * sum(map(sum, shapes)) for shapes in matrices]
+    if not checkpointing:
+        return sum(layers)
+    return max(layers, default=0) + sum(min(shapes[0]) for shapes in matrices if shapes)
+
+
+def _count(parameters: Iterable[Tensor]) -> int:
+    return sum(each.numel() for each in parameters)
