@@ -135,9 +135,10 @@ class Model(_Section):
     dropout: Annotated[_Share | None, Trait.SAME_CORPUS | Trait.SAME_LOSS] = None
     """Overrides every dropout, heads included."""
     threshold: Annotated[
-        float, Field(gt=0, lt=1), Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE
+        float, Field(gt=0, lt=1), Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE | Trait.CHOSEN
     ] = 0.5
-    """The confidence that a span, or one of several labels, needs. `raytrain evaluate` finds the best."""
+    """The confidence that a span, or one of several labels, needs. If not given, it is fitted on the validation
+    rows and stored in the export."""
     trust_remote_code: Annotated[bool, Trait.INFERENCE] = False
     """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
     warm_start: WarmStart = WarmStart()
@@ -455,8 +456,9 @@ class RateChange(_Section):
 
 
 class Train(_Section):
-    epochs: Annotated[PositiveInt, Trait.LENGTH] = 3
-    """Passes over the training rows. Raise it, and a run goes on from its last checkpoint, even a finished one."""
+    epochs: Annotated[PositiveInt, Trait.LENGTH | Trait.CHOSEN] = 3
+    """Passes over the training rows. If not given, 3, or more where a small data set has to train a fresh head.
+    Raise it, and a run goes on from its last checkpoint, even a finished one."""
     max_steps: Annotated[PositiveInt | None, Trait.LENGTH] = None
     """Optimizer steps, in place of `epochs`. They may span epochs."""
     batch_size: PositiveInt = 32
@@ -515,16 +517,17 @@ class Train(_Section):
 
     metric: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "auto"
     """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
-    eval_every: PositiveInt | Literal["epoch"] = "epoch"
-    """Steps between evaluations. The last step is always evaluated."""
+    eval_every: Annotated[PositiveInt | Literal["epoch"], Trait.CHOSEN] = "epoch"
+    """Steps between evaluations. The last step is always evaluated. If this is not given and the run chose many
+    epochs, there are ten evaluations."""
     eval_at_start: bool = True
     """Evaluate at step 0, as the baseline."""
     eval_rows: Annotated[PositiveInt | None, Trait.SCORING] = None
     """During training, score at most this many rows of each validation set. The export is scored on all."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row without a new best."""
-    save_every: Annotated[PositiveInt | Literal["epoch"], Trait.NEUTRAL] = "epoch"
-    """Steps between checkpoints. The last step and each new best are always saved."""
+    save_every: Annotated[PositiveInt | Literal["epoch"], Trait.NEUTRAL | Trait.CHOSEN] = "epoch"
+    """Steps between checkpoints. The last step and each new best are always saved. It is chosen like `eval_every`."""
     save_minutes: Annotated[PositiveFloat | None, Trait.NEUTRAL] = 15.0
     """Also save when this long has passed since the last checkpoint. `null`: never by the clock."""
     save_share: Annotated[_Share, Trait.NEUTRAL] = 0.02
@@ -786,9 +789,11 @@ class Job(_Section):
         return job_file.dump(self._dump())
 
     def to_short_yaml(self) -> str:
-        """Only what differs from the defaults, and both learning rates."""
+        """Only what differs from the defaults, or would be chosen anew."""
         stated: dict[str, Any] = self.model_dump(exclude_defaults=True)
-        stated["train"] = stated.get("train", {}) | self.train.model_dump(include={"encoder_lr", "head_lr"})
+        for key in keys_with(Trait.CHOSEN):
+            if key not in self.unstated() and not key.startswith("tune."):
+                keys.assign(stated, key, keys.value_at(self, key))
         return job_file.dump(stated)
 
     def unstated(self) -> list[str]:

@@ -19,6 +19,8 @@ _HEADLINES |= {"token_accuracy", "rouge1", "rouge2", "rougeL"}
 class Validation(TypedDict):
     validation: Scores
     validation_sets: NotRequired[dict[str, Scores]]
+    threshold: NotRequired[float]
+    """What `model.threshold` was for these scores, if it was fitted."""
 
 
 class Figures(TypedDict):
@@ -188,6 +190,8 @@ class RunResult(SweepSummary):
     validation_sets: NotRequired[dict[str, Scores]]
     validation_changes: NotRequired[dict[str, Change]]
     """Of each named set, since step 0. Only a drop has an interval."""
+    fitted_threshold: NotRequired[float]
+    """The export's `model.threshold`, if it was fitted on validation."""
     test: Scores | None
     timeline: NotRequired[dict[str, float]]
     """The seconds of each phase, in the command that finished the run."""

@@ -84,7 +84,8 @@ def test_only_unstated_rates_are_chosen_and_they_are_told(unstated):
 
 def test_a_key_stays_unstated_in_a_copy_and_in_a_file(unstated, tmp_path):
     (tmp_path / "job.yaml").write_text(unstated.replace({"train.head_lr": 5e-4}).to_yaml())
-    assert Job.load(tmp_path / "job.yaml").unstated() == ["train.encoder_lr", "tune.search", "tune.scheduler"]
+    assert Job.load(tmp_path / "job.yaml").unstated() == [key for key in unstated.unstated() if key != "train.head_lr"]
+    assert {"train.encoder_lr", "train.head_lr", "tune.search"} < set(unstated.unstated())
 
 
 def test_a_run_that_has_begun_keeps_its_rates(unstated):

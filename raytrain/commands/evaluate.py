@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from raytrain.tasks.outcome import Counts, Outcome
 from raytrain.training.bootstrap import Bootstrap
 from raytrain.training.evaluation import collate_split, score_split
 from raytrain.training.run import Run
+from raytrain.training.thresholds import best_threshold
 from raytrain.training.world import World, local_world
 
 _THRESHOLDS = [step / 20 for step in range(1, 20)]
@@ -111,11 +113,11 @@ def _intervals(run: Run, bootstrap: Bootstrap, scores: Scores) -> dict[str, list
 
 def _best_threshold(tuning: Run, scored: Run, network: nn.Module, world: World) -> Threshold:
     metric, own = scored.selection_metric(), scored.job.model.threshold
-    curve = dict(zip(_THRESHOLDS, _scores_at(tuning, _THRESHOLDS, network, world), strict=True))
+    curve = _scores_at(tuning, _THRESHOLDS, network, world)
     if metric not in curve[0.5]:
         raise UserError(f"--validation: its rows have no labels for {metric}")
-    best = max(curve, key=lambda threshold: (curve[threshold][metric], -abs(threshold - own)))
-    [scores] = _scores_at(scored, [best], network, world)
+    best = best_threshold(curve, metric, own)
+    scores = _scores_at(scored, [best], network, world)[best]
     return {
         "chosen_on": tuning.job.data.train,
         "best": best,
@@ -124,13 +126,12 @@ def _best_threshold(tuning: Run, scored: Run, network: nn.Module, world: World) 
     }
 
 
-@torch.no_grad()
-def _scores_at(run: Run, thresholds: list[float], network: nn.Module, world: World) -> list[Scores]:
+def _scores_at(run: Run, thresholds: list[float], network: nn.Module, world: World) -> dict[float, Scores]:
     totals = [Counts() for _ in thresholds]
-    for chunk in collate_split(run, "test", world):
-        for _, batch in chunk:
-            for total, counts in zip(
-                totals, run.task.counts_at(network, batch.to(world.device), thresholds), strict=True
-            ):
+    with torch.no_grad():
+        for _, batch in chain.from_iterable(collate_split(run, "test", world)):
+            counted = run.task.counts_at(network, batch.to(world.device), thresholds)
+            for total, counts in zip(totals, counted, strict=True):
                 total.update(counts)
-    return [run.task.metrics(total, run.corpus.splits["test"].labels) for total in totals]
+    labels = run.corpus.splits["test"].labels
+    return {each: run.task.metrics(total, labels) for each, total in zip(thresholds, totals, strict=True)}

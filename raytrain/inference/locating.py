@@ -12,7 +12,7 @@ from raytrain.errors import DamagedFile, UserError
 from raytrain.job import Job
 from raytrain.search.state import SweepState
 from raytrain.storage.checkpoints import Checkpoints
-from raytrain.storage.files import atomic, writing_to
+from raytrain.storage.files import atomic, read_json_lines, writing_to
 from raytrain.storage.paths import AnyPath, location
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
 
@@ -95,7 +95,8 @@ def _export_checkpoint(folder: RunFolder, trained_in: RunFolder, step: int, draf
     job = folder.read_job()
     if trained_in != folder:
         job = job.replace(SweepState.read(folder).trials[int(trained_in.path.name) - 1].values)
-    task = create_task(job)
+    fitted = [line for line in read_json_lines(trained_in.metrics) if line["step"] == step and "threshold" in line]
+    task = create_task(job.replace({"model.threshold": fitted[-1]["threshold"]}) if fitted else job)
     task.model_folder = starting_model(job, task.model_folder)
     if trained_in == folder and (folder.model / EXPORT_RECORD).exists():
         labels = read_record(folder.model / EXPORT_RECORD, ExportRecord).labels

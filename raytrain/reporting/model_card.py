@@ -24,6 +24,8 @@ def write_model_card(run: Run, result: RunResult) -> None:
 
 
 def _lines(run: Run, result: RunResult) -> Iterator[str]:
+    fitted = {"model.threshold": result["fitted_threshold"]} if "fitted_threshold" in result else {}
+    run = run.with_values(fitted)
     job, card, digests = run.job, run.task.card(run.labels), run.digests
     base = without_paths(job.model_dump(include={"model"}), run.task)["model"]["name"]
     is_on_hub = base not in FROM_SCRATCH and _HUB_ID.fullmatch(base) and not run.task.model_folder
@@ -36,6 +38,8 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
         yield "## Use\n\nIt needs no raytrain. " + card.remark
         folder = 'folder = "."  # The folder that holds this file.'
         yield "\n" + _as_code("python", f'{folder}\ntext = "Your text."\n{card.code}print(prediction)\n') + "\n"
+    if fitted:
+        yield f"The threshold of {job.model.threshold:g} was fitted on the validation rows, and the scores use it.\n"
     if scored := {title: scores for title, scores in scored_splits(result).items() if result["metric"] in scores}:
         names = headlines(next(iter(scored.values())), result["metric"])
         yield f"## Scores\n\n| Split | Rows | {' | '.join(map(_as_text, names))} |\n|{'---|' * (len(names) + 2)}"

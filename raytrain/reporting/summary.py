@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import orjson
 
 from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
+from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
 from raytrain.results import (
@@ -169,6 +170,9 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     for split, scores in scored_splits(result).items():
         figures = "  ".join(f"{name} {scores[name]:.4f}" for name in headlines(scores, result["metric"]))
         yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
+    if "fitted_threshold" in result:
+        yield f"These use the threshold {result['fitted_threshold']:g}, fitted on validation and stored with the model."
+    yield from (f"Warning: {text}" for text in learning_warnings(result, folder))
     yield from describe_changes(result.get("validation_changes", {}))
     if (earlier := _earlier_results(folder)) and earlier[-1]["model_step"] == result["model_step"]:
         yield "The added steps gave no better validation score, so the earlier model is kept."

@@ -236,6 +236,10 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         """For a run of this length whose job states none."""
         return Rates(Train().encoder_lr, Train().head_lr)
 
+    def least_steps(self) -> int:
+        """If the job does not say how long to train, a small data set is repeated for about this many steps."""
+        return 0
+
     def labels_of_model(self) -> Any:
         """`labels` for a `model.name` that raytrain did not train."""
         return None
@@ -249,9 +253,16 @@ class Thresholds(TaskCore[RowT, LabelsT]):
         return False
 
     def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
-        """The batch's counts at each value of `model.threshold`. This runs the model for each."""
+        """The batch's counts at each value of `model.threshold`."""
+        return self.loss_and_counts_at(model, batch, thresholds)[1]
+
+    def loss_and_counts_at(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> tuple[Tensor, list[Counts]]:
+        """With the summed loss. This runs the model for each threshold."""
         tasks = (self.for_job(self.job.replace({"model.threshold": each})) for each in thresholds)
-        return [total(task.evaluate(model, batch)[1]) for task in tasks]
+        losses, outcomes = zip(*(task.evaluate(model, batch) for task in tasks), strict=True)
+        return losses[0], list(map(total, outcomes))
 
     def for_job(self, job: Job) -> Self:
         """The task of a job with the same signature, sharing what this one has loaded."""

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from raytrain.models.loading import start_of
 from raytrain.models.mapped import from_pretrained, save_pretrained
 from raytrain.models.pretrained import ModelError, encoder_config, read_config
-from raytrain.rates import Rates, Shape, deep_head_rate, encoder_rate, linear_head_rate, settled
+from raytrain.rates import STEPS_FOR_A_FRESH_HEAD, Rates, Shape, deep_head_rate, encoder_rate, linear_head_rate, settled
 from raytrain.results import Start
 from raytrain.tasks.contract import LabelsT, RowT, Task
 
@@ -39,10 +39,17 @@ class PretrainedTask(Task[RowT, LabelsT]):
             raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
 
     def default_rates(self, steps: int) -> Rates:
-        shape, kind = Shape.of(self.config), self.auto_class.__name__.removeprefix("AutoModel")
-        is_trained = any(name.endswith(kind) for name in self.config.architectures or ())
-        head = linear_head_rate if self.has_linear_head and not is_trained else deep_head_rate
+        shape = Shape.of(self.config)
+        head = linear_head_rate if self.has_linear_head and not self._has_trained_head else deep_head_rate
         return settled(encoder_rate(shape, steps), head(shape, steps), lora=bool(self.job.train.lora.rank))
+
+    def least_steps(self) -> int:
+        return STEPS_FOR_A_FRESH_HEAD * (not (self._has_trained_head or self.job.has_own_task))
+
+    @property
+    def _has_trained_head(self) -> bool:
+        kind = self.auto_class.__name__.removeprefix("AutoModel")
+        return any(name.endswith(kind) for name in self.config.architectures or ())
 
     @property
     def has_linear_head(self) -> bool:

@@ -20,6 +20,9 @@ from raytrain.training.world import World
 Feed = Callable[[range], Iterable[list[Batch]]]
 """Gives one rank's micro-batches for each of the steps."""
 
+Chunk = list[tuple[Ids, Batch]]
+"""One rank's micro-batches of some rows, each with its rows' ids."""
+
 _STEPS_AHEAD = 4
 # By whether the device is a GPU.
 _AUTO_MAX_TOKENS = {False: 2048, True: 8192}
@@ -44,7 +47,7 @@ class SplitCollator:
         self._reader = SplitReader(run.corpus, split)
         self._collator = run.task.collator(run.corpus.splits[split].labels, training=split == "train")
 
-    def collate_share(self, ids: Ids, epoch: int | None = None) -> list[tuple[Ids, Batch]]:
+    def collate_share(self, ids: Ids, epoch: int | None = None) -> Chunk:
         """This rank's micro-batches of a batch, each with its rows."""
         lengths = self._reader.lengths(ids)
         share = self._dealer.deal(ids, lengths)[self._rank]

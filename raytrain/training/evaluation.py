@@ -1,6 +1,7 @@
 """Scoring a split: each row once, on any number of ranks. Its worst mistakes are kept for the report."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -10,44 +11,64 @@ import torch
 from torch import nn
 
 from raytrain.data.sources import named_validation_splits
-from raytrain.data.store import Ids, SplitReader
+from raytrain.data.store import SplitReader
 from raytrain.job import Job
 from raytrain.results import Scores, Validation
-from raytrain.tasks.contract import Batch, TaskModel
+from raytrain.tasks.contract import TaskModel
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, total
-from raytrain.training.batches import SplitCollator
+from raytrain.training.batches import Chunk, SplitCollator
 from raytrain.training.failures import explaining_failure
 from raytrain.training.model_setup import shards_from_files
 from raytrain.training.run import Run
 from raytrain.training.strategies.ddp_fsdp import sharded_for_scoring
+from raytrain.training.thresholds import (
+    TRIED_IN_TRAINING,
+    best_threshold,
+    fits_threshold,
+    score_thresholds,
+    with_threshold,
+)
 from raytrain.training.world import World
 
 _ROWS_PER_RANK = 2048
 """Rows are dealt, and their predictions gathered, this many at a time, which bounds the memory used."""
 
-Chunk = list[tuple[Ids, Batch]]
 _KEPT = 20
 _MOST_CHARACTERS = 3000
 
 
 class Validator:
-    """Scores the validation sets, each on at most `most_rows`. It collates them once."""
+    """Scores the validation sets, each on at most `most_rows`. It collates them once.
+
+    Where the job leaves `model.threshold` to the run, the scores are those at the best one for the first set.
+    """
 
     def __init__(self, run: Run, world: World, most_rows: int | None = None) -> None:
         self._run = run
         self._world = world
+        self._most_rows = most_rows or math.inf
         self._chunks = cache(lambda split: list(collate_split(run, split, world, most_rows)))
 
     def score(self, model: nn.Module) -> Validation:
-        named = named_validation_splits(self._run.job.data)
-        scores = {
-            split: score_split(self._run, split, self._chunks(split), model, self._world)
-            for split in named.values() or ["validation"]
-        }
-        found = Validation(validation=scores["validation"])
+        found = self._score_first(model)
+        run, named = with_threshold(self._run, found), named_validation_splits(self._run.job.data)
         if named:
-            found["validation_sets"] = {name: scores[split] for name, split in named.items()}
+            found["validation_sets"] = {
+                name: found["validation"]
+                if split == "validation"
+                else score_split(run, split, self._chunks(split), model, self._world)
+                for name, split in named.items()
+            }
         return found
+
+    def _score_first(self, model: nn.Module) -> Validation:
+        run, split, chunks = self._run, self._run.corpus.splits["validation"], self._chunks("validation")
+        if not fits_threshold(run, int(min(split.rows, self._most_rows))):
+            return Validation(validation=score_split(run, "validation", chunks, model, self._world))
+        curve = score_thresholds(run, "validation", chunks, model, self._world, TRIED_IN_TRAINING)
+        metric = run.task.metric_names(split.labels)[0] if run.selection_metric() == "loss" else run.selection_metric()
+        best = best_threshold(curve, metric, run.job.model.threshold)
+        return Validation(validation=curve[best], threshold=best)
 
 
 def scores_sharded(job: Job, world: World) -> bool:

@@ -24,6 +24,7 @@ from raytrain.training.lora import check_base, merged_weights
 from raytrain.training.run import Run
 from raytrain.training.shareable import without_paths
 from raytrain.training.tensors import StoredTensors, Tensors, spilled
+from raytrain.training.thresholds import with_threshold
 from raytrain.training.world import World
 
 
@@ -38,7 +39,7 @@ def export_model(run: Run, world: World, progress: Progress, trained_in: RunFold
             atomic(run.folder.adapter) if has_adapter else nullcontext() as adapter,
         ):
             checkpoint = Checkpoints(trained_in).with_verified_weights(progress.chosen_step)
-            write_model(run.task, run.labels, checkpoint, draft, adapter)
+            write_model(with_threshold(run, progress.best).task, run.labels, checkpoint, draft, adapter)
     world.wait_for_all()
 
 
@@ -80,6 +81,7 @@ def _with_loadable_base(task: Task) -> Job:
 
 def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
     """The run's result. The model is loaded again from its files, so the scores are those of what users get."""
+    run = with_threshold(run, progress.best)
 
     @cache
     def exported() -> nn.Module:
@@ -104,6 +106,8 @@ def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
         validation=best["validation"] if best else None,
         test=test,
     )
+    if progress.best and "threshold" in progress.best:
+        result["fitted_threshold"] = progress.best["threshold"]
     if best and "validation_sets" in best:
         result["validation_sets"] = best["validation_sets"]
         if run.job.train.eval_at_start:

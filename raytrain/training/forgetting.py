@@ -13,6 +13,7 @@ from raytrain.training.bootstrap import paired_intervals
 from raytrain.training.evaluation import collate_split, for_scoring, score_split
 from raytrain.training.model_setup import build_model, warm_start
 from raytrain.training.run import Run
+from raytrain.training.thresholds import with_threshold
 from raytrain.training.world import World
 
 _SAME_LOSS = 0.02
@@ -35,8 +36,9 @@ def measure_changes(
     def scored(split: str, model: Callable[[], nn.Module]) -> tuple[Scores, list[Counts]]:
         rows: list[Counts] = []
         chunks = collate_split(run, split, world)
+        asked = with_threshold(run, progress.baseline) if model is starting else run
         scores = score_split(
-            run, split, chunks, model(), world, lambda seen: rows.extend(each.counts for each in seen.values())
+            asked, split, chunks, model(), world, lambda seen: rows.extend(each.counts for each in seen.values())
         )
         return scores, rows
 

@@ -63,7 +63,7 @@ def guess_job(source: str, given: Values) -> str:
         *(f"  {key}: {value}" for key, value in data.items()),
         *(f"{section}:\n  {key}: {_yaml(value)} # {why}" for section, key, (value, why) in of_task),
         "train:",
-        "  epochs: 3",
+        "  # epochs is 3, or more for a small data set, unless you give it.",
         "  batch_size: 32 # rows in a step, over all workers",
         "  # encoder_lr and head_lr are chosen for the model, unless you give them. raytrain tune searches both.",
     ]

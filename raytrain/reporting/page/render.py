@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
 from raytrain.reporting.page.records import Records
 from raytrain.reporting.summary import describe_split, forgetting_warnings
@@ -44,6 +45,7 @@ def write_report(folder: RunFolder) -> None:
         names=list(dict.fromkeys(name for each in scores.values() for name in headlines(each, records.metric))),
         changes=_changes(records),
         forgetting_warnings=list(forgetting_warnings(_changes(records))),
+        learning_warnings=list(learning_warnings(records.result, folder)) if records.result else [],
         start=list(describe_start(records.start)) if records.start else [],
         labelled=labelled,
         labels=sorted(labels.items(), key=lambda each: -each[1]["correct"] - each[1]["missed"])[:_MOST_LABELS],

@@ -165,6 +165,9 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
             self.job, self._run_config, self.template, makes_chats=self._makes_chats(labels), training=training
         )
 
+    def least_steps(self) -> int:
+        return 0  # It has no fresh head, whatever its class is named.
+
     def build_model(self, labels: CausalLmLabels, export: Path | None = None) -> CausalLmModel:
         network, start = self.load_pretrained(export or self.model_name, self._run_config)
         configure_dropout(network, self.job.model.dropout)

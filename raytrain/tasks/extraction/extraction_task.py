@@ -17,7 +17,7 @@ from raytrain.models.encoder import check_max_length
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.loading import start_of, with_labels
 from raytrain.models.pretrained import vocabulary_digest
-from raytrain.rates import Rates, Shape, deep_head_rate, encoder_rate, settled
+from raytrain.rates import STEPS_FOR_A_FRESH_HEAD, Rates, Shape, deep_head_rate, encoder_rate, settled
 from raytrain.results import Start
 from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
@@ -76,6 +76,10 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
             return super().default_rates(steps)  # The job's defaults are gliner2's.
         shape = Shape.of(self._source.encoder_config)
         return settled(encoder_rate(shape, steps), deep_head_rate(shape, steps), lora=bool(self.job.train.lora.rank))
+
+    def least_steps(self) -> int:
+        is_fresh = not (self._source.has_heads or self.job.extraction.like_gliner2 or self.job.has_own_task)
+        return STEPS_FOR_A_FRESH_HEAD * is_fresh
 
     def signature(self) -> list[object]:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
@@ -195,11 +199,12 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
     def has_threshold(self, labels: ExtractionLabels) -> bool:
         return any(known["kind"] != "classification" or known["multi_label"] for known in labels["questions"])
 
-    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
-        return [
-            scoring.count(chain(*(scoring.compare_row(whole.questions, answers) for whole, answers in answered)))
-            for _, answered in self._answer(model, batch, thresholds)
-        ]
+    def loss_and_counts_at(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> tuple[Tensor, list[Counts]]:
+        losses, answered = zip(*self._answer(model, batch, thresholds), strict=True)
+        compared = (chain(*(scoring.compare_row(row.questions, answers) for row, answers in each)) for each in answered)
+        return losses[0], list(map(scoring.count, compared))
 
     def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, object]]:
         [(_, answered)] = self._answer(model, batch, [self.job.model.threshold])

@@ -164,11 +164,15 @@ class ClassificationTask(SequenceTask[ClassLabels]):
     def has_threshold(self, labels: ClassLabels) -> bool:
         return bool(labels["multi_label"])
 
-    def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
-        judged = list(zip(batch.references[0], self.evaluate(model, batch)[1], strict=True))
-        return [
-            sum((_count(row, _above(each.scores, least)) for row, each in judged), Counts()) for least in thresholds
-        ]
+    def loss_and_counts_at(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> tuple[Tensor, list[Counts]]:
+        loss, outcomes = self.evaluate(model, batch)
+        totals = [Counts() for _ in thresholds]
+        for row, outcome in zip(batch.references[0], outcomes, strict=True):
+            for counts, least in zip(totals, thresholds, strict=True):
+                counts.update(_count(row, _above(outcome.scores, least)))
+        return loss, totals
 
     def labels_of_model(self) -> ClassLabels:
         multi_label = self.config.problem_type == "multi_label_classification"

@@ -193,11 +193,17 @@ class SequenceTask(PretrainedTask[Row, LabelsT]):
         return self.parse({name: value for name, value in record.items() if name != self.job.data.fields.label})
 
     def card(self, labels: LabelsT) -> Card:
-        options = ", top_k=None" if self.has_threshold(labels) else ""
-        code = f"""
+        code = """
 from transformers import pipeline
 
-prediction = pipeline("text-classification", folder)(text, truncation=True{options})
+prediction = pipeline("text-classification", folder)(text, truncation=True)
+"""
+        if self.has_threshold(labels):
+            code = f"""
+from transformers import pipeline
+
+scores = pipeline("text-classification", folder)(text, truncation=True, top_k=None)
+prediction = [each for each in scores if each["score"] > {self.job.model.threshold}]
 """
         return Card("transformers", "text-classification", code)
 

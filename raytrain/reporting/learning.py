@@ -1,0 +1,61 @@
+"""Warnings about a finished run that has learnt too little, each with what to do next."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from raytrain.results import RunResult, objective
+from raytrain.storage.files import read_json_lines
+from raytrain.storage.paths import location
+from raytrain.storage.run_folder import RunFolder
+
+_CLIMB = 0.02
+"""A share of the score. The falling rates alone give most runs a little in their last stretch."""
+_NEAR = 0.05
+_ZERO_FOR_A_GUESS = ("f1", "mcc", "pearson", "spearman")
+
+
+def learning_warnings(result: RunResult, folder: RunFolder) -> Iterator[str]:
+    metric, scores = result["metric"], result["validation"]
+    if not scores or metric not in scores:
+        return
+    best = result.get("best")
+    lines = read_json_lines((folder.trial(best["number"]) if best else folder).metrics)
+    guess = _score_of_a_guess(result)
+    if guess is not None and scores[metric] < guess + _NEAR:
+        search = "" if best else ", or search the learning rates with `raytrain tune`"
+        yield (
+            f"validation {metric} is {scores[metric]:.4f}, and a guess would score about {guess:.2f}. Look at the rows "
+            f"with `raytrain check`{search}. To train longer: {_longer(result, folder)}"
+        )
+    elif climb := _last_climb(result, lines):
+        yield (
+            f"validation {metric} was still improving at the end ({climb[0]:.4f} -> {climb[1]:.4f}). "
+            f"To train longer: {_longer(result, folder)}"
+        )
+
+
+def _score_of_a_guess(result: RunResult) -> float | None:
+    """By accuracy, that of always answering the commonest label."""
+    if result["metric"].endswith(_ZERO_FOR_A_GUESS):
+        return 0.0
+    split = result["data"]["validation"]
+    counts = list(split["label_counts"].values())
+    is_one_of_several = len(counts) > 1 and sum(counts) == split["rows"]
+    return max(counts) / split["rows"] if result["metric"] == "accuracy" and is_one_of_several else None
+
+
+def _last_climb(result: RunResult, lines: Sequence[Mapping[str, Any]]) -> tuple[float, float] | None:
+    """The best score before the last evaluation, and the last, if that is clearly higher."""
+    metric = result["metric"]
+    curve = [line["validation"] for line in lines if line["step"] and "validation" in line]
+    if len(curve) < 2 or result["model_step"] < result["steps"]:
+        return None
+    before, last = max(curve[:-1], key=lambda scores: objective(scores, metric)), curve[-1]
+    gain = objective(last, metric) - objective(before, metric)
+    return (before[metric], last[metric]) if gain > _CLIMB * abs(last[metric]) else None
+
+
+def _longer(result: RunResult, folder: RunFolder) -> str:
+    job = folder.path / "best.yaml" if "best" in result else folder.job
+    return f"raytrain train {shlex.quote(location(job))} train.max_steps={2 * result['steps']}"

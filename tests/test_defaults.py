@@ -1,0 +1,126 @@
+"""What a run settles for itself beside its rates: the threshold and its length. And what it says of a poor result."""
+
+import re
+import shlex
+from contextlib import chdir
+from random import Random
+
+import pytest
+
+import raytrain
+from raytrain import Job
+from raytrain.commands.steps import with_choices
+from raytrain.reporting.learning import learning_warnings
+from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.files import read_json, read_json_lines, write_json_lines
+from raytrain.storage.run_folder import RunFolder
+from tests.ranks import begun, finished, fit, fit_and_finish, make_run, on_ranks
+from tests.samples import MIXED, SHORT, approximately, example_rows, make_job
+from tests.test_sequence import ROWS
+
+_RANDOM = Random(0)
+# Each label is rare, and nothing in the text tells it, so no score comes near 0.5.
+RARE = [
+    {"text": each["input"], "label": [name for name in "abc" if _RANDOM.random() < 0.25]}
+    for each in example_rows("train", 120)
+]
+
+
+def rare_labels(folder, encoder, values=None, validation=RARE[:60]):
+    values = SHORT | {"task": "classification", "train.max_steps": 4, "train.eval_every": 2} | (values or {})
+    return make_job(folder, encoder(), values, train=RARE, validation=validation, test=RARE[60:])
+
+
+def test_the_fitted_threshold_goes_wherever_the_model_does(tmp_path, encoder):
+    folder = finished(job := rare_labels(tmp_path, encoder))
+    result = read_json(folder.result)
+    fitted = result["fitted_threshold"]
+    assert fitted < 0.4
+    assert result["test"]["macro_f1"] > 0.2
+    at_half = raytrain.evaluate(folder.path, job.data.test, overrides={"model.threshold": 0.5})
+    assert at_half["macro_f1"] == 0
+    for split in ("validation", "test"):
+        scores = raytrain.evaluate(folder.model, getattr(job.data, split))
+        assert [scores["macro_f1"], scores["loss"]] == approximately([result[split]["macro_f1"], result[split]["loss"]])
+
+    for model in (folder.model, Checkpoints(folder).path(result["model_step"])):
+        [row] = raytrain.predict(model, [{"text": "Your text."}])
+        assert row["prediction"] == [name for name, score in row["scores"].items() if score > fitted] != []
+    names = {}
+    with chdir(folder.model):
+        exec(re.search(r"```python\n(.*?)```", (folder.model / "README.md").read_text(), re.DOTALL)[1], names)
+    assert sorted(each["label"] for each in names["prediction"]) == row["prediction"]
+
+
+@pytest.mark.parametrize(("values", "rows"), [({"model.threshold": 0.5}, 60), ({}, 20), ({"train.eval_rows": 20}, 60)])
+def test_none_is_fitted_if_the_job_states_one_or_validation_is_small(tmp_path, encoder, values, rows):
+    result = fit_and_finish(make_run(rare_labels(tmp_path, encoder, values, RARE[:rows])))
+    assert "fitted_threshold" not in result
+    assert result["test"]["macro_f1"] == 0
+
+
+@pytest.mark.slow
+def test_extraction_fits_one_threshold_on_any_number_of_workers(tmp_path, checkpoint):
+    rows = example_rows("validation", 51)
+    values = SHORT | {"train.max_steps": 1, "model.dropout": 0.0, "train.eval_at_start": False}
+    job = make_job(tmp_path, checkpoint(), values, train=rows, validation=rows, test=rows)
+    alone = fit_and_finish(make_run(job))
+    shared, _ = on_ranks(fit_and_finish, make_run(job.replace({"name": "shared", "scaling.strategy": "fsdp"})))
+    assert shared["fitted_threshold"] == alone["fitted_threshold"]
+    assert shared["validation"] == approximately(alone["test"])
+    card = (tmp_path / "runs/run/model/README.md").read_text()
+    assert f"threshold={alone['fitted_threshold']}," in card
+
+
+def test_a_run_that_began_with_a_threshold_and_a_length_keeps_them(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), {"task": "classification", "train.batch_size": 60}, train=RARE)
+    fit(begun(job.replace({"model.threshold": 0.5, "train.epochs": 3, "train.eval_every": "epoch"})))
+    run = with_choices("train", make_run(job))
+    assert "model.threshold" not in run.job.unstated()
+    assert run.steps == 6
+    assert run.folder.changes("train", run.job, run.digests) == {}
+
+
+def test_a_small_data_set_gets_more_epochs_only_for_a_fresh_head(tmp_path, encoder, checkpoint, llama):
+    def length(model, rows, values=None):
+        job = make_job(tmp_path, model, {"train.batch_size": 4} | (values or {}), train=rows)
+        train = with_choices("train", make_run(job)).job.train
+        return train.epochs, train.eval_every, train.save_every
+
+    usual, rows = (3, "epoch", "epoch"), example_rows("train", 40)
+    assert length(encoder(), rows) == length(encoder(), rows, {"task": "token_classification"}) == (30, 30, 30)
+    assert length(encoder(), rows, {"train.eval_every": 7}) == (30, 7, 30)
+    assert length(encoder(), ROWS["single"][:4], {"task": "classification"}) == (75, 8, 8)
+    assert length(encoder(), example_rows("train", 400)) == usual
+    assert length(encoder(), rows, {"train.epochs": 3}) == length(encoder(), rows, {"train.max_steps": 5}) == usual
+    assert length(checkpoint(), MIXED) == length(llama, [{"text": "a b"}], {"task": "causal_lm"}) == usual
+
+
+@pytest.mark.parametrize(
+    ("metric", "curve", "said"),
+    [
+        ("accuracy", [0.2, 0.8, 0.9], "still improving at the end (0.8000 -> 0.9000)"),
+        ("loss", [3.0, 2.0, 1.0], "still improving at the end (2.0000 -> 1.0000)"),
+        ("accuracy", [0.2, 0.895, 0.9], None),
+        ("accuracy", [0.2, 0.9], None),
+        ("accuracy", [0.2, 0.6, 0.72], "a guess would score about 0.70"),
+        ("entity_f1", [0.0, 0.0, 0.01], "a guess would score about 0.00"),
+    ],
+)
+def test_a_run_that_has_learnt_too_little_says_so(tmp_path, metric, curve, said):
+    folder, steps = RunFolder(tmp_path / "my run"), 10 * (len(curve) - 1)
+    write_json_lines(folder.metrics, ({"step": 10 * at, "validation": {metric: each}} for at, each in enumerate(curve)))
+    data = {"validation": {"rows": 10, "label_counts": {"a": 7, "b": 3}}}
+    result = {"metric": metric, "validation": {metric: curve[-1]}, "steps": steps, "model_step": steps, "data": data}
+    warnings = list(learning_warnings(result, folder))
+    assert [said in each for each in warnings] == [True] * bool(said)
+    for warning in warnings:
+        assert shlex.split(warning.partition("To train longer: ")[2])[2] == str(folder.job)
+
+
+def test_the_command_that_it_gives_trains_on(tmp_path, encoder):
+    folder = finished(rare_labels(tmp_path, encoder, {"model.threshold": 0.5}))
+    [warning] = learning_warnings(read_json(folder.result), folder)
+    _, _, file, *overrides = shlex.split(warning.partition("To train longer: ")[2])
+    assert finished(Job.load(file, overrides)) == folder
+    assert [line["step"] for line in read_json_lines(folder.metrics) if "loss" in line] == list(range(1, 9))
