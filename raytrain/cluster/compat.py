@@ -124,6 +124,11 @@ def is_dead_worker(failure: object) -> bool:
     return isinstance(failure, RayTrainError)
 
 
+def was_ended_for_memory(failure: object) -> bool:
+    """By Ray, which does so before the kernel would."""
+    return isinstance(getattr(failure, "health_check_failure", failure), ray.exceptions.OutOfMemoryError)
+
+
 def fit_torch_trainer(
     work: Callable[[], _T],
     before_meeting: Callable[[Any], None],

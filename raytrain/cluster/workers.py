@@ -13,7 +13,7 @@ import torch
 from ray.train.torch import get_device
 from torch import distributed
 
-from raytrain.cluster.compat import fit_torch_trainer, is_dead_worker, is_startup_timeout
+from raytrain.cluster.compat import fit_torch_trainer, is_dead_worker, is_startup_timeout, was_ended_for_memory
 from raytrain.cluster.mailbox import Channel
 from raytrain.cluster.nodes import not_on
 from raytrain.cluster.placement import Placement
@@ -22,6 +22,7 @@ from raytrain.cluster.rendezvous import check_workers
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import WorkersStarted
 from raytrain.storage.paths import RemotePath
+from raytrain.training.failures import less_memory
 from raytrain.training.loop import Stopped
 from raytrain.training.run import Run
 from raytrain.training.world import BACKEND_GRACE, World, lone_world, watched
@@ -89,7 +90,9 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
             ),
         )
     except ray.train.TrainingFailedError as error:
-        raise _meaning(error) from None
+        raise _meaning(error, run) from None
+    except ray.exceptions.OutOfMemoryError:
+        raise GroupLost(_out_of_memory(run)) from None
     except ray.exceptions.RayActorError:
         raise GroupLost(group.cause) from None
 
@@ -130,7 +133,11 @@ def scratch_storage(run: Run) -> dict[str, Any]:
     return {"storage_path": str(scratch)}
 
 
-def _meaning(error: Exception) -> BaseException:
+def _out_of_memory(run: Run) -> str:
+    return f"a machine ran out of main memory (to need less, {less_memory(run.job)})"
+
+
+def _meaning(error: Exception, run: Run) -> BaseException:
     if isinstance(at_start := getattr(error, "controller_failure", None), UserError | TrainingError):
         return at_start
     if is_startup_timeout(at_start):
@@ -143,6 +150,8 @@ def _meaning(error: Exception) -> BaseException:
         # Named apart, since Ray cuts the middle out of a long traceback.
         fault = faults[0].cause if isinstance(faults[0], ray.exceptions.RayTaskError) else faults[0]
         return TrainingError(f"the run's code failed, so it is not tried again. {_brief([fault], error)}\n{error}")
+    if any(map(was_ended_for_memory, failures.values())):
+        return GroupLost(_out_of_memory(run))
     dead = [rank for rank, failure in failures.items() if is_dead_worker(failure)]
     return GroupLost(f"worker {', '.join(map(str, dead))} died" if dead else _brief(failures.values(), error))
 

@@ -90,22 +90,25 @@ def _out_of_memory(run: Run, world: World, when: str, split: str, ids: Ids) -> T
 
 
 def _remedies(job: Job, world: World, *, of_a_row: bool = False) -> str:
-    """Only those that the job has left."""
-    train, scaling, on_gpu = job.train, job.scaling, world.device.type == "cuda"
+    changes = less_memory(job, on_gpu=world.device.type == "cuda", of_a_row=of_a_row)
+    return f"To make room, {changes}. `raytrain check` estimates what each strategy needs."
+
+
+def less_memory(job: Job, *, on_gpu: bool = False, of_a_row: bool = False) -> str:
+    """The changes that the job has left to make."""
+    train, scaling = job.train, job.scaling
     left = {
         "set train.gradient_checkpointing=true": of_a_row and not train.gradient_checkpointing,
         "lower model.max_length": of_a_row,
-        "set scaling.strategy=fsdp"
-        + " and scaling.workers to 2 or more" * (world.size == 1): not scaling.shards_weights,
-        "raise scaling.workers": scaling.shards_weights,
+        "set scaling.strategy=fsdp on several devices": not scaling.shards_weights,
+        "raise scaling.workers, with more devices": scaling.shards_weights,
         "set train.lora.rank=16": not train.lora.rank,
         "set train.half_weights=true": on_gpu and not train.half_weights,
         "set scaling.offload_optimizer=true": on_gpu
         and scaling.strategy.startswith("zero")
         and not scaling.offload_optimizer,
     }
-    changes = ", or ".join(change for change, is_left in left.items() if is_left)
-    return f"To make room, {changes}. `raytrain check` estimates what each strategy needs."
+    return ", or ".join(change for change, is_left in left.items() if is_left)
 
 
 @contextmanager
