@@ -194,14 +194,14 @@ class Recorder:
     def save(self, progress: Progress, copy_state: Callable[[], State]) -> None:
         """All ranks call this together. While the storage is away, the best and the latest wait in memory."""
         self._saved_at = time.monotonic()
-        if self._shards:  # There may be room for one copy only, and all ranks must write the same steps.
-            self.wait()
-        state, copying = copy_state(), time.monotonic() - self._saved_at
-        if not (self._journal or self._shards):
-            return
-        while self._writings and not outage.is_under_way():
+        # First, so that one copy is in memory. Sharded ranks wait out an outage too: all must write the same steps.
+        while self._writings and (self._shards or not outage.is_under_way()):
             if wait([self._writings[0]], timeout=0.5).done:
                 self._writings.popleft().result()
+        began = time.monotonic()
+        state, copying = copy_state(), time.monotonic() - began
+        if not (self._journal or self._shards):
+            return
         with self._queue_lock:
             self._queued = {step: each for step, each in self._queued.items() if step == progress.best_step}
             self._queued[progress.step] = progress.model_copy(deep=True), state
