@@ -1,5 +1,5 @@
 # ray up cluster.yaml: a CPU head, CPU nodes that collate, and GPU nodes that come and go, on AWS.
-# Replace what says CHANGE-ME. docs/clusters.md has the steps, and says what has never been run.
+# Replace what says CHANGE-ME. docs/clusters.md has the steps, and docs/limits.md what has never been run.
 cluster_name: raytrain
 max_workers: 10
 idle_timeout_minutes: 10

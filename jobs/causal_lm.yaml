@@ -1,4 +1,4 @@
-# A chat model learns to put a synthetic message in short: its topic, then its details.
+# A chat model learns to summarise a synthetic message: its topic, then its details.
 name: causal_lm
 task: causal_lm
 model:

@@ -1,4 +1,4 @@
-# A synthetic message in short: its topic, then its details.
+# Summarises a synthetic message: its topic, then its details.
 name: seq2seq
 task: seq2seq
 model:

@@ -24,10 +24,10 @@ _Values = Values | None
 def train(
     job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
 ) -> RunResult:
-    """Train, select the best checkpoint, export it and test it. Returns what `result.json` holds.
+    """Train a model, then save and test its best checkpoint. Returns what `result.json` holds.
 
-    `job` may be a mapping of its keys. Each split may be given as paths, as rows, as a pandas frame or as a
-    Dataset of Ray's or of `datasets`, and then takes the place of the job's own.
+    `job` is a `Job`, or a mapping of job keys. `train`, `validation` and `test` replace the job's data. Each may be
+    paths, a list of rows, a pandas frame, a `datasets.Dataset` or a Ray Dataset.
     """
     from raytrain.commands import train as command
 
@@ -37,7 +37,7 @@ def train(
 def tune(
     job: _Job, *, train: _Data | None = None, validation: _Data | None = None, test: _Data | None = None
 ) -> RunResult:
-    """Search `job.tune.space`, then export and test the winner. Takes and returns what `train` does."""
+    """Search the learning rates, or `tune.space`, then save and test the best model. Otherwise it is like `train`."""
     from raytrain.commands import tune as command
 
     return command.tune(_with_data(job, train=train, validation=validation, test=test), owns_process=False)
@@ -51,9 +51,9 @@ def check(
     test: _Data | None = None,
     write_splits: _Path | None = None,
 ) -> CheckResult:
-    """Validate the job and its data, and train nothing. Returns the findings of each split, and the plan.
+    """Check the job and its data without training. Returns what was found in each split, and the training plan.
 
-    `write_splits` is a folder for each split's rows.
+    With `write_splits`, each split's rows are also written to that folder.
     """
     from raytrain.commands import check as command
 
@@ -69,10 +69,11 @@ def evaluate(
     overrides: _Values = None,
     mistakes: _Path | None = None,
 ) -> Scores:
-    """The scores of a run, a checkpoint, an export or a hub model, with intervals. `overrides` are dotted job keys.
+    """Score a run, a checkpoint, a model's folder or a hub model, with 95% confidence intervals.
 
-    Without `data`, a run is scored on its own test set, or else its validation set. The best threshold is chosen on
-    `validation`, or on a run's own validation files. Every wrong row is written to the file `mistakes`.
+    Without `data`, a run is scored on its test set, or else its validation set. The best threshold is chosen on
+    `validation`, by default the run's validation files. The wrong rows are written to the file `mistakes`, if given.
+    `overrides` maps job keys to values, as in `{"model.threshold": 0.3}`.
     """
     from raytrain.commands import evaluate as command
 
@@ -81,7 +82,7 @@ def evaluate(
 
 
 def compare(*models: _Path, data: _Data | None = None, overrides: _Values = None) -> Comparison:
-    """Keys and scores side by side, and each run against the first: on `data`, or on the rows that all held out."""
+    """Compare the runs' settings and scores with the first's, on `data` or on their common test or validation set."""
     from raytrain.commands import compare as command
 
     return command.compare([os.fspath(model) for model in models], data, overrides or {}, owns_process=False)
@@ -116,7 +117,7 @@ def predict(
     overrides: _Values = None,
     top_k: int | None = None,
 ) -> OutputRows | PredictionSummary:
-    """The rows of `data`, each with its `prediction` or an `error`. With `output`, they go there and are counted."""
+    """Return the rows, each with a `prediction` or an `error`. With `output`, write them there and return counts."""
     from raytrain.commands.predict import predict_rows, predict_to_file
 
     name, values = os.fspath(model), overrides or {}
@@ -126,14 +127,14 @@ def predict(
 
 
 def load(model: _Path, *, schema: _Values = None, overrides: _Values = None, top_k: int | None = None) -> "LoadedModel":
-    """A predictor that stays in memory and starts no Ray. It takes a text, a row, a list of them or a Ray Dataset."""
+    """Load a model once, without starting Ray. Call the result with a text, a row, a list of them or a Ray Dataset."""
     from raytrain.commands import load as command
 
     return command.load(os.fspath(model), schema, top_k, overrides or {})
 
 
 def report(run: _Path) -> str:
-    """Write `report.html` for a run or a sweep, finished or not. Returns where it is."""
+    """Write `report.html` for a run or a sweep, finished or not. Returns its path."""
     from raytrain.reporting.page.render import write_report
 
     folder = RunFolder(locate(os.fspath(run)))

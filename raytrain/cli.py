@@ -33,7 +33,7 @@ __all__ = ["main"]
 _OBJECTS_PER_COLLECTION = 100_000
 
 _app = typer.Typer(
-    help="Fine-tune text models on Ray.",
+    help="Fine-tune text models, on one machine or a Ray cluster. Start with: raytrain init YOUR_DATA",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -49,12 +49,16 @@ def _complete(incomplete: str) -> list[str]:
 _Arguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[JOB.yaml] [key=value ...]", help="A job file, dotted overrides, or both.", autocompletion=_complete
+        metavar="[JOB.yaml] [key=value ...]",
+        help="A job file, keys such as train.epochs=5, or both.",
+        autocompletion=_complete,
     ),
 ]
 _Model = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A run, a checkpoint, an export or a hub model.", autocompletion=_complete),
+    typer.Argument(
+        metavar="MODEL", help="A run's folder, a checkpoint, a model's folder or a hub id.", autocompletion=_complete
+    ),
 ]
 _Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder: a path or a URI.", autocompletion=_complete)
@@ -64,11 +68,11 @@ _Storage = Annotated[
     typer.Argument(metavar="[STORAGE]", help="The folder with the runs: a path or a URI.", autocompletion=_complete),
 ]
 _StopIsSuccess = Annotated[
-    bool, typer.Option("--stop-is-success", help="Exit with 0 after raytrain stop, so that no scheduler tries again.")
+    bool, typer.Option("--stop-is-success", help="Exit with 0 after raytrain stop, so that a scheduler does not retry.")
 ]
-_Json = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else.")]
-_Schema = Annotated[str | None, typer.Option(help="For extraction: a gliner2 schema, as JSON or YAML.")]
-_TopK = Annotated[int | None, typer.Option(min=1, help="Give the best so many labels, in place of all scores.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print only the result, as JSON.")]
+_Schema = Annotated[str | None, typer.Option(help="For extraction: a JSON or YAML file with the gliner2 schema.")]
+_TopK = Annotated[int | None, typer.Option(min=1, help="Return only this many of the best labels, not every score.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -88,13 +92,13 @@ def _options(
 
 @_app.command("train")
 def _train(arguments: _Arguments = None, as_json: _Json = False, stop_is_success: _StopIsSuccess = False) -> None:
-    """Train, select the best checkpoint, export it and test it."""
+    """Train a model, then save and test its best checkpoint. Repeat the command to resume."""
     _train_or_tune(_Command.TRAIN, arguments or [], as_json, stop_is_success)
 
 
 @_app.command("tune")
 def _tune(arguments: _Arguments = None, as_json: _Json = False, stop_is_success: _StopIsSuccess = False) -> None:
-    """Search the learning rates, then export and test the winner."""
+    """Train with several learning rates, then save and test the best model."""
     _train_or_tune(_Command.TUNE, arguments or [], as_json, stop_is_success)
 
 
@@ -102,9 +106,11 @@ def _tune(arguments: _Arguments = None, as_json: _Json = False, stop_is_success:
 def _check(
     arguments: _Arguments = None,
     as_json: _Json = False,
-    write_splits: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write each split's rows there.")] = None,
+    write_splits: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Also write each split's rows to this folder.")
+    ] = None,
 ) -> None:
-    """Validate the job and its data, and print the plan. Trains nothing."""
+    """Check the job and its data, and show the training plan, without training."""
     from raytrain.reporting.summary import describe_check
 
     with _exiting_on_error():
@@ -117,13 +123,14 @@ def _check(
 
 @_app.command("init")
 def _init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a glob, or a folder with the splits' files.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A data file, a glob, or a folder of data files.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Keys of data that cannot be guessed.")
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="task or data keys to set, such as data.test=0.1."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
-    """Write a commented job file that fits the data."""
+    """Guess the task from your data, and write a job file for it."""
     from raytrain.data.guess.job_text import guess_job
 
     with _exiting_on_error():
@@ -143,17 +150,19 @@ def _evaluate(
         list[str] | None,
         typer.Argument(
             metavar="[DATA] [key=value ...]",
-            help="Labelled rows. By default, the run's test set, or else its validation set.",
+            help="Files of labelled rows. By default, the run's test set, or else its validation set.",
             autocompletion=_complete,
         ),
     ] = None,
     validation: Annotated[
-        str | None, typer.Option(help="The rows to choose a threshold on. By default, a run's own.")
+        str | None, typer.Option(help="Labelled rows to choose a threshold on. By default, the run's validation set.")
     ] = None,
-    mistakes: Annotated[str | None, typer.Option(help="A .csv, .jsonl or .parquet file for every wrong row.")] = None,
+    mistakes: Annotated[
+        str | None, typer.Option(help="List the wrong rows in this .csv, .jsonl or .parquet file.")
+    ] = None,
     as_json: _Json = False,
 ) -> None:
-    """Score a model, with intervals, and find its best threshold."""
+    """Score a model on labelled rows, with 95% confidence intervals."""
     from raytrain.reporting.summary import describe_evaluation
 
     with _exiting_on_error():
@@ -169,15 +178,19 @@ def _predict(
     model: _Model,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[INPUT] [key=value ...]", help="The rows to predict.", autocompletion=_complete),
+        typer.Argument(metavar="[INPUT] [key=value ...]", help="Files of rows to predict.", autocompletion=_complete),
     ] = None,
-    output: Annotated[str | None, typer.Option("--output", "-o", help="A .jsonl, .csv or .parquet file.")] = None,
-    text: Annotated[list[str] | None, typer.Option(help="In place of INPUT: a text to answer at once.")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="The .jsonl, .csv or .parquet file to write.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Predict this text and print the answer, instead of reading INPUT.")
+    ] = None,
     schema: _Schema = None,
     top_k: _TopK = None,
     as_json: _Json = False,
 ) -> None:
-    """Add a prediction to each row."""
+    """Predict each row of a file, or a single text."""
     from raytrain.reporting.summary import describe_predictions
 
     with _exiting_on_error():
@@ -202,10 +215,14 @@ def _predict(
 def _compare(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="RUN RUN... [key=value ...]", help="The first is the base.", autocompletion=_complete),
+        typer.Argument(
+            metavar="RUN RUN... [key=value ...]",
+            help="The others are compared with the first.",
+            autocompletion=_complete,
+        ),
     ],
     data: Annotated[
-        list[str] | None, typer.Option(help="Labelled rows. By default, those that all the runs held out.")
+        list[str] | None, typer.Option(help="Labelled rows. By default, the runs' common test or validation set.")
     ] = None,
     as_json: _Json = False,
 ) -> None:
@@ -225,16 +242,18 @@ def _serve(
     model: _Model,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[key=value ...]", help="Such as scaling.workers=4.", autocompletion=_complete),
+        typer.Argument(
+            metavar="[key=value ...]", help="Job keys, such as scaling.workers=4.", autocompletion=_complete
+        ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    max_bytes: Annotated[int, typer.Option(min=1, help="The largest body of a request.")] = 2**20,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8000,
+    max_bytes: Annotated[int, typer.Option(min=1, help="The largest request body, in bytes.")] = 2**20,
     max_queue: Annotated[int, typer.Option(min=1, help="The most rows that may wait for an answer.")] = 1024,
     schema: _Schema = None,
     top_k: _TopK = None,
 ) -> None:
-    """Answer POST /predict, from replicas on Ray Serve."""
+    """Serve a model over HTTP, at POST /predict."""
     with _exiting_on_error():
         overrides = dict(parse_override(each, Job) for each in arguments or [])
         asked = read_schema(schema) if schema else None
@@ -288,7 +307,7 @@ def _submit(
 
 @_app.command("list", rich_help_panel="Runs")
 def _list(storage: _Storage = "runs", as_json: _Json = False) -> None:
-    """List the runs in a storage, the latest first."""
+    """List the runs in a folder, the latest first."""
     with _exiting_on_error():
         found = runs.list_runs(storage)
     _print(json.dumps(found, indent=2) if as_json else "\n".join(tabulate_runs(found)))
@@ -296,7 +315,7 @@ def _list(storage: _Storage = "runs", as_json: _Json = False) -> None:
 
 @_app.command("status", rich_help_panel="Runs")
 def _status(run: _Run, as_json: _Json = False) -> None:
-    """Say how far a run is, and what it waits for."""
+    """Show a run's progress, and what it is waiting for."""
     with _exiting_on_error():
         status = runs.status(runs.find_run(run))
     _print(json.dumps(status, indent=2) if as_json else "\n".join(describe_status(status)))
@@ -305,11 +324,11 @@ def _status(run: _Run, as_json: _Json = False) -> None:
 @_app.command("logs", rich_help_panel="Runs")
 def _logs(
     run: _Run,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Also what Ray and the libraries printed.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Include the output of Ray and other libraries.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each line as a JSON object.")] = False,
 ) -> None:
-    """Print what a run has told its terminal."""
+    """Print a run's output."""
     with _exiting_on_error():
         for line in runs.logs(runs.find_run(run), follow=follow, everything=everything):
             print(json.dumps({"line": line}) if as_json else _for_terminal(line), flush=True)
@@ -317,7 +336,7 @@ def _logs(
 
 @_app.command("stop", rich_help_panel="Runs")
 def _stop(run: _Run, as_json: _Json = False) -> None:
-    """Have a run save a checkpoint and end. Its own command goes on from there."""
+    """Save a checkpoint and stop a run. To resume, repeat the command that started it."""
     with _exiting_on_error(" The run will still stop."):
         status = runs.stop(runs.find_run(run))
     _print(json.dumps(status, indent=2) if as_json else "\n".join(describe_status(status)))
@@ -326,7 +345,9 @@ def _stop(run: _Run, as_json: _Json = False) -> None:
 @_app.command("fetch", rich_help_panel="Runs")
 def _fetch(
     run: _Run,
-    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="By default, the run's name.")] = None,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="Where to copy them. By default, the run's name.")
+    ] = None,
     as_json: _Json = False,
 ) -> None:
     """Copy a finished run's model, report and result to this machine."""
@@ -338,11 +359,13 @@ def _fetch(
 @_app.command("clean", rich_help_panel="Runs")
 def _clean(
     storage: _Storage = "runs",
-    yes: Annotated[bool, typer.Option("--yes", help="Remove them.")] = False,
-    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also those of finished runs.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete the listed files.")] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Include the checkpoints of finished runs.")
+    ] = False,
     as_json: _Json = False,
 ) -> None:
-    """List the files that no run needs."""
+    """List the files that no run needs, and with --yes delete them."""
     from raytrain.commands.clean import clean
 
     with _exiting_on_error():
@@ -353,7 +376,9 @@ def _clean(
 def _train_or_tune(command: _Command, arguments: list[str], as_json: bool, stop_is_success: bool) -> None:
     from raytrain.reporting.summary import summarise
 
-    with _exiting_on_error(" The same command goes on from the last checkpoint.", 0 if stop_is_success else 130):
+    with _exiting_on_error(
+        " Run the same command again to resume from the last checkpoint.", 0 if stop_is_success else 130
+    ):
         job = _load(arguments)
         from raytrain.cluster.session import fork_server
 

@@ -121,32 +121,32 @@ class WarmStart(_Section):
     path: Annotated[_Text | None, Trait.FILE] = None
     """A `.safetensors` file or a weights-only `.pth` from another program, to start the encoder from."""
     prefix: str = "auto"
-    """How the encoder's keys begin there. `auto`: the best fit of `encoder_q.`, `encoder_k.`, `encoder.` and none."""
+    """The prefix of the encoder's keys in that file. `auto` tries `encoder_q.`, `encoder_k.`, `encoder.` and none."""
     projection: bool = False
     """Load its projection or pooling layer too."""
 
 
 class Model(_Section):
     name: Annotated[_Text, Trait.EXPORTED] = "fastino/gliner2-base-v1"
-    """A hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain encoder gets fresh heads.
-    For seq2seq, also `transformer` or `lstm`."""
+    """The model to start from: a hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain
+    encoder gets new heads. For seq2seq, also `transformer` or `lstm`."""
     max_length: Annotated[PositiveInt, Trait.EXPORTED | Trait.INFERENCE] = 512
-    """Subword tokens in a row, the schema prompt included. Longer texts are cut, and counted."""
+    """The most tokens in a row, including extraction's prompt. Longer texts are cut, and a warning counts them."""
     dropout: Annotated[_Share | None, Trait.SAME_CORPUS | Trait.SAME_LOSS] = None
-    """Overrides every dropout, heads included."""
+    """Sets every dropout rate, also in the heads. By default, the model's own."""
     threshold: Annotated[
         float, Field(gt=0, lt=1), Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE | Trait.CHOSEN
     ] = 0.5
-    """The confidence that a span, or one of several labels, needs. If not given, it is fitted on the validation
-    rows and stored in the export."""
+    """The confidence needed to predict a span, or a label in multi-label classification. If not given, it is fitted
+    on validation (from 50 rows up) and saved with the model."""
     trust_remote_code: Annotated[bool, Trait.INFERENCE] = False
-    """Run the code that comes with an encoder. Not for extraction, as gliner2 could not load the export."""
+    """Allow a hub model to run its own code. Not for extraction, as gliner2 could not load the export."""
     warm_start: WarmStart = WarmStart()
 
 
 class Fields(_Section):
     text: _Text | Annotated[list[_Text], Field(min_length=1)] = "text"
-    """The field with the text, or several that are joined. In any field, `a.b` reaches into an object or a list."""
+    """The field with the text, or a list of fields to join. Any field may be nested, as in `translation.en`."""
     text_pair: _Text = "text_pair"
     """The field with a second text, in the rows that have one."""
     label: _Text = "label"
@@ -158,26 +158,26 @@ class Fields(_Section):
     choices: _Text = "choices"
     """The field with the list of choices."""
     source: _Text = "source"
-    """The field with the input, for seq2seq. For causal_lm, a prompt that has another name than `prompt`."""
+    """The field with the input, for seq2seq. For causal_lm, the prompt, if its field is not `prompt`."""
     target: _Text = "target"
     """The field with the output, for seq2seq. For causal_lm, the completion of `source`."""
 
 
 class Data(_Section):
     train: Annotated[_Names, Trait.DATA]
-    """A file, a glob or a folder, as a path or a URI, or a list of them."""
+    """The training data: a file, a glob or a folder, as a path or a URI, or a list of them."""
     weights: Annotated[list[PositiveFloat] | None, Trait.READING] = None
-    """For each entry of `train`, its share of the rows drawn. Without them, each row is drawn once an epoch."""
+    """How often to draw from each entry of `train`, as in `[3, 1]`. By default, each row is used once an epoch."""
     validation: Annotated[_Validation | None, Trait.DATA | Trait.SCORING] = None
-    """Files, named sets of them, or a share of `train`. The first set selects the checkpoint to export."""
+    """Files, named sets of files, or a share of `train` such as 0.1. The first set picks the best checkpoint."""
     test: Annotated[_Names | Annotated[float, Field(strict=True)] | None, Trait.DATA | Trait.SCORING] = None
-    """Files, or a share of `train`. Scored once, with the exported model."""
+    """Files, or a share of `train` such as 0.1. They are scored once, with the final model."""
     group_by: Annotated[_Text | None, Trait.READING | Trait.SCORING] = None
-    """A field, such as a customer's id. A share keeps the rows that agree in it together."""
+    """When a share of `train` is held out, rows with the same value in this field stay in the same split."""
     stratify: Annotated[bool, Trait.READING | Trait.SCORING] = True
-    """For classification, a share takes that part of each label's rows."""
+    """For classification, hold out the same share of each label's rows."""
     limit: Annotated[PositiveInt | None, Trait.READING] = None
-    """Train on the first this many rows."""
+    """Use only this many training rows, from the start of the data."""
     on_error: Annotated[Literal["fail", "skip"], Trait.READING | Trait.INFERENCE] = "fail"
     """`fail` stops before training at a bad row; `skip` lists it in `rejected.jsonl` and goes on."""
     max_rejected: Annotated[_Probability, Trait.NEUTRAL | Trait.READING | Trait.INFERENCE] = 0.25
@@ -190,13 +190,13 @@ class Data(_Section):
     ] = None
     """The endings of two text files with a source and a target on each line, as in `[.en, .de]`. Name the first."""
     format: Annotated[_Format | None, _OF_FILES] = None
-    """By default each file's ending tells it, or else its first characters."""
+    """The files' format. By default, it is detected from each file's extension, or else its content."""
     encoding: Annotated[_Text | None, _OF_FILES] = None
-    """Of text files that are not UTF-8 or UTF-16, by Python's name for it, such as `cp1252` or `shift_jis`."""
+    """The encoding of text files that are not UTF-8 or UTF-16, such as `cp1252` or `shift_jis`."""
     columns: Annotated[_Names | None, _OF_FILES] = None
     """The names of the columns of a table that has no header."""
     quotes: Annotated[bool | None, _OF_FILES] = None
-    """Whether quotes enclose a table's cells, or are plain characters. By default they do, unless a TSV shows not."""
+    """`true` if quotes enclose cells, `false` if they are plain characters. By default `true`, or detected for TSV."""
     conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None, _OF_FILES] = None
     """The columns of a CoNLL file with the token and the tag, counted from 1. By default, the first and the last."""
     token_columns: Annotated[Annotated[list[_Text], Field(min_length=3, max_length=3)] | None, _OF_FILES] = None
@@ -204,15 +204,15 @@ class Data(_Section):
     offsets: Annotated[Literal["characters", "utf-16"], _OF_FILES] = "characters"
     """What a span's `start` and `end` count. Tools that run in a browser may count an emoji as two, in `utf-16`."""
     label_separator: Annotated[_Text | None, _OF_ROWS] = None
-    """What stands between a row's labels, as `|` does in `billing|delivery`."""
+    """The separator between several labels in one cell, such as `;` in `billing;delivery`."""
     label_names: Annotated[_Names | None, _OF_ROWS] = None
     """The names of the labels 0, 1, 2 and so on, or of the places in a `one_hot` label."""
     one_hot: Annotated[bool, _OF_ROWS] = False
-    """A label is a list with a 0 or 1 for each class. In a row without it, the fields `label_names` hold them."""
+    """The label is a list with a 0 or 1 for each class. Or each class has its own field, listed in `label_names`."""
     no_label: Annotated[_Marks, _OF_ROWS] = []
     """Values that mean no label, as in `[-1, '']`. Such a row is left out and counted, or in `test` only predicted."""
     first_choice: Annotated[Literal[0, 1, "A"] | None, _OF_ROWS] = None
-    """For multiple choice, the label that stands for the first choice. By default a label is a choice, or from 0."""
+    """For multiple choice, the label that stands for the first choice. By default 0, or the choice's own text."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -257,7 +257,7 @@ class Data(_Section):
 
 class Augment(_Section):
     enabled: bool | Literal["auto"] = "auto"
-    """Vary the prompt, by default at gliner2's rates. `auto`: for a GLiNER2 checkpoint, and not for fresh heads."""
+    """Vary the prompt in training, with the chances below. `auto`: only when starting from a GLiNER2 checkpoint."""
     shuffle_tasks: _Probability = 1.0
     """Chance that the tasks in a prompt change places."""
     hide_descriptions: _Probability = 0.5
@@ -300,36 +300,38 @@ class Augment(_Section):
 
 class Extraction(_Section):
     counting_layer: Literal["count_lstm", "count_lstm_moe", "count_lstm_v2"] | None = None
-    """For fresh heads, where the default is `count_lstm`. A checkpoint has its own."""
+    """gliner2's counting layer, for new heads; by default `count_lstm`. A checkpoint keeps its own."""
     max_width: PositiveInt | None = None
-    """The longest mention, in words. By default the checkpoint's, or 8 for fresh heads."""
+    """The longest mention, in words. By default the checkpoint's, or 8 for new heads."""
     word_splitter: Literal["auto", "whitespace", "char"] = "auto"
-    """`auto` is `char` if most training rows are Chinese, Japanese or Thai, or if the starting model had it."""
+    """How text is split into words. `auto` is `char` if most training rows are Chinese, Japanese or Thai, or if the
+    starting model used it."""
     windows: bool = False
-    """Cut a text that is past `model.max_length` into overlapping windows, so that all of it is read."""
+    """Cut a text longer than `model.max_length` into overlapping windows, so that all of it is read."""
     window_overlap: Annotated[int, Field(ge=0)] = 32
     """The words that two windows share; at most half a window."""
     tags: _Names | None = None
     """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`.
     `token_classification` reads it too."""
     unlisted: Literal["absent", "unknown"] = "absent"
-    """An entity type or field that a row does not list is `absent` from it, or `unknown` and not asked."""
+    """What it means if a row does not list an entity type or field. `absent`: the text has none. `unknown`: it was
+    not labelled, so it is left out of the row's prompt."""
     drop_negative_spans: Annotated[_Share, Trait.SAME_CORPUS] = 0.5
     """The share of wrong spans that the training loss ignores."""
     absent_types: Annotated[int, Field(ge=0)] = 8
-    """A training row is also asked for the relation types that it lacks, up to this many. Likewise structures."""
+    """The most relation types that a training row lacks to add to its prompt as negatives. The same for structures."""
     relation_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
     label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
-    """How much classification counts in the loss, beside spans."""
+    """How much classification counts in the loss, relative to spans."""
     like_gliner2: bool = False
-    """Train as gliner2 does: its sampling, targets and fresh weights, whatever the three keys above say."""
+    """Train as gliner2 does: its sampling, targets and initial weights. The three keys above are then ignored."""
     augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
 
 
 class TokenClassification(_Section):
     window_overlap: Annotated[int, Field(ge=0)] = 64
-    """A text past `model.max_length` is read in windows that share so many tokens; at most half a window."""
+    """Texts longer than `model.max_length` are read in windows that share this many tokens; at most half a window."""
     rename: dict[_Text, _Text] = {}
     """New names for the data's entity types, such as a starting model's: `{person: PER, location: LOC}`."""
 
@@ -338,9 +340,9 @@ class Classification(_Section):
     labels: _Names | None = None
     """The labels, in the model's order; any other is an error. By default, those in the training data."""
     multi_label: Annotated[bool | Literal["auto"], Trait.INFERENCE] = "auto"
-    """`auto`: if any training row has a list of no label, or of several."""
+    """Whether a row may have several labels. `auto`: if any training row has an empty list, or several labels."""
     class_weights: Annotated[Literal["balanced"] | dict[_Text, PositiveFloat] | None, Trait.SAME_CORPUS] = None
-    """A weight for the loss of each label, 1 where none is given. `balanced` makes up for how rare each is."""
+    """A weight for the loss of each label, 1 where none is given. `balanced` gives rare labels more weight."""
     label_smoothing: Annotated[_Share, Trait.SAME_CORPUS] = 0.0
     """The share of each target that is spread over all labels, or all choices."""
 
@@ -392,7 +394,7 @@ class Seq2Seq(_Section):
     label_smoothing: Annotated[_Share, Trait.SAME_CORPUS] = 0.0
     """The share of each target that is spread over the vocabulary."""
     beams: Annotated[PositiveInt, Trait.SAME_CORPUS] = 1
-    """1 is greedy search."""
+    """The number of beams in generation; 1 is greedy search."""
     length_penalty: Annotated[float, Trait.SAME_CORPUS] = 1.0
     """Beam search divides an output's log-probability by its length to this power."""
     max_new_tokens: PositiveInt | Literal["auto"] = "auto"
@@ -400,13 +402,13 @@ class Seq2Seq(_Section):
     bleu_tokenizer: Annotated[Literal["13a", "intl", "zh", "char", "none"], Trait.SCORING] = "13a"
     """How sacrebleu splits the texts for BLEU."""
     width: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 256
-    """For a model from scratch: the size of its states."""
+    """For a model from scratch: its hidden size."""
     heads: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 4
     """A Transformer's attention heads."""
     encoder_layers: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 3
-    """For a model from scratch."""
+    """The encoder's layers, for a model from scratch."""
     decoder_layers: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 3
-    """For a model from scratch."""
+    """The decoder's layers, for a model from scratch."""
     feed_forward: Annotated[PositiveInt | None, Trait.SAME_CORPUS | Trait.SCRATCH] = None
     """A Transformer's inner width. By default, four times `width`."""
     tokenizer: Tokenizer = Tokenizer()
@@ -415,15 +417,16 @@ class Seq2Seq(_Section):
 
 class CausalLm(_Section):
     chat: bool | Literal["auto"] = "auto"
-    """Make a prompt and its completion two turns of a chat. `auto`: only for a model whose training had just chats."""
+    """Turn each prompt and completion into a chat of two turns. `auto`: only if the model's training rows were all
+    chats."""
     system: _Text | None = None
-    """The system turn of each chat that has none."""
+    """A system message, added to each chat that has none."""
     template: _Text | None = None
     """The Jinja text of a chat template, in place of the model's own."""
     generate: Annotated[bool, Trait.SCORING] = False
     """In evaluation, also generate each row's last answer, and score it by exact match and ROUGE. This is slow."""
     max_new_tokens: PositiveInt = 256
-    """The longest answer that is generated."""
+    """The longest answer to generate, in tokens."""
     router_loss: Annotated[_NonNegative | None, Trait.SAME_CORPUS] = None
     """For a mixture of experts, the weight of the loss that balances them. By default, as the model's config says."""
 
@@ -434,7 +437,7 @@ class Lora(_Section):
     alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by `alpha / rank`. By default, twice the rank."""
     dropout: _Share = 0.0
-    """On the input of each adapter."""
+    """The dropout rate on each adapter's input."""
     targets: _Names | None = None
     """The linear layers to adapt, by the end of their names, as in `[query, value]`. By default, all."""
     export: Literal["merged", "adapter"] = "merged"
@@ -457,23 +460,23 @@ class RateChange(_Section):
 
 class Train(_Section):
     epochs: Annotated[PositiveInt, Trait.LENGTH | Trait.CHOSEN] = 3
-    """Passes over the training rows. If not given, 3, or more where a small data set has to train a fresh head.
-    Raise it, and a run goes on from its last checkpoint, even a finished one."""
+    """Passes over the training rows. If not given, 3, or up to 75 if a new head would get fewer than 300 steps.
+    Raise it to continue a run from its last checkpoint, even a finished run."""
     max_steps: Annotated[PositiveInt | None, Trait.LENGTH] = None
-    """Optimizer steps, in place of `epochs`. They may span epochs."""
+    """The number of optimizer steps to train for. It overrides `epochs`."""
     batch_size: PositiveInt = 32
-    """Rows per optimizer step, over all workers."""
+    """Rows per optimizer step, in total over all workers and micro-batches."""
     max_tokens: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL | Trait.INFERENCE] = "auto"
-    """Tokens per micro-batch; gradient accumulation follows from it. `auto`: 2,048 on CPU, 8,192 on GPU."""
+    """Tokens per micro-batch. Lower it to save memory; the batch size stays. `auto`: 2,048 on CPU, 8,192 on GPU."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Fixes the fresh weights, the order of rows, the augmentation and the dropout."""
+    """The random seed for new weights, the order of rows, the augmentation and the dropout."""
 
     encoder_lr: Annotated[_NonNegative, Trait.CHOSEN] = 1e-5
     """The encoder's peak learning rate. If not given, it is chosen for the model, the task and the run's length."""
     head_lr: Annotated[_NonNegative, Trait.CHOSEN] = 5e-4
     """The peak learning rate of everything outside the encoder. If not given, it is chosen likewise."""
     rate_changes: list[RateChange] = []
-    """New peak rates along the way, each as `{step, encoder_lr, head_lr}`. A PBT sweep writes these."""
+    """Changes of the peak rates during the run, each as `{step, encoder_lr, head_lr}`. A PBT sweep writes these."""
     layer_decay: _Factor = 1.0
     """The top layer learns at `encoder_lr`, and each one below at this times the rate of the one above."""
     warmup: _Share | PositiveInt = 0.1
@@ -487,7 +490,7 @@ class Train(_Section):
     optimizer: Literal["adamw", "adam"] = "adamw"
     """`adam` adds the weight decay to the gradient; `adamw` applies it to the weights."""
     betas: Annotated[list[_Share], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """How slowly the optimizer's two moments forget."""
+    """Adam's beta1 and beta2."""
     epsilon: PositiveFloat = 1e-8
     """Added to the optimizer's denominator."""
     weight_decay: _NonNegative = 0.01
@@ -497,7 +500,8 @@ class Train(_Section):
     clip_norm: PositiveFloat | None = 1.0
     """The largest gradient norm; `null` does not clip."""
     freeze: _Names | None = None
-    """`encoder`, `all_but_classifier`, or patterns of parameter names, as in `[encoder.embeddings, '*.bias']`."""
+    """What not to train: `encoder`, `all_but_classifier`, or patterns of parameter names, as in
+    `[encoder.embeddings, '*.bias']`."""
     lora: Lora = Lora()
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -518,16 +522,16 @@ class Train(_Section):
     metric: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "auto"
     """The validation metric that selects the best checkpoint, or `loss`. `auto` is the task's main one."""
     eval_every: Annotated[PositiveInt | Literal["epoch"], Trait.CHOSEN] = "epoch"
-    """Steps between evaluations. The last step is always evaluated. If this is not given and the run chose many
-    epochs, there are ten evaluations."""
+    """Steps between evaluations. The last step is always evaluated. By default once an epoch, or about ten times
+    in all if the run added epochs for a small data set."""
     eval_at_start: bool = True
-    """Evaluate at step 0, as the baseline."""
+    """Also evaluate before training, as a baseline."""
     eval_rows: Annotated[PositiveInt | None, Trait.SCORING] = None
     """During training, score at most this many rows of each validation set. The export is scored on all."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row without a new best."""
     save_every: Annotated[PositiveInt | Literal["epoch"], Trait.NEUTRAL | Trait.CHOSEN] = "epoch"
-    """Steps between checkpoints. The last step and each new best are always saved. It is chosen like `eval_every`."""
+    """Steps between checkpoints, with the default of `eval_every`. The last step and each new best are always saved."""
     save_minutes: Annotated[PositiveFloat | None, Trait.NEUTRAL] = 15.0
     """Also save when this long has passed since the last checkpoint. `null`: never by the clock."""
     save_share: Annotated[_Share, Trait.NEUTRAL] = 0.02
@@ -560,7 +564,8 @@ class Scaling(_Section):
     workers: Annotated[
         PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | Literal["auto"], Trait.INFERENCE
     ] = "auto"
-    """`auto`: one per GPU, or per 16 cores of each node, up to `train.batch_size`. `[min, max]` follows the cluster."""
+    """The number of training processes. `auto`: one per GPU, or per 16 cores of each node, up to `train.batch_size`.
+    With `[min, max]`, the run grows and shrinks with the cluster."""
     strategy: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] = "ddp"
     """How the workers share the model. The `zero` strategies need DeepSpeed."""
     offload_optimizer: bool = False
@@ -570,11 +575,12 @@ class Scaling(_Section):
     deepspeed: Annotated[_Text | dict[str, object] | None, Trait.FILE] = None
     """A DeepSpeed JSON file, or its entries, to merge into the configuration of a `zero` strategy."""
     collators: PositiveInt | Literal["auto"] = "auto"
-    """Collation actors for each worker. `auto`: 1 on CPU, 2 on GPU, and more if workers wait and cores are free."""
+    """Processes that build batches, for each worker. `auto`: 1 on CPU, 2 on GPU, and more if workers wait for data
+    and cores are free."""
     timeout: Annotated[PositiveFloat, Trait.INFERENCE] = 1800.0
     """Seconds that a worker waits for another, or a run for nodes, before the run fails."""
     retries: Annotated[int, Field(ge=0), Trait.INFERENCE] = 3
-    """How often a lost worker or node is recovered from with no new checkpoint in between."""
+    """If workers fail more than this many times before the next checkpoint, the run stops with an error."""
 
     @property
     def shards_weights(self) -> bool:
@@ -625,17 +631,18 @@ class Dimension(_Section):
 
 class Tune(_Section):
     trials: Annotated[PositiveInt | None, Trait.BUDGET] = None
-    """How many settings to try. By default, what `rates` needs, the whole grid, what `minutes` allows, or 12."""
+    """The most settings to try. By default, as many as the search `rates`, a grid or `minutes` needs; otherwise 12."""
     minutes: Annotated[PositiveFloat | None, Trait.BUDGET] = None
     """No trial starts after this long. Those under way are finished."""
     space: dict[str, Dimension] = {}
-    """Dotted keys, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning rates."""
+    """The job keys to search, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning
+    rates."""
     search: Annotated[Literal["tpe", "random", "grid", "rates"], Trait.CHOSEN] = "tpe"
-    """What proposes the settings. If none of this, `scheduler` and `space` is given, it is `rates`."""
+    """The search method. If the job sets none of `search`, `scheduler` and `space`, it is `rates`."""
     scheduler: Annotated[Literal["asha", "none", "pbt"], Trait.CHOSEN] = "asha"
-    """`asha` stops weak trials early; `pbt` has them go on from a strong one's checkpoint, with new rates."""
+    """`asha` stops weak trials early; `pbt` restarts them from a strong trial's checkpoint, with new rates."""
     concurrency: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL] = "auto"
-    """Trials at a time. `auto`: as many as fit, and under `tpe` at most half the trials."""
+    """How many trials run at once. `auto`: as many as fit, and under `tpe` at most half the trials."""
     keep: Annotated[PositiveInt, Trait.NEUTRAL] = 1
     """How many of the best finished trials keep their best checkpoint."""
     confirm_seeds: Annotated[Annotated[int, Field(ge=2)] | None, Trait.BUDGET] = None
@@ -665,18 +672,18 @@ class Job(_Section):
     """Everything that decides a run."""
 
     name: Annotated[_Text, Trait.NEUTRAL] = "run"
-    """`<storage>/<name>` is the run's folder. The same name resumes it."""
+    """The run's name. Its files go to `<storage>/<name>`, and running the same name again resumes it."""
     storage: Annotated[_Text, Trait.NEUTRAL] = "runs"
-    """A folder that every node sees, or a URI such as `s3://bucket/runs`."""
+    """Where runs are kept: a folder that every node can reach, or a URI such as `s3://bucket/runs`."""
     storage_options: Annotated[dict[str, _Text], Trait.NEUTRAL | Trait.INFERENCE] = {}
-    """pyarrow's options for a URI without its own, as in `{endpoint_override: 'host:9000', scheme: http}`."""
+    """pyarrow's options for URIs that include none, as in `{endpoint_override: 'host:9000', scheme: http}`."""
     storage_timeout: Annotated[_NonNegative, Trait.NEUTRAL] = 600.0
-    """Seconds that a run goes on while remote storage does not answer, before it fails."""
+    """The run fails if remote storage does not answer for this many seconds."""
     task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
     """`extraction`, `token_classification`, `classification`, `regression`, `multiple_choice`, `seq2seq`,
     `causal_lm`, or yours: `my.module:Task`."""
     task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}
-    """Settings for a task of your own, which raytrain only hands on."""
+    """Settings for a task of your own, which reads them as `self.job.task_options`."""
     model: Model = Model()
     data: Data
     extraction: Annotated[Extraction, Trait.EXPORTED | Trait.INFERENCE] = Extraction()

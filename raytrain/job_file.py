@@ -73,7 +73,7 @@ def read_mapping(
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
-            raise UserError(f"{path}: the file is over 1 MiB, so it is hardly a {kind}")
+            raise UserError(f"{path}: the file is over 1 MiB, which is too large for a {kind}")
         if model:
             _refuse_odd_spaces(content.decode("utf-8-sig", errors="replace"), path)
         places = _key_places(root := yaml.compose(content, _Loader), path)

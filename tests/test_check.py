@@ -163,7 +163,7 @@ def test_init_finds_the_splits_in_a_folder(tmp_path, encoder):
     job = Job.load(tmp_path / "job.yaml").replace({"model.name": encoder(), "storage": str(tmp_path)})
     assert (job.name, job.data.test) == ("topics", [str(EXAMPLE / "topics" / "test.jsonl")])
     assert len(raytrain.check(job)["data"]["validation"]["label_counts"]) == 3
-    with pytest.raises(raytrain.UserError, match="No row fits: check the task"):
+    with pytest.raises(raytrain.UserError, match="No row could be read: check the task"):
         raytrain.check(job.replace({"task": "extraction"}))
     few = job.replace({"data.validation": 0.02})
     assert "too few rows" in "".join(describe_check(raytrain.check(few)))

@@ -102,7 +102,7 @@ def test_what_cannot_be_extended_is_refused_and_left_as_it_was(tmp_path, encoder
 
     values = {"train.patience": 1, "train.eval_every": 1, "train.encoder_lr": 0.0, "train.head_lr": 0.0}
     finished(job := job_for("single", tmp_path / "patient", encoder(), values, validation=CONTRARY))
-    with pytest.raises(UserError, match="patience ran out at step 2"):
+    with pytest.raises(UserError, match="patience was reached at step 2"):
         begun(job.replace({"train.max_steps": 12}))
 
 

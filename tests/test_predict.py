@@ -185,7 +185,7 @@ def test_another_schema_is_warned_of_if_training_never_varied_it(tmp_path, encod
     other = write_jsonl(tmp_path / "schema.json", [{"entities": ["thing"]}])
     for schema, warns in ((run.folder.model / "schema.json", False), (other, not varied)):
         done = command("predict", run.folder.model, "--text", "Hello", "--schema", schema)
-        assert (done.exit_code, "unvaried schema" in done.stderr) == (0, warns)
+        assert (done.exit_code, "fixed schema" in done.stderr) == (0, warns)
 
 
 def test_an_export_cannot_allow_its_own_code(tmp_path, classifier):

@@ -204,7 +204,7 @@ def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):
     )
     assert result["cost_in_runs"] == trained / STEPS
     lines = list(sweep_findings(result))
-    assert lines[1].startswith("With the values that it started from (train.encoder_lr=0.001), accuracy was 0.9727")
+    assert lines[1].startswith("With the starting values (train.encoder_lr=0.001), accuracy was 0.9727")
     assert [each["values"] for each in result["neighbours"]] == [
         {"train.encoder_lr": 1e-4},
         {"train.encoder_lr": 1e-3},

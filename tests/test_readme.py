@@ -1,23 +1,28 @@
-"""The README's commands, run from a built wheel in a new environment outside the checkout.
+"""The commands of the README and the tutorial, run from a built wheel in a new environment outside the checkout.
 
 Nothing is downloaded: the environment borrows this one's dependencies, and a small encoder has the hub model's name.
 """
 
+import json
 import os
 import re
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from raytrain.storage.files import read_json
-from tests.samples import ROOT, read_jsonl
+from tests.samples import ROOT
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+CATEGORIES = ("order", "complaint", "meeting")
 
 
 def run(*command, **options):
@@ -49,9 +54,12 @@ def put_in_hub_cache(home, model):
     (repository / "refs/main").write_text(revision)
 
 
-def readme_commands():
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    for line in "".join(blocks).splitlines():
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("make "):  # Of these, only the demo runs raytrain; the others are what runs this test.
             recipe = run("make", "--dry-run", line.split()[1], cwd=ROOT)
             yield from re.findall(r"^\.venv/bin/(raytrain .*)", recipe, re.MULTILINE)
@@ -59,21 +67,62 @@ def readme_commands():
             yield line
 
 
-@pytest.mark.ray
-def test_the_readmes_commands_run_from_a_wheel(tmp_path, encoder):
-    commands, work = list(readme_commands()), tmp_path / "work"
-    assert {line.split()[1] for line in commands} >= {"init", "check", "train", "tune", "predict", "evaluate"}
-    shutil.copytree(ROOT / "jobs", work / "jobs")
-    put_in_hub_cache(tmp_path / "hub", encoder())
+@pytest.fixture(scope="module")
+def shell(tmp_path_factory, encoder):
+    """The folder and the variables of a user who has installed the wheel."""
+    folder = tmp_path_factory.mktemp("user")
+    shutil.copytree(ROOT / "jobs", folder / "work/jobs")
+    put_in_hub_cache(folder / "hub", encoder())
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    environment["PATH"] = f"{install_wheel(tmp_path)}{os.pathsep}{os.defpath}"
-    imported = run("python", "-c", "import raytrain; print(raytrain.__file__)", cwd=work, env=environment)
-    assert Path(imported).is_relative_to(tmp_path)
+    environment |= {"HF_HOME": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    environment["PATH"] = f"{install_wheel(folder)}{os.pathsep}{os.defpath}"
+    options = {"cwd": folder / "work", "env": environment}
+    assert Path(run("python", "-c", "import raytrain; print(raytrain.__file__)", **options)).is_relative_to(folder)
+    return options
 
-    printed = "".join(run("sh", "-c", line, cwd=work, env=environment) for line in commands)
-    assert '"prediction": {"entities": {' in printed
+
+@contextmanager
+def serving(command, shell):
+    """Gives the port, which is a free one in place of the default."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*shlex.split(command), "--port", port], **output, **shell) as server:
+        try:
+            said = []
+            for line in server.stdout:
+                said.append(line)
+                if line.startswith("Serving at"):
+                    break
+            else:
+                pytest.fail("".join(said))
+            yield port
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+@pytest.mark.ray
+def test_the_readmes_commands_run_from_a_wheel(shell):
+    work, [job] = shell["cwd"], blocks("README.md", "yaml")
+    (work / "topics.yaml").write_text(job)
+    printed = "".join(run("sh", "-c", line, **shell) for line in commands("README.md"))
+    assert read_json(work / "runs/quickstart/result.json")["metric"] == "entity_f1"
+    assert (work / "runs/topics/report.html").stat().st_size > 10**6
+    assert json.loads(printed.splitlines()[-1])["prediction"] in CATEGORIES
+
+
+@pytest.mark.ray
+def test_the_tutorial_leads_from_a_csv_to_a_served_model(shell):
+    work, lines = shell["cwd"], list(commands("docs/tutorial.md"))
+    assert {line.split()[1] for line in lines} >= {"init", "check", "train", "tune", "evaluate", "predict", "serve"}
+    *steps, serve, request = lines
+    printed = "".join(run("sh", "-c", line, **shell) for line in steps)
+    assert blocks("docs/tutorial.md", "yaml") == [(work / "job.yaml").read_text()]
     assert "95% interval" in printed
-    assert read_json(work / "runs/topics/result.json")["cost_in_runs"] > 2
-    assert (work / "runs/quickstart/report.html").stat().st_size > 10**6
-    assert sum("scores" in row for row in read_jsonl(work / "predictions.jsonl")) == 80
+    assert read_json(work / "runs/tuned/result.json")["cost_in_runs"] > 2
+    assert (work / "wrong.csv").exists()
+    assert len((work / "labelled.csv").read_text().splitlines()) == 1 + 800
+    with serving(serve, shell) as port:
+        answer = run("sh", "-c", request.replace(":8000", f":{port}"), **shell)
+    assert json.loads(answer)["prediction"] in CATEGORIES

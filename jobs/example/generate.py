@@ -3,12 +3,14 @@
 The three splits share no person, company, city or product, so a model must read the context to score.
 """
 
+import csv
 import json
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
 
 ROWS = {"train": 1600, "validation": 150, "test": 200}
+WRONG_LABELS = 0.03
 WORDS = {
     "first": "Amara Bruno Chiara Dmitri Elif Farid Greta Hiro Ines Jonas Keiko Luis Mira Nils Olga Pavel Quinn "
     "Rosa Samir Tessa Umar Vera Wen Ximena Yusuf Zofia Anders Bea Colm Dalia Emeka Freya Goran Hana Ivo Jill "
@@ -117,6 +119,19 @@ def write(folder: Path, make: Callable[[Random, str], object], share: float) -> 
         (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
+def write_tickets(path: Path, rows: int) -> None:
+    """The tutorial's table. As in real data, a few labels are wrong."""
+    random = Random("tickets")
+    topics: dict[str, str] = {}
+    while len(topics) < rows:
+        text, topic, _ = compose(random, "train")
+        is_wrong = random.random() < WRONG_LABELS
+        topics[text] = random.choice([each for each in REPLIES if each != topic]) if is_wrong else topic
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("message", "category"), *topics.items()])
+
+
 if __name__ == "__main__":
     write(Path(__file__).parent, for_extraction, 1)
     write(Path(__file__).parent / "topics", for_the_other_tasks, 0.4)
+    write_tickets(Path(__file__).parent / "tickets.csv", 800)

@@ -88,7 +88,9 @@ class Connection:
             placed = place(cluster)
             has_gpus = any(offer.get("GPU") for offer in cluster.total.values())
             if self._on_cluster and self._job.scaling.device == "auto" and not (has_gpus or after_restart):
-                self._terminal.say("Warning: the cluster has no GPU. Set scaling.device to gpu to insist, or to cpu.")
+                self._terminal.say(
+                    "Warning: the cluster has no GPU. Set scaling.device=gpu to require one, or scaling.device=cpu."
+                )
             self._check_new_nodes(cluster)
             return placed
 
@@ -118,7 +120,7 @@ def once_there_is_room(
             if not (lack.may_come or after_restart):
                 raise UserError(f"scaling: there is no room for {lack}") from None
             if time.monotonic() >= deadline:
-                raise TrainingError(f"waited {timeout:g} s (scaling.timeout) in vain for {lack}") from None
+                raise TrainingError(f"waited {timeout:g} s (scaling.timeout) without getting {lack}") from None
             if str(lack) != said:
                 tell(said := str(lack))
             with closing(ResourceRequest([lack.bundles] * lack.copies, cluster.silent)) as request:

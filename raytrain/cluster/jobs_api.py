@@ -78,7 +78,7 @@ class JobsApi:
                 if line != HOLDS_ITS_FOLDER:
                     print(line, flush=True)
 
-        with self._explained(" The run may well go on; raytrain status tells."):
+        with self._explained(" The run may still be going; check with raytrain status."):
             asyncio.run(print_all())
             return self._exit_status(job_id)
 
@@ -95,7 +95,7 @@ class JobsApi:
                     return True
             return False
 
-        with self._explained(" The run may well go on; raytrain status tells."):
+        with self._explained(" The run may still be going; check with raytrain status."):
             return self._exit_status(job_id) if asyncio.run(ends_first()) else 0
 
     async def _lines(self, job_id: str) -> AsyncIterator[str]:

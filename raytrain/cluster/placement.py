@@ -162,7 +162,7 @@ def _needs(job: Job, cluster: Cluster) -> dict[str, float]:
     elif scaling.device == "auto" and "GPU" not in needs and cluster.autoscales and not cluster.node_types:
         raise UserError(
             "scaling.device: this cluster has no GPU now, but it may have GPU nodes that are scaled to zero. "
-            "Say gpu to wait for them, or cpu."
+            "Set it to gpu to wait for them, or to cpu."
         )
     return needs
 

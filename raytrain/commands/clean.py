@@ -43,7 +43,7 @@ def _in_run(run: RunFolder, checkpoints: bool) -> Iterator[tuple[AnyPath, str]]:
         parts = file.relative_to(run.path).parts
         if depth := next((depth for depth, part in enumerate(parts, 1) if part.startswith(UNFINISHED)), 0):
             drafts.add("/".join(parts[:depth]))
-    yield from ((run.path / name, "a draft that a killed run left") for name in sorted(drafts))
+    yield from ((run.path / name, "partial files that a killed run left") for name in sorted(drafts))
     if files_below(run.scratch):
         yield run.scratch, "Ray's files of a killed run"
     if checkpoints and run.result.exists():
@@ -57,7 +57,7 @@ def _shared(storage: AnyPath, runs: Sequence[RunFolder], live: Sequence[RunFolde
         unfinished = (run for run in runs if run in live or not run.result.exists())
         needed = {name for run in unfinished for name in stored_status(run).corpora or ()}
         unused = (corpus for corpus in folders_in(storage / ".prepared") if corpus.name not in needed)
-        yield from ((corpus, "a prepared corpus that no unfinished run reads") for corpus in unused)
+        yield from ((corpus, "prepared data that no unfinished run uses") for corpus in unused)
     if not live:
         yield from ((model, "a copy of a local model, made for a cluster") for model in folders_in(storage / ".models"))
         jobs = b"".join(run.job.read_bytes() for run in runs if run.job.exists())

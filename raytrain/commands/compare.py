@@ -144,7 +144,7 @@ def _pair(first: _Scored, other: _Scored) -> Paired:
         for counts in own:
             total.update(counts)
     if not all(totals):
-        raise UserError("the models can read no labelled row in common; raytrain evaluate tells what each leaves out")
+        raise UserError("the models can read no labelled row in common; raytrain evaluate shows what each leaves out")
     before, after = first.scores(totals[0]), other.scores(totals[1])
     intervals = paired_intervals(rows[0], rows[1], first.figures, other.figures)
     names = [name for name in first.metric_names if name in intervals]

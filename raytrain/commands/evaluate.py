@@ -44,7 +44,7 @@ def evaluate(
         labels, metric = run.corpus.splits["test"].labels, run.selection_metric()
         searches = run.task.has_threshold(labels) and metric != "loss"
         if validation is not None and not searches:
-            raise UserError("--validation: it serves to choose a threshold, and this model has none")
+            raise UserError("--validation: it is only used to choose a threshold, and this model has none")
         held_out = _own_validation(trained) if validation is None else as_sources(validation, "validation", scratch)
         tuned_on = Rows(held_out, reading=reading_of(trained.run) if trained.run and validation is None else {})
         tuning = prepared(trained, tuned_on, scratch / "validation", values) if searches and held_out else None

@@ -53,7 +53,7 @@ def _refusal(run: Run, planned: int, result: RunResult | None, *, was_extended: 
             f"that is {run.steps:,} steps, and it has {planned:,}. To start afresh, give it another name with name=NEW."
         )
     if progress.evaluations_since_best == run.job.train.patience:
-        return f"train.patience ran out at step {progress.step:,}, so more steps would not be taken. {anew}"
+        return f"train.patience was reached at step {progress.step:,}, so more steps would not be taken. {anew}"
     if result and progress.step != result["steps"]:
         return f"the checkpoint of its last step is gone. {anew}"
     return None

@@ -110,7 +110,7 @@ def open_to_predict(model: str, schema: object, values: Values, terminal: Termin
     trained.top_k = top_k
     if trained.is_off_schema:
         terminal.say(
-            "Warning: this model was trained on one unvaried schema, and may miss much under another. "
+            "Warning: this model was trained on one fixed schema, and may miss much with another. "
             "Leave out --schema, or train with extraction.augment.enabled=true."
         )
     return trained

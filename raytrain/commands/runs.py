@@ -15,7 +15,7 @@ from raytrain.storage.paths import AnyPath, folders_in, locate, location, stamp
 from raytrain.storage.run_folder import RunFolder, read_record
 
 _POLL_SECONDS = 1.0
-_KILLED = "its driver was killed, or lost with its machine"
+_KILLED = "its command was killed, or its machine failed"
 
 
 def find_run(name: str) -> RunFolder:

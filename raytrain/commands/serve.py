@@ -85,7 +85,7 @@ def open_server(model: str, options: Options, values: Values, *, owns_process: b
 def _told(terminal: Terminal, _: Request, error: Exception) -> JSONResponse:
     """uvicorn would only log it, and what libraries log is not shown."""
     terminal.say("Warning: a request failed:\n" + "".join(traceback.format_exception(error)))
-    return JSONResponse({"detail": "the server failed; its terminal tells why"}, 500)
+    return JSONResponse({"detail": "the server failed; see its terminal for the cause"}, 500)
 
 
 def _listening(host: str, port: int) -> socket.socket:

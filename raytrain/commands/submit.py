@@ -99,7 +99,7 @@ class _Packer:
             if named.is_absolute():
                 return False
             raise UserError(
-                f"{key}: with {named}, more than {MOST_BYTES // 2**20} MiB would travel with the job. "
+                f"{key}: with {named}, more than {MOST_BYTES // 2**20} MiB would be uploaded with the job. "
                 "Put it where the cluster can read it, and give its URI or absolute path."
             )
         self._room -= size

@@ -226,11 +226,13 @@ class Rejections:
 
     def check(self, good_rows: Mapping[str, int]) -> None:
         if self.needs_key and (self._data.on_error == "fail" or not any(good_rows.values())):
-            raise self._error(None, "Set that key, or mend them.")
+            raise self._error(None, "Set that key, or fix the rows.")
         if self._faults.total() and not any(good_rows.values()):
-            raise self._error(None, "No row fits: check the task and data.fields, which raytrain init can guess.")
+            raise self._error(
+                None, "No row could be read: check the task and data.fields, which raytrain init can guess."
+            )
         if self._faults.total() and self._data.on_error == "fail":
-            raise self._error(None, "Mend them, or leave them out with data.on_error=skip.")
+            raise self._error(None, "Fix them, or leave them out with data.on_error=skip.")
         for split, faults in (+self._faults).items():
             held_out = sum(good_rows[name] for name in self._data.shares) if split == "train" else 0
             if (share := faults / (faults + good_rows[split] + held_out)) > self._data.max_rejected:

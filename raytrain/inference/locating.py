@@ -47,7 +47,9 @@ def find_model(place: AnyPath, storage: AnyPath | None = None) -> Found:
     if not (run.model / EXPORT_RECORD).exists():
         last = Checkpoints(run).last_step()
         otherwise = f", or name its checkpoint {Checkpoints(run).path(last)}" if last else ""
-        raise UserError(f"{place}: the run has no model yet; its own command finishes it{otherwise}")
+        raise UserError(
+            f"{place}: the run has no model yet; repeat the command that started it to finish it{otherwise}"
+        )
     return Found(run.model, run)
 
 

@@ -60,7 +60,7 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
         losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
         losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
         if losses:
-            advice = f"; see {folder / LOST_LABELS}, or raytrain check for what mends it" if folder else ""
+            advice = f"; see {folder / LOST_LABELS}, or run raytrain check to see how to fix it" if folder else ""
             yield f"Warning: {name}: {', '.join(losses)}{advice}"
         if shared := split["shared_with_train"]:
             yield f"Warning: {name}: {shared:,} inputs are also in train, such as {split['examples'][SHARED][0]}"
@@ -69,7 +69,7 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
 
 def _thin_validation(data: _Splits) -> Iterator[str]:
     if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
-        yield f"Warning: validation has too few rows ({rows}) to tell a better checkpoint from a luckier one"
+        yield f"Warning: validation has too few rows ({rows}) to choose the best checkpoint reliably"
 
 
 def describe_check(result: CheckResult) -> Iterator[str]:
@@ -128,7 +128,9 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
     others = {"rejected": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
     counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
     yield Finding("title", f"{name}: {split['rows']:,} rows{counts}")
-    yield Finding("fact", "tokens read: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items()))
+    yield Finding(
+        "fact", "tokens per row: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items())
+    )
     if labels := split["label_counts"]:
         shown = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), _LABELS_SHOWN))
         more = f", and {len(labels) - _LABELS_SHOWN:,} more; the rarest has {min(labels.values()):,}"
@@ -147,7 +149,7 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
     cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
     yield from found(cut, f"{cut:,} texts cut short", TRUNCATED)
     yield from found(repeated, f"duplicates: {repeated:,} rows repeat an input", DUPLICATE, "fact")
-    yield from found(shared, f"{shared:,} inputs are also in train, which flatters the scores", SHARED)
+    yield from found(shared, f"{shared:,} inputs are also in train, which inflates the scores", SHARED)
 
 
 def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
@@ -164,7 +166,7 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
         yield from seed_verdict(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
     if result["stopped_early"]:
-        yield f"Stopped early at step {result['steps']:,}: train.patience ran out."
+        yield f"Stopped early at step {result['steps']:,}: train.patience was reached."
     if result["skipped_steps"]:
         yield f"{result['skipped_steps']:,} of {result['steps']:,} steps overflowed in fp16, and were skipped."
     for split, scores in scored_splits(result).items():
@@ -234,7 +236,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
 def describe_rows(rows: ScoredOn) -> str:
     files = ", ".join(rows["files"])
     if rows["split"] == "validation":
-        return f"the validation set (from {files}), which chose the model and so flatters it"
+        return f"the validation set (from {files}), which chose the model, so the scores are optimistic"
     return f"the test set ({files})" if rows["split"] else files
 
 

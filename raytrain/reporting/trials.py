@@ -120,11 +120,11 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
         return
     yield f"The sweep cost as many steps as {result['cost_in_runs']:.1f} runs."
     if result["best"]["number"] == 1:
-        yield "Nothing beat the values that it started from."
+        yield "No trial beat the starting values."
     elif gain := result["gain"]:
-        yield f"With the values that it started from ({format_values(gain['values'])}), {_beside(gain, result)}."
+        yield f"With the starting values ({format_values(gain['values'])}), {_beside(gain, result)}."
     for each in result["neighbours"]:
-        yield f"With {format_values(each['values'])} and all else as the winner's, {_beside(each, result)}."
+        yield f"With {format_values(each['values'])} and the winner's other values, {_beside(each, result)}."
 
 
 def _beside(lead: Lead, result: RunResult) -> str:

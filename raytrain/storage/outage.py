@@ -27,8 +27,9 @@ def patiently(root: str, patience: float, call: Callable[[], _T]) -> _T:
             if isinstance(error, StorageAway) or not _PASSING.search(str(error)):
                 raise
             if time.monotonic() - _began.setdefault(root, time.monotonic()) >= patience:
-                waited = f" for {patience:g} s (storage_timeout); the same command goes on once it does" * bool(
-                    patience
+                waited = (
+                    f" for {patience:g} s (storage_timeout); when it is back, run the same command again to resume"
+                    * bool(patience)
                 )
                 raise StorageAway(f"{root} has not answered{waited}. {error}") from None
             time.sleep(_PAUSE_SECONDS)

@@ -120,6 +120,6 @@ def explaining_full_disk(folder: RunFolder) -> Iterator[None]:
             raise
         disk = "its disk" if isinstance(folder.path, Path) else f"the disk of {tempfile.gettempdir()}, on the way,"
         raise TrainingError(
-            f"cannot write to {folder.path}: {disk} is full. The last checkpoint is whole; "
-            "make room, and the same command goes on from it."
+            f"cannot write to {folder.path}: {disk} is full. The last checkpoint is intact; "
+            "make room, and repeat the command to resume."
         ) from error

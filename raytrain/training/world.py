@@ -101,7 +101,7 @@ def gpu_fault() -> str | None:
         )
         return (
             f"scaling.device: Ray sees a GPU on {socket.gethostname()}, but {build}, cannot use it: "
-            f"{str(error).strip().splitlines()[0]} Mend torch or the driver there, or say scaling.device=cpu."
+            f"{str(error).strip().splitlines()[0]} Fix torch or the driver there, or set scaling.device=cpu."
         )
     return None
 

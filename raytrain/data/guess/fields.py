@@ -59,7 +59,7 @@ def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[
     label = next(iter(named), None) or min(varied, key=lambda name: _distinct(columns[name]), default="")
     if not label or not (texts := _texts(columns, [label])):
         raise UserError(
-            f"DATA: a text and an answer cannot be told among the fields {list(rows[0])[:12]}; "
+            f"DATA: cannot tell which is the text and which the answer among the fields {list(rows[0])[:12]}; "
             "name them, as in: raytrain init DATA data.fields.text=body data.fields.label=topic"
         )
     lists = [

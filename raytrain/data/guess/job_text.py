@@ -46,25 +46,25 @@ def guess_job(source: str, given: Values) -> str:
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
     data = {
         "train": f"{files['train']}",
-        "validation": f"{files.get('validation', 0.1)} # selects the checkpoint: files, or a share of train",
-        "test": f"{files.get('test', 'null')} # scored once, with the exported model: files, or a share of train",
+        "validation": f"{files.get('validation', 0.1)} # picks the best checkpoint: files, or a share of train",
+        "test": f"{files.get('test', 'null')} # scored once, with the final model: files, or a share of train",
         "on_error": "fail # or skip, to list bad rows and go on",
     } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
     of_task = [(*key.split("."), guess) for key, guess in keys.items() if not key.startswith("data.")]
     lines = [
-        f"# Guessed from the first {len(rows)} rows. raytrain check says whether it fits them all.",
+        f"# Guessed from the first {len(rows)} rows. raytrain check reads them all.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
         f"task: {task} # {_TASKS}",
         "model:",
         f"  name: {model} # a hub id or a folder",
-        "  max_length: 512 # tokens in a row; what is cut is counted",
+        "  max_length: 512 # tokens in a row; longer texts are cut, with a warning",
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
         *(f"{section}:\n  {key}: {_yaml(value)} # {why}" for section, key, (value, why) in of_task),
         "train:",
         "  # epochs is 3, or more for a small data set, unless you give it.",
-        "  batch_size: 32 # rows in a step, over all workers",
+        "  batch_size: 32 # rows in a step, in total over all workers",
         "  # encoder_lr and head_lr are chosen for the model, unless you give them. raytrain tune searches both.",
     ]
     return "\n".join(lines) + "\n"

@@ -84,9 +84,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
     def signature(self) -> list[object]:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
         if self._source.is_boundary and self.job.scaling.strategy != "ddp":
-            raise UserError(
-                "scaling.strategy: a boundary checkpoint runs other heads for other rows, so only ddp trains it"
-            )
+            raise UserError("scaling.strategy: a boundary checkpoint can be trained only with ddp")
         return [
             super().signature(),
             self.job.extraction.model_dump(
