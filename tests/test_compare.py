@@ -117,7 +117,7 @@ def test_every_mistake_is_listed_with_its_place_and_the_surest_first(runs, tmp_p
         found = list(csv.DictReader(file))
     assert {each["at"]: [each["expected"], each["found"], float(each["confidence"])] for each in found} == expected
     assert found == sorted(found, key=lambda each: -float(each["confidence"]))
-    assert f"{len(found)} wrong rows are in" in done.stdout
+    assert f"The wrong rows ({len(found)}) are in" in done.stdout
     assert len(found) > 20
     assert "'=1+1" in [each["input"] for each in found]
     assert (

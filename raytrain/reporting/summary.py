@@ -230,7 +230,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             f"With model.threshold={chosen['best']:g}, {metric} here is {chosen['scores'][metric]:.4f}."
         )
     if listed := result.get("mistakes"):
-        yield f"{listed['rows']:,} wrong rows are in {listed['output']}, the most confident first"
+        yield f"The wrong rows ({listed['rows']:,}) are in {listed['output']}, the most confident first"
 
 
 def describe_rows(rows: ScoredOn) -> str:

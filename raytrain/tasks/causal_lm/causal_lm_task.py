@@ -186,6 +186,7 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
             bos_token_id=self.tokenizer.bos_token_id,
             eos_token_id=stops,
             pad_token_id=stops[0],
+            do_sample=False,  # Stated, or `pipeline` would sample.
             use_cache=True,
         )
 
