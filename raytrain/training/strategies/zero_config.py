@@ -70,6 +70,9 @@ def engine_config(job: Job, precision: Precision) -> dict[str, object]:
         # The defaults are buffers of 2 GB each, which is more than most encoders.
         "zero_optimization.reduce_bucket_size": 25_000_000,
         "zero_optimization.allgather_bucket_size": 25_000_000,
+        "zero_optimization.stage3_prefetch_bucket_size": 25_000_000,
+        # By default up to a billion parameters stay gathered for the backward pass, which may be the whole model.
+        "zero_optimization.stage3_max_reuse_distance": 0,
         **_own_entries(scaling.deepspeed or {}),
         **_decided(job, precision),
     }
