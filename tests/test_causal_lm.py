@@ -220,7 +220,8 @@ def test_a_model_learns_its_answers_and_gives_them_in_plain_transformers(tmp_pat
     asked = tokenizer.apply_chat_template(rows[1]["messages"][:1], add_generation_prompt=True, return_tensors="pt")
     end = "<|im_end|>" if family == "llama" else "</s>"
     assert tokenizer.decode(merged.generate(**asked)[0, asked.input_ids.shape[1] :]) == f"Nils is in Lyon.{end}"
-    assert not pipeline("text-generation", str(run.folder.model)).generation_config.do_sample
+    [piped] = pipeline("text-generation", str(run.folder.model))(rows[1]["messages"][:1], temperature=100.0)
+    assert piped["generated_text"][-1]["content"] == "Nils is in Lyon.", "it does not sample"
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name), run.folder.adapter)
     torch.testing.assert_close(adapted(**asked).logits, merged(**asked).logits, atol=1e-4, rtol=1e-4)
     asked = [rows[1], {"text": "Where is Nils?"}, {"prompt": "Where is Nils?"}]
