@@ -149,27 +149,30 @@ def test_a_damaged_part_falls_back_on_the_checkpoint_before(tmp_path, llama, pai
     assert not list(run.folder.checkpoints.glob("step-00000006/*/part-*"))
 
 
-def first_layer_held(run, world):
-    """The most values of the first layer that were gathered whenever the last had run."""
-    held, build = [], run.task.build_model
+def share_gathered(run, world):
+    """The largest share of the layers that was gathered whenever one had run."""
+    shares, build = [], run.task.build_model
 
     def watched(*arguments):
-        first, *_, last = (model := build(*arguments)).blocks()
-        last.register_forward_hook(lambda *_: held.append(sum(map(torch.numel, first.parameters()))))
+        layers = (model := build(*arguments)).layers()
+        total = sum(map(torch.numel, layers.parameters()))
+        for layer in layers:
+            layer.register_forward_hook(lambda *_: shares.append(sum(map(torch.numel, layers.parameters())) / total))
         return model
 
     run.task.build_model = watched
     fit(run, world)
-    return max(held)
+    return max(shares)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("asked", [{}, {"stage3_max_reuse_distance": 10**9}], ids=str)
-def test_zero3_lets_go_of_a_layer_that_has_run_unless_asked_not_to(tmp_path, llama, pair, asked):
-    entries = {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0, **asked}
-    job = make_job(tmp_path, llama, LM | {"train.max_steps": 4}, train=TEXTS)
+@pytest.mark.parametrize("asked", [None, "stage3_max_reuse_distance", "stage3_max_live_parameters"])
+def test_zero3_gathers_a_few_layers_at_a_time_unless_asked_for_more(tmp_path, pair, asked):
+    model = models.save_decoder(tmp_path / "deep", "llama", models.build_decoder_tokenizer(), num_hidden_layers=12)
+    entries = {"stage3_param_persistence_threshold": 0} | ({asked: 10**9} if asked else {})
+    job = make_job(tmp_path, model, LM | {"train.max_steps": 3}, train=TEXTS)
     run = under("zero3", job, {"scaling.deepspeed": {"zero_optimization": entries}})
-    assert list(map(bool, pair(first_layer_held, run))) == [bool(asked)] * 2
+    assert [share > 0.5 for share in pair(share_gathered, run)] == [bool(asked)] * 2
 
 
 def fit_with_a_full_disk(run, world):

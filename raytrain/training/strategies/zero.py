@@ -32,7 +32,8 @@ class ZeroRedundancy(Strategy):
             raise UserError("train.precision: DeepSpeed runs fp16 only on GPUs; use bf16, or the strategy ddp or fsdp")
         self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.optimizer = create_optimizer(model, job.train)
-        self._start(engine_config(job, self.precision))
+        layer = max((sum(map(Tensor.numel, block.parameters())) for block in model.blocks()), default=0)
+        self._start(engine_config(job, self.precision, 2 * layer + max(map(Tensor.numel, model.parameters()))))
         if self.precision.scales_loss:
             self._zero.loss_scaler.min_scale = 0  # The loop has its own limit, below any that the config takes.
             self._restore_loss_scale(job.train.loss_scale, 0)

@@ -56,7 +56,8 @@ def with_deepspeed_checked(job: Job) -> Job:
     return job.replace({"scaling.deepspeed": entries or None})
 
 
-def engine_config(job: Job, precision: Precision) -> dict[str, object]:
+def engine_config(job: Job, precision: Precision, gathered: int) -> dict[str, object]:
+    """ZeRO 3 fetches parameters ahead until so many are `gathered`."""
     scaling = job.scaling
     assert not isinstance(scaling.deepspeed, str), "the driver reads the file"
     entries: dict[str, object] = {
@@ -71,7 +72,8 @@ def engine_config(job: Job, precision: Precision) -> dict[str, object]:
         "zero_optimization.reduce_bucket_size": 25_000_000,
         "zero_optimization.allgather_bucket_size": 25_000_000,
         "zero_optimization.stage3_prefetch_bucket_size": 25_000_000,
-        # By default up to a billion parameters stay gathered for the backward pass, which may be the whole model.
+        # By default a billion parameters are fetched ahead or kept for the backward pass, which may be all of them.
+        "zero_optimization.stage3_max_live_parameters": gathered,
         "zero_optimization.stage3_max_reuse_distance": 0,
         **_own_entries(scaling.deepspeed or {}),
         **_decided(job, precision),
