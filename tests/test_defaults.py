@@ -56,7 +56,7 @@ def test_the_fitted_threshold_goes_wherever_the_model_does(tmp_path, encoder):
 def test_none_is_fitted_if_the_job_states_one_or_validation_is_small(tmp_path, encoder, values, rows):
     result = fit_and_finish(make_run(rare_labels(tmp_path, encoder, values, RARE[:rows])))
     assert "fitted_threshold" not in result
-    assert result["test"]["macro_f1"] == 0
+    assert result["test"]["macro_f1"] == result["validation"]["macro_f1"] == 0
 
 
 @pytest.mark.slow

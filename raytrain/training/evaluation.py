@@ -51,8 +51,8 @@ class Validator:
 
     def score(self, model: nn.Module) -> Validation:
         found = self._score_first(model)
-        run, named = with_threshold(self._run, found), named_validation_splits(self._run.job.data)
-        if named:
+        if named := named_validation_splits(self._run.job.data):
+            run = with_threshold(self._run, found)
             found["validation_sets"] = {
                 name: found["validation"]
                 if split == "validation"

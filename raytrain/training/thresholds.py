@@ -25,8 +25,9 @@ def fits_threshold(run: Run, rows: int) -> bool:
 
 
 def with_threshold(run: Run, scores: Validation | None) -> Run:
-    """With the one that gave these scores, if it was fitted."""
-    return run.with_values({"model.threshold": scores["threshold"]}) if scores and "threshold" in scores else run
+    """With the one that gave these scores stated, so that no other is fitted."""
+    usual = run.job.model.threshold
+    return run.with_values({"model.threshold": scores.get("threshold", usual) if scores else usual})
 
 
 def best_threshold(curve: Mapping[float, Scores], metric: str, usual: float) -> float:
