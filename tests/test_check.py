@@ -24,7 +24,7 @@ ROWS = [
 
 
 def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path, encoder):
-    values = {"extraction.max_width": 2, "data.on_error": "skip", "train.batch_size": 2}
+    values = {"extraction.max_width": 2, "data.on_error": "skip", "train.batch_size": 2, "train.epochs": 3}
     job = make_job(tmp_path, encoder(), values, train=ROWS, test=ROWS[3:])
     (tmp_path / "job.yaml").write_text(job.to_yaml())
     locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
