@@ -7,7 +7,7 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import Self, TypeVar
 
-from raytrain.cluster.compat import start_ray_data_services
+from raytrain.cluster.compat import start_ray_data_services, was_ended_for_memory
 from raytrain.cluster.nodes import POLL_SECONDS, Cluster, ResourceRequest, look_at_cluster, settled_cluster
 from raytrain.cluster.placement import NoRoom
 from raytrain.cluster.session import cluster_is_given, connected, fork_server
@@ -21,6 +21,7 @@ from raytrain.reporting.terminal import Terminal
 from raytrain.storage.control import Control
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.contract import Task
+from raytrain.training.failures import less_memory
 
 _T = TypeVar("_T")
 
@@ -46,8 +47,13 @@ class Connection:
                 self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._stack.close()
+        if was_ended_for_memory(error):  # Not a worker, which would have been restarted.
+            raise TrainingError(
+                "a machine ran out of main memory, and Ray ended one of the run's processes. "
+                f"To need less, {less_memory(self._job)}. The same command goes on from the last checkpoint."
+            ) from None
 
     def start(self) -> None:
         self._stack.enter_context(fork_server(self._job.task))
