@@ -324,8 +324,11 @@ class Extraction(_Section):
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
     label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much classification counts in the loss, relative to spans."""
+    guided: Annotated[bool, Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.CHOSEN] = False
+    """Give new heads a start and extra training losses from which they learn much sooner. If not given, it is on when
+    `model.name` is a plain encoder."""
     like_gliner2: bool = False
-    """Train as gliner2 does: its sampling, targets and initial weights. The three keys above are then ignored."""
+    """Train as gliner2 does: its sampling, targets and initial weights. The four keys above are then ignored."""
     augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
 
 

@@ -10,6 +10,8 @@ _BY_FAMILY = {"deberta": 0.4, "deberta-v2": 0.4, "roberta": 0.6, "xlm-roberta": 
 _LORA = 10
 _HIGHEST_FOR_ENCODERS = 3e-3
 _HIGHEST_FOR_HEADS = 0.1
+GUIDED_HEAD_SHARE = 0.4
+"""Of `deep_head_rate`. Guided extraction heads start out useful, and the full rate would soon undo that."""
 STEPS_FOR_A_FRESH_HEAD = 300
 _SHORT_RUN = 300
 """With fewer steps, the warm-up is too brief for an encoder to bear its full rate."""

@@ -87,7 +87,8 @@ def with_choices(command: str, run: Run, say: Callable[[str], None] = lambda tex
     if folder.is_run and folder.has_work:
         stored = folder.read_job()
         return run.with_values({key: value_at(stored, key) for key in unstated if key not in stored.unstated()})
-    run = run.with_values({key: value for key, value in _length(run, say).items() if key in unstated})
+    chosen = {**run.task.chosen_values(), **_length(run, say)}
+    run = run.with_values({key: value for key, value in chosen.items() if key in unstated})
     rates = {key: rate for key, rate in zip(RATES, run.task.default_rates(run.steps), strict=True) if key in unstated}
     if command == "tune":
         rates = {key: nearest_in(job.tune.space.get(key), rate) for key, rate in rates.items()}

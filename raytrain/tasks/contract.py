@@ -236,6 +236,10 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         """For a run of this length whose job states none."""
         return Rates(Train().encoder_lr, Train().head_lr)
 
+    def chosen_values(self) -> Mapping[str, object]:
+        """What a new run takes for keys of this task that the job leaves to it."""
+        return {}
+
     def least_steps(self) -> int:
         """If the job does not say how long to train, a small data set is repeated for about this many steps."""
         return 0

@@ -23,6 +23,7 @@ from raytrain.job import Job
 from raytrain.models.packing import Grid, Packed, indices, pack
 from raytrain.tasks.contract import Batch, Collator
 from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
+from raytrain.tasks.extraction.guidance import Markers
 from raytrain.tasks.extraction.questions import MAX_INSTANCES, Augmenter, Instance, Question, Row, Schema
 from raytrain.tasks.extraction.windows import Document, Example, cut, to_record
 
@@ -154,6 +155,7 @@ class Inputs(NamedTuple):
     """[tiles, tile size, queries], of `IGNORED`, `WRONG` and so on."""
     count_targets: Tensor
     label_targets: Tensor
+    markers: Markers
 
 
 def augments(job: Job, source: Source) -> bool:
@@ -170,6 +172,7 @@ class ExtractionCollator(Collator[Row]):
         self._max_width = source.max_width
         self._pools_tokens = source.token_pooling in ("mean", "max")
         self._pads = source.pads
+        self._hidden_size = source.encoder_config.hidden_size
         self._schema = schema
         self._training = training
         self._augments = augments(job, source)
@@ -275,6 +278,7 @@ class ExtractionCollator(Collator[Row]):
             torch.from_numpy(span_targets).unflatten(0, layout.first_words.shape),
             indices(list(map(self._count_target, span_questions))),
             torch.tensor(label_targets, dtype=torch.float32),
+            Markers.of([example.questions for example in examples if self._training], self._hidden_size),
         )
 
     def _word_tokens(self, example: Example, start: int) -> list[range]:

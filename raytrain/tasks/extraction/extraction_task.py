@@ -17,7 +17,15 @@ from raytrain.models.encoder import check_max_length
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.loading import start_of, with_labels
 from raytrain.models.pretrained import vocabulary_digest
-from raytrain.rates import STEPS_FOR_A_FRESH_HEAD, Rates, Shape, deep_head_rate, encoder_rate, settled
+from raytrain.rates import (
+    GUIDED_HEAD_SHARE,
+    STEPS_FOR_A_FRESH_HEAD,
+    Rates,
+    Shape,
+    deep_head_rate,
+    encoder_rate,
+    settled,
+)
 from raytrain.results import Start
 from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
@@ -75,11 +83,18 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         if self._source.has_heads or self.job.extraction.like_gliner2:
             return super().default_rates(steps)  # The job's defaults are gliner2's.
         shape = Shape.of(self._source.encoder_config)
-        return settled(encoder_rate(shape, steps), deep_head_rate(shape, steps), lora=bool(self.job.train.lora.rank))
+        head = deep_head_rate(shape, steps) * (GUIDED_HEAD_SHARE if self.job.extraction.guided else 1)
+        return settled(encoder_rate(shape, steps), head, lora=bool(self.job.train.lora.rank))
+
+    @property
+    def _has_usual_fresh_heads(self) -> bool:
+        return not (self._source.has_heads or self.job.extraction.like_gliner2 or self.job.has_own_task)
+
+    def chosen_values(self) -> Mapping[str, object]:
+        return {"extraction.guided": self._has_usual_fresh_heads}
 
     def least_steps(self) -> int:
-        is_fresh = not (self._source.has_heads or self.job.extraction.like_gliner2 or self.job.has_own_task)
-        return STEPS_FOR_A_FRESH_HEAD * is_fresh
+        return STEPS_FOR_A_FRESH_HEAD * self._has_usual_fresh_heads
 
     def signature(self) -> list[object]:
         check_max_length(self._source.encoder_config, self.job.model.max_length)
@@ -88,7 +103,14 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         return [
             super().signature(),
             self.job.extraction.model_dump(
-                exclude={"counting_layer", "drop_negative_spans", "relation_weight", "label_weight", "augment"}
+                exclude={
+                    "guided",
+                    "counting_layer",
+                    "drop_negative_spans",
+                    "relation_weight",
+                    "label_weight",
+                    "augment",
+                }
             ),
             self._source.max_width,
             self._source.word_splitter,
@@ -178,6 +200,8 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
             if not settings.like_gliner2:
                 sizes = [len(known["fields"]) for known in labels["questions"] if known["kind"] == "classification"]
                 model.init_heads(sum(sizes) / max(len(sizes), 1))
+                if settings.guided:
+                    model.init_guided(source.stand_ins())
         configure_dropout(model, self.job.model.dropout)
         use_fast_linear(model)
         model.freeze_unused_heads(_kinds(labels))

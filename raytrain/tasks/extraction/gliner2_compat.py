@@ -124,6 +124,21 @@ class Source:
             self._prompters[word_splitter] = Prompter(processor)
         return self._prompters[word_splitter]
 
+    def stand_ins(self) -> dict[int, int]:
+        """For each marker's token id, that of a pretrained token which does a like job, if the vocabulary has one.
+
+        gliner2's prompt has no [CLS] or [SEP], where an encoder rests its attention. A mask reads the words beside
+        it, and a comma gathers the whole text.
+        """
+        tokenizer, markers = self.prompter("whitespace").tokenizer, SchemaTransformer
+        chosen = {
+            markers.P_TOKEN: tokenizer.cls_token_id,
+            markers.L_TOKEN: next(reversed(tokenizer.encode(",", add_special_tokens=False)), None),
+            **dict.fromkeys([markers.SEP_STRUCT, markers.SEP_TEXT], tokenizer.sep_token_id),
+            **dict.fromkeys([markers.E_TOKEN, markers.C_TOKEN, markers.R_TOKEN], tokenizer.mask_token_id),
+        }
+        return {tokenizer.convert_tokens_to_ids(name): each for name, each in chosen.items() if each is not None}
+
     def load(self, word_splitter: str) -> Extractor:
         options = {"use_flashdeberta": False, "word_splitter": _splitter(word_splitter)}
         try:
@@ -191,12 +206,13 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, processor: SchemaTransformer) -> None:
         self._processor = processor
+        self.tokenizer = processor.tokenizer
         self._opening = lru_cache(_CACHED_PROMPTS)(self._encode_opening)
         self.split = lru_cache(_CACHED_WORDS)(self._split)
         self._word_tokens = lru_cache(_CACHED_WORDS)(self._encode_word)
 
     def vocabulary(self) -> dict[str, int]:
-        return dict(self._processor.tokenizer.get_vocab())
+        return dict(self.tokenizer.get_vocab())
 
     def words(self, text: str) -> Words:
         text = self._processor._normalize_text(text)

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from raytrain.models.encoder import Adopting
 from raytrain.models.kernels import linear
 from raytrain.models.packing import move, select
 from raytrain.tasks.encoder_model import EncoderModel
+from raytrain.tasks.extraction import guidance
 from raytrain.tasks.extraction.collate import (
     IGNORED,
     RIGHT,
@@ -62,8 +63,8 @@ class CountingLayer(Adopting):
     """Turns each field's state into one query for each instance."""
 
     @property
-    def output_bias(self) -> Any:
-        return self.projector[-1].bias
+    def output_weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        return self.projector[-1].weight, self.projector[-1].bias
 
     def forward(self, fields: Tensor, queries: Queries) -> Any:
         fields = state = fields.index_select(0, queries.fields)
@@ -86,8 +87,8 @@ class CountingLayer(Adopting):
 
 class ExpertCountingLayer(CountingLayer):
     @property
-    def output_bias(self) -> Any:
-        return self.b2
+    def output_weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        return self.w2, self.b2
 
     def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
         inner = self.dropout(functional.gelu(states @ self.w1 + self.b1[:, None]))
@@ -96,8 +97,8 @@ class ExpertCountingLayer(CountingLayer):
 
 class AttendingCountingLayer(CountingLayer):
     @property
-    def output_bias(self) -> Any:
-        return self.transformer.out_projector[-1].bias
+    def output_weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        return self.transformer.out_projector[-1].weight, self.transformer.out_projector[-1].bias
 
     def _project(self, states: Tensor, fields: Tensor, queries: Queries) -> Any:
         block, grid, summed = self.transformer, queries.instances, states + fields
@@ -132,6 +133,7 @@ class ExtractionModel(EncoderModel):
         self.count_embed = _COUNTING_LAYERS[original.config.counting_layer](original.count_embed)
         weights = (1.0, 1.0) if settings.like_gliner2 else (settings.relation_weight, settings.label_weight)
         self._relation_weight, self._label_weight = weights
+        self._guided = settings.guided and not settings.like_gliner2
         self._max_width: int = original.max_width
         self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
 
@@ -144,11 +146,27 @@ class ExtractionModel(EncoderModel):
         for module in (*self.span_rep.modules(), *getattr(self.count_embed, "projector", nn.Module()).modules()):
             if isinstance(module, nn.Linear):
                 module.weight.mul_(_FIRST_GAIN)
-        of_spans, of_queries = self.span_rep.span_rep_layer.out_project[-1].bias, self.count_embed.output_bias
+        of_spans, of_queries = (
+            self.span_rep.span_rep_layer.out_project[-1].bias,
+            self.count_embed.output_weight_and_bias[1],
+        )
         size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
         of_spans.fill_(size)
         of_queries.fill_(-size)
         self.classifier[-1].get_parameter("bias").fill_(-math.log(max(labels_per_task - 1, 1)))
+
+    @torch.no_grad()
+    def init_guided(self, stand_ins: Mapping[int, int]) -> None:
+        """After `init_heads`. Every span then starts at exactly the same logit, which one coordinate holds."""
+        guidance.copy_embeddings(self.encoder.get_input_embeddings().weight, stand_ins)
+        layer = self.span_rep.span_rep_layer
+        guidance.pass_words_through((layer.project_start, layer.project_end), layer.out_project[0])
+        guidance.amplify_labels(self.classifier)
+        spans = layer.out_project[-1]
+        query_weight, query_bias = self.count_embed.output_weight_and_bias
+        for values in (spans.weight[0], spans.bias, query_weight, query_bias):
+            values.zero_()
+        spans.bias[0], query_bias[..., 0] = math.sqrt(-_FIRST_LOGIT), -math.sqrt(-_FIRST_LOGIT)
 
     def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
         """A head that the corpus never trains would only be worn down by weight decay."""
@@ -180,6 +198,9 @@ class ExtractionModel(EncoderModel):
             + _binary_loss(label_logits, inputs.label_targets) * self._label_weight
             + functional.cross_entropy(count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum")
         )
+        if self._guided and self.training:  # Not in the validation loss, which stays gliner2's.
+            loss = loss + guidance.marker_loss(inputs.markers, fields, labels, inputs.label_targets)
+            loss = loss + guidance.choice_loss(inputs.markers, label_logits, inputs.label_targets) * self._label_weight
         return Scores(loss, label_logits, span_logits[1].flatten(0, 1), asked, blocks) if predict else loss
 
 
