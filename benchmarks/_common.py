@@ -57,7 +57,8 @@ def prepared(job: Job) -> "Run":
 
     task, folder = create_task(job), RunFolder.of(job)
     task.model_folder = starting_model(job, task.model_folder)
-    return Run(task, prepare(job, task, folder.cache), folder)
+    chosen = {key: value for key, value in task.chosen_values().items() if key in job.unstated()}
+    return Run(task, prepare(job, task, folder.cache), folder).with_values(chosen)
 
 
 def run_python(*arguments: object) -> float:

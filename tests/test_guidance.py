@@ -6,6 +6,7 @@ from random import Random
 import pytest
 import torch
 
+from raytrain import Job
 from raytrain.commands.steps import with_choices
 from raytrain.storage.files import write_text
 from raytrain.tasks.extraction import guidance
@@ -14,7 +15,7 @@ from raytrain.tasks.registry import create_task
 from raytrain.training.model_setup import build_model
 from tests.models import FAMILIES
 from tests.ranks import begun, fit, fit_and_finish, make_run
-from tests.samples import KINDS, MIXED, SHORT, make_job
+from tests.samples import KINDS, MIXED, SHORT, make_job, write_jsonl
 
 GUIDED = {"extraction.guided": True, "model.dropout": 0.0, "extraction.drop_negative_spans": 0.0}
 
@@ -27,8 +28,11 @@ def built(folder, model, values, records=MIXED):
 
 
 def test_only_new_heads_are_guided_unless_the_job_says(tmp_path, encoder, checkpoint):
+    rows = write_jsonl(tmp_path / "rows.jsonl", MIXED)
+
     def is_guided(model, values=None):
-        return with_choices("train", make_run(make_job(tmp_path, model, values, train=MIXED))).job.extraction.guided
+        job = Job(storage=tmp_path / "runs", model={"name": model}, data={"train": rows}).replace(values or {})
+        return with_choices("train", make_run(job)).job.extraction.guided
 
     assert is_guided(encoder())
     assert not is_guided(encoder(), {"extraction.guided": False})
@@ -38,7 +42,8 @@ def test_only_new_heads_are_guided_unless_the_job_says(tmp_path, encoder, checkp
 
 
 def test_a_run_that_was_stored_without_the_key_goes_on_unguided(tmp_path, encoder):
-    job = make_job(tmp_path, encoder(), SHORT | {"train.max_steps": 1}, train=MIXED)
+    data = {"train": write_jsonl(tmp_path / "rows.jsonl", MIXED)}
+    job = Job(storage=tmp_path / "runs", model={"name": encoder()}, data=data, train={"max_steps": 1})
     fit(run := begun(job.replace({"extraction.guided": False})))
     lines = run.folder.job.read_text().splitlines(keepends=True)
     write_text(run.folder.job, "".join(line for line in lines if line != "  guided: false\n"))

@@ -123,6 +123,16 @@ def test_ranks_with_different_heads_train_as_one_worker_does(tmp_path, encoder, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_guided_heads_train_as_on_one_worker(tmp_path, encoder, pair, strategy):
+    job = lopsided_job(tmp_path, encoder(), {"extraction.guided": True})
+    alone, run = make_run(job), under(strategy, job)
+    fit(alone)
+    pair(fit_and_stop, run)
+    assert curve(run.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "counting_layer"),
     [("deberta-v2", "count_lstm_v2"), ("modernbert", "count_lstm_moe"), ("mpnet", "count_lstm")],

@@ -72,7 +72,7 @@ def test_the_default_sweep_has_one_winner_at_any_concurrency_and_after_a_kill(tm
     job = raytrain.Job(storage=tmp_path / "runs", model={"name": encoder()}, data=data, train=train, scaling=scaling)
     result, folder = raytrain.tune(job.replace({"tune.concurrency": 1})), RunFolder.of(job)
     assert folder.read_job().tune.search == "rates"
-    assert tuple(result["trials"][0]["values"].values()) == make_run(job).task.default_rates(20)
+    assert tuple(result["trials"][0]["values"].values()) == make_run(folder.read_job()).task.default_rates(20)
     assert [trial["status"] for trial in result["trials"]].count("finished") == 2
     assert 2 < result["cost_in_runs"] < len(result["trials"])
     assert len(list(folder.trials.glob("*/checkpoints/*"))) == 1
