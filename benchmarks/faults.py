@@ -145,7 +145,7 @@ class LiveRun:
 
     def _caught_saving(self, leader: psutil.Process) -> bool:
         def drafts() -> set[Path]:
-            return set((self.folder / "checkpoints").glob(".unfinished-*-step-*"))
+            return set((self.folder / "checkpoints").glob("step-*/.unfinished-*"))
 
         if not (seen := {draft for draft in drafts() if _is_fresh(draft)}):
             return False

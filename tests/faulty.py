@@ -180,7 +180,7 @@ class Dying(Witness):
     def before(self, step):
         if step in self.fatal and witnessed(self.job, "steps", "step").count(step) == 1:
             due = step - 1 - (step - 1) % self.job.train.save_every
-            saved, deadline = f"{self.job.name}/**/checkpoints/step-{due:08d}", time.monotonic() + 60
+            saved, deadline = f"{self.job.name}/**/checkpoints/step-{due:08d}/state.json", time.monotonic() + 60
             while not any(Path(self.job.storage).glob(saved)) and time.monotonic() < deadline:
                 time.sleep(0.05)  # Checkpoints are written in the background.
             os._exit(1)
