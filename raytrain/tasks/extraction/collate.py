@@ -175,6 +175,7 @@ class ExtractionCollator(Collator[Row]):
         self._hidden_size = source.encoder_config.hidden_size
         self._schema = schema
         self._training = training
+        self._guided = training and job.extraction.guided
         self._augments = augments(job, source)
         self._repeats_choices = source.is_boundary or (training and job.extraction.like_gliner2)
 
@@ -278,7 +279,7 @@ class ExtractionCollator(Collator[Row]):
             torch.from_numpy(span_targets).unflatten(0, layout.first_words.shape),
             indices(list(map(self._count_target, span_questions))),
             torch.tensor(label_targets, dtype=torch.float32),
-            Markers.of([example.questions for example in examples if self._training], self._hidden_size),
+            Markers.of([example.questions for example in examples if self._guided], self._hidden_size),
         )
 
     def _word_tokens(self, example: Example, start: int) -> list[range]:
