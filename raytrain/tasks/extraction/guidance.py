@@ -1,4 +1,4 @@
-"""`extraction.guided`: a start and extra losses that let new heads learn in hundreds of steps, not thousands.
+"""`extraction.guided`: a start and extra losses that let new heads tell labels apart sooner.
 
 GLiNER2 has no weight for a label. It reads each one from the encoder's state at a marker token, and a plain encoder
 gives all markers nearly the same state, which says little of the text. Until that changes, the heads can tell no
