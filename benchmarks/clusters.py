@@ -160,7 +160,9 @@ def seconds_to_recover(command: Command, harm: Callable[[], object]) -> float:
 
 def paced_job(site: Site, values: dict[str, Any]) -> Job:
     """It is stopped long before its end."""
-    return site.job({"task": "waiting:WaitingTask", "train.max_steps": 2000, "scaling.workers": [1, 2], **values})
+    # A user's task starts unguided, and the built-in one that `losses_alone` trains in its place must too.
+    task = {"task": "waiting:WaitingTask", "extraction.guided": False}
+    return site.job({**task, "train.max_steps": 2000, "scaling.workers": [1, 2], **values})
 
 
 def main() -> None:
