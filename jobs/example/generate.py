@@ -105,17 +105,17 @@ def for_the_other_tasks(random: Random, split: str) -> dict[str, object]:
     return {"text": text, **answers}
 
 
-def write(folder: Path, make: Callable[[Random, str], object], share: float) -> None:
+def write(folder: Path, make: Callable[[Random, str], dict[str, object]], share: float) -> None:
     seen = set()
     folder.mkdir(exist_ok=True)
     for split, count in ROWS.items():
         random = Random(split)
         lines: list[str] = []
         while len(lines) < count * share:
-            line = json.dumps(make(random, split))
-            if line not in seen:
-                seen.add(line)
-                lines.append(line + "\n")
+            row = make(random, split)
+            if (text := row.get("input") or row["text"]) not in seen:
+                seen.add(text)
+                lines.append(json.dumps(row) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
