@@ -32,7 +32,7 @@ def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path,
     printed = subprocess.run(command, env=locale, capture_output=True, text=True, check=True).stdout
     for expected in (
         "train: 3 rows, 1 rejected",
-        "2 of 4 gold labels; recall can reach 50%",
+        "can give 2 of the rows' 4 answers, so recall is at most 50%",
         "1 labels not in the text",
         "1 labels wider than extraction.max_width: raise extraction.max_width",
         "train.jsonl:2: entities.person: Zo\\xeb is here",

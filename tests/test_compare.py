@@ -91,7 +91,7 @@ def test_evaluate_falls_back_on_the_runs_own_rows(runs, tmp_path, encoder):
     write_jsonl(tmp_path / "train.jsonl", CONTRARY)
     done = command("evaluate", folder.path)
     assert "have changed since it was trained" in done.stderr
-    assert "Scored on the validation set" in done.stdout
+    assert " rows of the validation set" in done.stdout
 
 
 @pytest.mark.parametrize("stratify", [True, False])

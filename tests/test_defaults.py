@@ -103,6 +103,7 @@ def test_a_small_data_set_gets_more_epochs_only_for_a_fresh_head(tmp_path, encod
         ("loss", [3.0, 2.0, 1.0], "still improving at the end (2.0000 -> 1.0000)"),
         ("accuracy", [0.2, 0.895, 0.9], None),
         ("accuracy", [0.2, 0.9], None),
+        ("accuracy", [0.2, 0.8, 1.0], None),
         ("accuracy", [0.2, 0.6, 0.72], "a guess would score about 0.70"),
         ("entity_f1", [0.0, 0.0, 0.01], "a guess would score about 0.00"),
     ],

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -25,6 +26,15 @@ def test_the_interval_of_a_share_is_the_binomial_one():
     intervals = bootstrap.intervals(lambda counts: {"accuracy": counts["right",] / counts.total()})
     reach = 1.96 * np.sqrt(0.8 * 0.2 / 400)
     assert intervals["accuracy"] == pytest.approx([0.8 - reach, 0.8 + reach], abs=0.005)
+
+
+def test_an_interval_without_width_is_not_printed(tmp_path, encoder):
+    rows = [{"text": "The same.", "label": label} for label in "aab"]
+    job = make_job(tmp_path, encoder(), SHORT | {"task": "classification", "train.max_steps": 1}, train=rows)
+    run, _ = trained(job)
+    one_label, both = (write_jsonl(tmp_path / f"{count}.jsonl", rows[:count] * 5) for count in (2, 3))
+    assert re.search(r"Scored on 10 rows\naccuracy [01].0000\n", command("evaluate", run, one_label).stdout)
+    assert re.search(r"accuracy \S+ \(95% interval", command("evaluate", run, both).stdout)
 
 
 @pytest.mark.slow(but="multi")

@@ -1,6 +1,7 @@
 """The default learning rates, and the decisions of the search `rates`, without Ray."""
 
 import math
+import re
 from random import Random
 
 import pytest
@@ -204,7 +205,9 @@ def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):
     )
     assert result["cost_in_runs"] == trained / STEPS
     lines = list(sweep_findings(result))
-    assert lines[1].startswith("With the starting values (train.encoder_lr=0.001), accuracy was 0.9727")
+    assert re.match(r"Trial 1 \(the starting values, train.encoder_lr=0.001\) .* with accuracy 0.9727", lines[1])
+    assert sum("train.encoder_lr=0.001" in line for line in lines) == 1
+    assert lines[-1].startswith("Early scores are noisy")
     assert [each["values"] for each in result["neighbours"]] == [
         {"train.encoder_lr": 1e-4},
         {"train.encoder_lr": 1e-3},

@@ -266,7 +266,9 @@ def test_check_names_the_cheapest_strategy_that_fits(tmp_path, llama, monkeypatc
     # Weights, gradients and two moments, and a copy of three of them for the checkpoint.
     assert needs["ddp"] == pytest.approx(7 * 4 * plan["parameters"], rel=0.02)
     assert needs["ddp"] > needs["zero1"] > needs["zero2"] > needs["zero3"] > needs["fsdp"] > needs["ddp"] / 8
-    assert "the cheapest strategy that fits is ddp" in text
+    assert plan["memory"]["cheapest"] == "ddp"
+    assert text.endswith("with scaling.strategy=ddp")
+    assert "scaling.strategy=ddp fits too" in advice(400, {"scaling.strategy": "fsdp"})[1]
     assert "Warning: that does not fit. Set scaling.strategy=fsdp" in advice(40)[1]
     assert "Warning: no strategy fits" in advice(10)[1]
     with_lora = advice(10, {"train.lora.rank": 8})[0]

@@ -52,6 +52,8 @@ def _last_climb(result: RunResult, lines: Sequence[Mapping[str, Any]]) -> tuple[
     if len(curve) < 2 or result["model_step"] < result["steps"]:
         return None
     before, last = max(curve[:-1], key=lambda scores: objective(scores, metric)), curve[-1]
+    if metric != "loss" and last[metric] == 1:  # It can rise no further.
+        return None
     gain = objective(last, metric) - objective(before, metric)
     return (before[metric], last[metric]) if gain > _CLIMB * abs(last[metric]) else None
 

@@ -1,6 +1,6 @@
 """A command's result in words: what was found in the data, the scores, and where the model is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -50,6 +50,10 @@ class Finding(NamedTuple):
 def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
     """`folder` is where the rows are listed."""
     yield "Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in data.items())
+    yield from _split_warnings(data, folder)
+
+
+def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
     for name, split in data.items():
         if split["rejected"]:
             yield f"Warning: {name}: {split['rejected']:,} rows left out" + (
@@ -89,10 +93,12 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     for corpus in plan["mixture"] or ():
         yield f"  {corpus['source']}: {corpus['drawn']:,} draws from {corpus['rows']:,} rows"
     if plan["device"]:
-        yield f"  workers: {plan['workers']} on {plan['device'].upper()}; collators for each: {plan['collators']}"
+        yield f"  workers: {plan['workers']} on {plan['device'].upper()}"
+        yield f"  processes that build batches (scaling.collators): {plan['collators']} for each worker"
     else:
         yield f"  Warning: this machine or cluster has no room now for {plan['waits_for']}"
-    yield f"  {plan['parameters'] / 1e6:,.1f} M parameters; about {plan['disk_bytes'] / 1e9:,.2f} GB of disk"
+    yield f"  {plan['parameters'] / 1e6:,.1f} M parameters"
+    yield f"  disk for the checkpoints, the model and the prepared rows: about {plan['disk_bytes'] / 1e9:,.2f} GB"
     yield from _describe_memory(plan["memory"]) if plan["memory"] else ()
     yield from (f"Listed in full in {path}" for path in result["lists"])
     yield from (f"Written to {path}" for path in result["written"])
@@ -100,8 +106,8 @@ def describe_check(result: CheckResult) -> Iterator[str]:
 
 def _describe_memory(memory: MemoryPlan) -> Iterator[str]:
     needs, room, own, cheapest = memory["needed_bytes"], memory["room_bytes"], memory["strategy"], memory["cheapest"]
-    has = "" if room is None else f", of {room / 1e9:,.1f} GB"
-    yield f"  memory for each worker: about {needs[own] / 1e9:,.1f} GB with the strategy {own}{has}"
+    has = "" if room is None else f" of the {room / 1e9:,.1f} GB available"
+    yield f"  memory for each worker: about {needs[own] / 1e9:,.1f} GB{has}, with scaling.strategy={own}"
     if room is None:
         yield "    with others: " + ", ".join(f"{name} {needs[name] / 1e9:,.1f} GB" for name in needs if name != own)
     elif not cheapest:
@@ -111,8 +117,8 @@ def _describe_memory(memory: MemoryPlan) -> Iterator[str]:
         )
     elif needs[own] > room:
         yield f"  Warning: that does not fit. Set scaling.strategy={cheapest}: about {needs[cheapest] / 1e9:,.1f} GB"
-    else:
-        yield f"    the cheapest strategy that fits is {cheapest}"
+    elif cheapest != own:
+        yield f"    scaling.strategy={cheapest} fits too, and sends less between the workers"
 
 
 def _one_line(text: str) -> str:
@@ -137,8 +143,10 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         yield Finding("fact", f"labels: {shown}{more if len(labels) > _LABELS_SHOWN else ''}")
     if split["best_recall"] is not None:
         recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that 100% means all.
-        learnable = f"{split['learnable_labels']:,} of {split['gold_labels']:,} gold labels"
-        yield Finding("fact", f"learnable: {learnable}; recall can reach {recall:g}%")
+        learnable = f"{split['learnable_labels']:,} of the rows' {split['gold_labels']:,} answers"
+        yield Finding(
+            "fact", f"the model can give {learnable}" + f", so recall is at most {recall:g}%" * (recall < 100)
+        )
     for reason, count in islice(split.get("left_out", {}).items(), _LABELS_SHOWN):
         yield Finding("fact", f"{count:,} left out: {reason}")
     yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
@@ -154,10 +162,11 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
 
 def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     if folder.predictions.exists():
+        yield "Predictions for the first test rows:"
         with folder.predictions.open("rb") as file:
             for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
-                yield shortened(row["input"])
-                yield "  -> " + shortened(_brief(row["prediction"]))
+                yield "  " + shortened(row["input"])
+                yield "    -> " + shortened(_brief(row["prediction"]))
     if best := result.get("best"):
         values = format_values(best["values"])
         yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
@@ -173,12 +182,13 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
         figures = "  ".join(f"{name} {scores[name]:.4f}" for name in headlines(scores, result["metric"]))
         yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
     if "fitted_threshold" in result:
-        yield f"These use the threshold {result['fitted_threshold']:g}, fitted on validation and stored with the model."
+        yield f"The model predicts what has a confidence above {result['fitted_threshold']:g}, chosen on validation."
     yield from (f"Warning: {text}" for text in learning_warnings(result, folder))
     yield from describe_changes(result.get("validation_changes", {}))
     if (earlier := _earlier_results(folder)) and earlier[-1]["model_step"] == result["model_step"]:
         yield "The added steps gave no better validation score, so the earlier model is kept."
-    yield f"Model (step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
+    which = "best" if result["validation"] else "last"
+    yield f"Model ({which} checkpoint, step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
     yield f"Report: {folder.report}"
 
 
@@ -211,19 +221,20 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
     if rows:
         names = [" ".join(filter(None, key)).replace("\n", " ") for key in rows]
         width = min(max(map(len, names)), _LABEL_WIDTH)
-        yield f"{'':{width}}   gold  precision  recall     F1  95% interval"
+        yield f"{'':{width}}   gold  precision  recall     F1  95% interval of F1"
         for name, row in zip(names, rows.values(), strict=True):
             figures = (
                 f"{row['correct'] + row['missed']:6,} {row['precision']:10.3f} {row['recall']:7.3f} {row['f1']:6.3f}"
             )
-            yield f"{name:{width}} {figures}  " + "{:.3f} to {:.3f}".format(*row["f1_interval"] or [row["f1"]] * 2)
+            yield f"{name:{width}} {figures}" + _interval("  {:.3f} to {:.3f}", row["f1_interval"])
         yield ""
-    if "scored_on" in result:
-        yield f"Scored on {describe_rows(result['scored_on'])}"
-    yield from warnings_about({"data": result["data"]})
+    of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
+    yield f"Scored on {result['data']['rows']:,} rows{of}"
+    yield from _split_warnings({"data": result["data"]})
     for name in headlines(result, metric):
-        interval = result["intervals"].get(name)
-        yield f"{name} {result[name]:.4f}" + (" (95% interval {:.4f} to {:.4f})".format(*interval) if interval else "")
+        yield f"{name} {result[name]:.4f}" + _interval(
+            " (95% interval {:.4f} to {:.4f})", result["intervals"].get(name)
+        )
     if chosen := result["threshold"]:
         yield (
             f"The best threshold on {', '.join(chosen['chosen_on'])} is {chosen['best']:g}. "
@@ -233,11 +244,16 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
         yield f"The wrong rows ({listed['rows']:,}) are in {listed['output']}, the most confident first"
 
 
+def _interval(form: str, bounds: Sequence[float] | None) -> str:
+    """Resampling rows that are all right, or all wrong, gives no width, which would read as certainty."""
+    return form.format(*bounds) if bounds and bounds[0] < bounds[1] else ""
+
+
 def describe_rows(rows: ScoredOn) -> str:
     files = ", ".join(rows["files"])
     if rows["split"] == "validation":
         return f"the validation set (from {files}), which chose the model, so the scores are optimistic"
-    return f"the test set ({files})" if rows["split"] else files
+    return f"the test set (from {files})" if rows["split"] else files
 
 
 def describe_predictions(summary: PredictionSummary) -> Iterator[str]:

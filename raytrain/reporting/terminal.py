@@ -31,16 +31,17 @@ _FORMS = {
     "loss": "loss {:.4g}",
     "encoder_lr": "encoder_lr {:.2e}",
     "head_lr": "head_lr {:.2e}",
-    "grad_norm": "norm {:.3g}",
+    "grad_norm": "grad_norm {:.3g}",
     "loss_scale": "scale {:g}",
     "skipped_steps": "{} skipped",
-    "reader_wait_seconds": "wait {:.3f} s",
+    "reader_wait_seconds": "data wait {:.3f} s",
     "step_seconds": "{:.3f} s/step",
     "rows_per_step": "{:,.1f} rows/step",
     "rows_per_second": "{:,.1f} rows/s",
     "tokens_per_second": "{:,.0f} tokens/s",
     "padding_share": "{:.0%} padding",
 }
+_MEMORY = {"peak_resident_bytes": "RAM", "peak_allocated_bytes": "allocated", "peak_reserved_bytes": "reserved"}
 _TEXT_SHOWN = 300
 _NAMES_SHOWN = 8
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -145,7 +146,7 @@ def describe_start(start: Start) -> Iterator[str]:
 
 def _training_figures(line: Mapping[str, Any]) -> str:
     figures = [form.format(line[name]) for name, form in _FORMS.items() if line.get(name) is not None]
-    figures += [f"{line[name] / 2**30:.2f} GiB {name.split('_')[1]}" for name in line if name.startswith("peak_")]
+    figures += [f"{line[name] / 2**30:.2f} GiB {word}" for name, word in _MEMORY.items() if name in line]
     return "  ".join(figures)
 
 

@@ -119,20 +119,25 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
     if "cost_in_runs" not in result:  # The first release stored none of this.
         return
     yield f"The sweep cost as many steps as {result['cost_in_runs']:.1f} runs."
+    gain = result["gain"]
     if result["best"]["number"] == 1:
         yield "No trial beat the starting values."
-    elif gain := result["gain"]:
-        yield f"With the starting values ({format_values(gain['values'])}), {_beside(gain, result)}."
-    for each in result["neighbours"]:
-        yield f"With {format_values(each['values'])} and the winner's other values, {_beside(each, result)}."
+    leads = [gain] if gain else []
+    leads += [each for each in result["neighbours"] if not gain or each["trial"] != gain["trial"]]
+    for lead in leads:
+        which = "the starting values, " if lead is gain else ""
+        yield f"Trial {lead['trial']} ({which}{format_values(lead['values'])}) {_beside(lead, result)}."
+    if any(0 < lead["step"] < result["best"]["steps"] for lead in leads):
+        yield "Early scores are noisy: a trial that was stopped might have ended as well as the winner."
 
 
 def _beside(lead: Lead, result: RunResult) -> str:
     winner, other = lead["winner"], lead["other"]
     if winner is None or other is None:
-        return "training failed"
-    early = "" if lead["step"] == result["best"]["steps"] else f" at step {lead['step']:,}, where it was stopped"
-    return f"{result['metric']} was {other:.4f} against the winner's {winner:.4f}{early}"
+        return "failed"
+    if lead["step"] == result["best"]["steps"]:
+        return f"ended with {result['metric']} {other:.4f}, against the winner's {winner:.4f}"
+    return f"was stopped at step {lead['step']:,} with {result['metric']} {other:.4f}; the winner had {winner:.4f} then"
 
 
 def edge_warnings(result: RunResult) -> Iterator[str]:

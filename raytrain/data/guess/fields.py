@@ -101,7 +101,7 @@ def _is_chat(value: object) -> bool:
 
 def _fields(**names: str) -> Guesses:
     own = {role: name for role, name in names.items() if name != role}
-    return {"data.fields": Guess(own, "what the rows call them")} if own else {}
+    return {"data.fields": Guess(own, "the names of your columns")} if own else {}
 
 
 def _answered(rows: Sequence[Record], reader: Job) -> list[Record]:

@@ -23,6 +23,11 @@ _MODELS = {
     "causal_lm": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 _TASKS = "extraction, token_classification, classification, regression, multiple_choice, seq2seq or causal_lm"
+_PURPOSES = {
+    "validation": "picks the best checkpoint: files, or a share of train",
+    "test": "scored once, with the final model: files, or a share of train",
+    "on_error": "fail stops at a bad row; skip lists bad rows and goes on",
+}
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -46,13 +51,13 @@ def guess_job(source: str, given: Values) -> str:
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
     data = {
         "train": f"{files['train']}",
-        "validation": f"{files.get('validation', 0.1)} # picks the best checkpoint: files, or a share of train",
-        "test": f"{files.get('test', 'null')} # scored once, with the final model: files, or a share of train",
-        "on_error": "fail # or skip, to list bad rows and go on",
+        "validation": f"{files.get('validation', 0.1)} # {_PURPOSES['validation']}",
+        "test": f"{files.get('test', 'null')} # {_PURPOSES['test']}",
+        "on_error": f"fail # {_PURPOSES['on_error']}",
     } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
     of_task = [(*key.split("."), guess) for key, guess in keys.items() if not key.startswith("data.")]
     lines = [
-        f"# Guessed from the first {len(rows)} rows. raytrain check reads them all.",
+        f"# Guessed from {len(rows)} rows. raytrain check tries it on every row.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
         f"task: {task} # {_TASKS}",
@@ -65,7 +70,7 @@ def guess_job(source: str, given: Values) -> str:
         "train:",
         "  # epochs is 3, or more for a small data set, unless you give it.",
         "  batch_size: 32 # rows in a step, in total over all workers",
-        "  # encoder_lr and head_lr are chosen for the model, unless you give them. raytrain tune searches both.",
+        "  # encoder_lr and head_lr are chosen for the model and the number of steps, unless you give them.",
     ]
     return "\n".join(lines) + "\n"
 
@@ -92,7 +97,10 @@ def _guess_keys(file: AnyPath, samples: Mapping[str, Sample], reader: Job, given
             keys["extraction.tags"] = Guess(names, why)
     values = data.model_dump(exclude_defaults=True)
     own = {key.split(".")[1] for key in given if key != "task"}
-    settled = {f"data.{name}": Guess(values[name], "as given") for name in sorted(own & values.keys())}
+    settled = {
+        f"data.{name}": Guess(values[name], _PURPOSES.get(name, "from the command line"))
+        for name in sorted(own & values.keys())
+    }
     return named or task, samples["train"].keys | keys | settled
 
 
