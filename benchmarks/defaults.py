@@ -1,13 +1,14 @@
 """What the defaults score, and what each of them adds.
 
-    python -m benchmarks.defaults DATA [CASE ...] [--seeds 0 1 2] [--without guided]
+    python -m benchmarks.defaults DATA [CASE ...] [--seeds 0 1 2] [--without guided] [--set train.layer_decay=0.8]
 
 Each run has default settings but for the epochs, and is trained as `raytrain train` would, but without Ray.
-`--without` switches a default off, and `--model` takes another encoder. Choose by the validation score. The command can
-be stopped, and goes on from the checkpoints in its storage.
+`--without` switches a default off, `--set` tries other values, and `--model` takes another encoder. Choose by the
+validation score. The command can be stopped, and goes on from the checkpoints in its storage.
 """
 
 import argparse
+import re
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import torch
 from benchmarks._common import MINILM, command_line, prepared
 from raytrain import Job
 from raytrain.commands.steps import with_choices
+from raytrain.job_file import parse_override
 from raytrain.storage.files import read_json, write_json
 from raytrain.training.batches import feed_in_process
 from raytrain.training.export import evaluate_export, export_model
@@ -39,25 +41,29 @@ CASES = {
     "conll04": Case("conll04", "extraction", 15, ["relation_f1", "entity_f1"]),
     "mit_restaurant": Case("mit_restaurant", "extraction", 1, ["entity_f1"]),
     "wnut17": Case("wnut17", "extraction", 2, ["entity_f1"]),
+    "wikigold_docs": Case("wikigold_docs", "extraction", None, ["entity_f1"]),
+    "codah": Case("codah", "multiple_choice", None, ["accuracy"]),
 }
 SWITCHES: dict[str, dict[str, object]] = {
     "guided": {"extraction.guided": False},
+    "instances": {"extraction.relation_instances": 1},
     "threshold": {"model.threshold": 0.5},
     "steps": {"train.epochs": 3},
 }
 
 
 def job_of(name: str, seed: int, options: argparse.Namespace) -> Job:
-    case = CASES[name]
+    case, changes = CASES[name], (re.sub(r"[^\w.]+", "-", each) for each in options.set)
     job = Job(
-        name="-".join([name, Path(options.model).name, *options.without, str(seed)]),
+        name="-".join([name, Path(options.model).name, *options.without, *changes, str(seed)]),
         storage=options.storage,
         task=case.task,
         model={"name": options.model},
         data={split: options.data / case.data / f"{split}.jsonl" for split in ("train", "validation", "test")},
         train={"seed": seed} | ({"epochs": case.epochs} if case.epochs else {}),
     )
-    return job.replace({key: value for each in options.without for key, value in SWITCHES[each].items()})
+    job = job.replace({key: value for each in options.without for key, value in SWITCHES[each].items()})
+    return job.replace(dict(parse_override(each, Job) for each in options.set))
 
 
 def result_of(job: Job, threads: int) -> Any:
@@ -92,4 +98,5 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--model", default=MINILM)
     parser.add_argument("--without", nargs="+", choices=SWITCHES, default=[])
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     main(parser.parse_args())

@@ -320,6 +320,9 @@ class Extraction(_Section):
     """The share of wrong spans that the training loss ignores."""
     absent_types: Annotated[int, Field(ge=0)] = 8
     """The most relation types that a training row lacks to add to its prompt as negatives. The same for structures."""
+    relation_instances: Annotated[int, Field(ge=1, le=19), Trait.SAME_CORPUS | Trait.CHOSEN] = 1
+    """The model learns to look for at least this many relations of each type in a text. If not given, it is 3 for new
+    heads, and for a model that raytrain exported, the number that it was trained with."""
     relation_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
     label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
@@ -328,7 +331,7 @@ class Extraction(_Section):
     """Give new heads a start and extra training losses from which they learn much sooner. If not given, it is on when
     `model.name` is a plain encoder."""
     like_gliner2: bool = False
-    """Train as gliner2 does: its sampling, targets and initial weights. The four keys above are then ignored."""
+    """Train as gliner2 does: its sampling, targets and initial weights. The five keys above are then ignored."""
     augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
 
 

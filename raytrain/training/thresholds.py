@@ -12,7 +12,7 @@ from raytrain.training.failures import explaining_failure
 from raytrain.training.run import Run
 from raytrain.training.world import World
 
-TRIED_IN_TRAINING = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+TRIED_IN_TRAINING = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _LEAST_ROWS = 50
 """With fewer, the best threshold is mostly luck."""
 

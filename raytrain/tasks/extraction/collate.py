@@ -235,8 +235,6 @@ class ExtractionCollator(Collator[Row]):
         return max(example, self._encode(row.text, self._questions(row)), key=lambda encoded: len(encoded.words.tokens))
 
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> object:
-        # An absent type is one instance with no right span. The count head is too slow to learn when to say 0.
-        least = int(has_answers and not self._settings.like_gliner2)
         token_rows = [example.prompt.token_ids for example in examples]
         words: list[range] = []
         field_markers: list[int] = []
@@ -254,7 +252,7 @@ class ExtractionCollator(Collator[Row]):
                 else:
                     field_markers += [start + marker for marker in fields]
                     count_markers.append(start + own)
-                    asked.append(Asked(row, len(fields), min(len(question.instances) or least, MAX_INSTANCES)))
+                    asked.append(Asked(row, len(fields), self._instances(question) if has_answers else 0))
                     span_questions.append(question)
             has_spans = bool(asked) and asked[-1].row == row
             word_counts.append(example.word_count if has_spans else 0)
@@ -282,6 +280,14 @@ class ExtractionCollator(Collator[Row]):
             Markers.of([example.questions for example in examples if self._guided], self._hidden_size),
         )
 
+    def _instances(self, question: Question) -> int:
+        """How many are trained. Those that the text lacks have no right span.
+
+        A new count head learns only the most usual count, so the spans' scores must say which instances there are.
+        """
+        least = self._settings.relation_instances if question.kind == "relation" else 1
+        return min(max(len(question.instances), 0 if self._settings.like_gliner2 else least), MAX_INSTANCES)
+
     def _word_tokens(self, example: Example, start: int) -> list[range]:
         bounds = pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)])
         if self._pools_tokens:
@@ -290,13 +296,13 @@ class ExtractionCollator(Collator[Row]):
 
     def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
         """[spans, instances * fields]"""
-        instances = question.instances[:MAX_INSTANCES] or [{}]
+        instances = question.instances[:MAX_INSTANCES]
         if len(instances) > 1 and not self._settings.like_gliner2:  # The model cannot know the file's order.
             instances = sorted(instances, key=partial(_first_places, example, question))
         right = RIGHT_FOR_A_ROLE if question.kind == "relation" else RIGHT
         words, fields = example.word_count, question.fields
         first_spans = _first_spans(words, self._max_width)
-        targets = np.zeros((first_spans[-1], len(instances) * len(fields)), np.int8)
+        targets = np.zeros((first_spans[-1], self._instances(question) * len(fields)), np.int8)
         for number, instance in enumerate(instances):
             for column, field in enumerate(fields, number * len(fields)):
                 for mention in instance.get(field, ()):
@@ -313,7 +319,7 @@ class ExtractionCollator(Collator[Row]):
         # gliner2 trains neither count, yet its decoder finds nothing where the count comes out as 0.
         if self._settings.like_gliner2 and (question.kind == "entity" or not question.instances):
             return IGNORED
-        return min(len(question.instances) or 1, MAX_INSTANCES)
+        return self._instances(question)
 
 
 def _first_places(example: Example, question: Question, instance: Instance) -> list[tuple[int, int]]:

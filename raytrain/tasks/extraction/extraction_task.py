@@ -43,6 +43,8 @@ from raytrain.tasks.extraction.windows import STORED, Example, from_record
 from raytrain.tasks.fields import Record, listed
 from raytrain.tasks.outcome import Counts, Outcome
 
+_RELATION_INSTANCES = 3
+
 
 class ExtractionSummary(TypedDict):
     questions: list[StoredQuestion]
@@ -91,7 +93,12 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         return not (self._source.has_heads or self.job.extraction.like_gliner2 or self.job.has_own_task)
 
     def chosen_values(self) -> Mapping[str, object]:
-        return {"extraction.guided": self._has_usual_fresh_heads}
+        if self._has_usual_fresh_heads:
+            return {"extraction.guided": True, "extraction.relation_instances": _RELATION_INSTANCES}
+        # With fewer than it was trained with, a model would unlearn all but the first relation of each type.
+        record = Path(self.model_name, EXPORT_RECORD)
+        trained_with = read_json(record)["job"].get("extraction", {}) if record.exists() else {}
+        return {"extraction.guided": False, "extraction.relation_instances": trained_with.get("relation_instances", 1)}
 
     def least_steps(self) -> int:
         return STEPS_FOR_A_FRESH_HEAD * self._has_usual_fresh_heads
@@ -107,6 +114,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
                     "guided",
                     "counting_layer",
                     "drop_negative_spans",
+                    "relation_instances",
                     "relation_weight",
                     "label_weight",
                     "augment",
