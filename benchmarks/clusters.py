@@ -46,7 +46,7 @@ class Site:
         shutil.copytree(model, self.laptop.home / "encoder")
         shutil.copyfile(rows, self.laptop.home / "rows.jsonl")
         shutil.copyfile(ROOT / "benchmarks/waiting.py", self.laptop.home / "waiting.py")
-        self._alone = {"model.name": str(model), "data.train": str(rows), "scaling": {}, "task": "extraction"}
+        self._alone = {"model.name": str(model), "data.train": str(rows), "scaling": {}}
         self.head = hosts.add_host("head")
         self.workers: dict[str, Host] = {}
         self.start_ray()
@@ -110,6 +110,8 @@ class Site:
         from raytrain.training.loop import Stopped, Trainer
         from raytrain.training.world import World
 
+        if job.has_own_task:  # Without its waits, but still as a user's task, which has other defaults.
+            job = job.replace({"task": "raytrain.tasks.extraction.extraction_task:ExtractionTask"})
         with tempfile.TemporaryDirectory() as storage:
             run, world = prepared(job.replace(self._alone | {"storage": storage})), World(torch.device("cpu"))
             trainer = Trainer(run, world, lambda event: None, lambda: trainer.progress.step + 1 >= steps)
@@ -160,9 +162,7 @@ def seconds_to_recover(command: Command, harm: Callable[[], object]) -> float:
 
 def paced_job(site: Site, values: dict[str, Any]) -> Job:
     """It is stopped long before its end."""
-    # A user's task starts unguided, and the built-in one that `losses_alone` trains in its place must too.
-    task = {"task": "waiting:WaitingTask", "extraction.guided": False}
-    return site.job({**task, "train.max_steps": 2000, "scaling.workers": [1, 2], **values})
+    return site.job({"task": "waiting:WaitingTask", "train.max_steps": 2000, "scaling.workers": [1, 2], **values})
 
 
 def main() -> None:

@@ -125,6 +125,7 @@ def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_p
 def test_a_pool_leaves_out_the_steps_that_its_worker_has_collated(tmp_path, encoder, mailbox):
     run, last_own = make_run(make_job(tmp_path, encoder(), SHORT, train=MIXED)), Bookmark(mailbox[0])
     last_own.set(11)
+    assert last_own.get() == 11  # `set` does not wait, so the pool's question could overtake it.
     pooled = ray_data.collate_in_pool(run, ALONE, ONE_WORKER, range(1, 21), last_own)
     assert [step for step, _ in pooled] == list(range(12, 21))
 
