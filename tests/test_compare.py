@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_evaluate_falls_back_on_the_runs_own_rows(runs, tmp_path, encoder):
     write_jsonl(tmp_path / "train.jsonl", CONTRARY)
     done = command("evaluate", folder.path)
     assert "have changed since it was trained" in done.stderr
-    assert " rows of the validation set" in done.stdout
+    assert re.search(r"Scored on \d+ rows of the validation set", done.stdout)
 
 
 @pytest.mark.parametrize("stratify", [True, False])

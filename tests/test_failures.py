@@ -79,7 +79,8 @@ def test_a_log_line_has_every_figure_and_waiting_is_warned_of_once(tmp_path, enc
             for line in lines:
                 show(StepsTrained(line | {"reader_wait_seconds": share * line["step_seconds"]}))
         assert screen.getvalue().count("raise scaling.collators") == warnings
-    figures = "1/9, loss, encoder_lr, head_lr, norm, wait, s/step, rows/step, rows/s , tokens/s, padding, GiB RAM"
+    figures = "1/9, loss, encoder_lr, head_lr, grad_norm, data wait, s/step, rows/step, rows/s , tokens/s, padding"
+    figures += ", GiB RAM"
     assert all(figure in screen.getvalue().splitlines()[0] for figure in figures.split(", "))
 
 

@@ -96,9 +96,14 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         if self._has_usual_fresh_heads:
             return {"extraction.guided": True, "extraction.relation_instances": _RELATION_INSTANCES}
         # With fewer than it was trained with, a model would unlearn all but the first relation of each type.
-        record = Path(self.model_name, EXPORT_RECORD)
-        trained_with = read_json(record)["job"].get("extraction", {}) if record.exists() else {}
+        record = self._export_record()
+        trained_with = record["job"].get("extraction", {}) if record else {}
         return {"extraction.guided": False, "extraction.relation_instances": trained_with.get("relation_instances", 1)}
+
+    def _export_record(self) -> Any:
+        """The starting model's, if raytrain exported it."""
+        file = Path(self.model_name, EXPORT_RECORD)
+        return read_json(file) if file.exists() else None
 
     def least_steps(self) -> int:
         return STEPS_FOR_A_FRESH_HEAD * self._has_usual_fresh_heads
@@ -190,9 +195,9 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
             with torch.random.fork_rng(devices=[]):  # gliner2 keeps to itself what it left out of the encoder.
                 _, info = AutoModel.from_pretrained(self.model_name, output_loading_info=True)
             return start_of(info)
-        if not (record := Path(self.model_name, EXPORT_RECORD)).exists():
+        if not (record := self._export_record()):
             return None
-        old, new = (_label_names(each["questions"]) for each in (read_json(record)["labels"], labels))
+        old, new = (_label_names(each["questions"]) for each in (record["labels"], labels))
         return with_labels(Start(unused=[], fresh=[]), old, new, {name: old.index(name) for name in new if name in old})
 
     def outline_model(self, labels: ExtractionLabels) -> TaskModel:
