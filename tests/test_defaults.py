@@ -119,6 +119,16 @@ def test_a_run_that_has_learnt_too_little_says_so(tmp_path, metric, curve, said)
         assert shlex.split(warning.partition("To train longer: ")[2])[2] == str(folder.job)
 
 
+def test_a_multiple_choice_model_that_guesses_says_so(tmp_path, encoder):
+    rows = [{"context": "Which?", "choices": ["same"] * size, "label": at} for size in (2, 4) for at in range(size)]
+    values = {"task": "multiple_choice", "train.max_steps": 1}
+    folder = finished(make_job(tmp_path, encoder(), values, train=rows, validation=rows))
+    result = read_json(folder.result)
+    assert result["validation"]["chance"] == pytest.approx((2 / 2 + 4 / 4) / 6)
+    [warning] = learning_warnings(result, folder)
+    assert "a guess would score about 0.33" in warning
+
+
 def test_the_command_that_it_gives_trains_on(tmp_path, encoder):
     folder = finished(rare_labels(tmp_path, encoder, {"model.threshold": 0.5}))
     [warning] = learning_warnings(read_json(folder.result), folder)

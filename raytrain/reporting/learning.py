@@ -36,7 +36,9 @@ def learning_warnings(result: RunResult, folder: RunFolder) -> Iterator[str]:
 
 
 def _score_of_a_guess(result: RunResult) -> float | None:
-    """By accuracy, that of always answering the commonest label."""
+    """By accuracy, that of a random choice, or of always answering the commonest label."""
+    if result["metric"] == "accuracy" and "chance" in (scores := result["validation"] or {}):
+        return float(scores["chance"])
     if result["metric"].endswith(_ZERO_FOR_A_GUESS):
         return 0.0
     split = result["data"]["validation"]

@@ -68,7 +68,7 @@ class MultipleChoiceTask(SequenceTask[None]):
         if row.label is None:
             return Outcome(row.shown, chosen, Counts(), scores)
         mistake = Mistake(1 - scores[row.label], [choices[row.label]], [choices[chosen]], confidence=scores[chosen])
-        counts = Counts([("accuracy", "right" if chosen == row.label else "wrong")])
+        counts = Counts([("accuracy", "right" if chosen == row.label else "wrong"), ("choices", str(len(choices)))])
         return Outcome(row.shown, chosen, counts, scores, None if chosen == row.label else mistake)
 
     def card(self, labels: None) -> Card:
@@ -88,7 +88,10 @@ prediction = model(**{name: values[None] for name, values in pairs.items()}).log
         return ["accuracy"]
 
     def metrics(self, counts: Counts, labels: None) -> dict[str, object]:
-        return {"accuracy": counts["accuracy", "right"] / counts.total()} if counts else {}
+        if not (rows := counts["accuracy", "right"] + counts["accuracy", "wrong"]):
+            return {}
+        guessed = sum(count / int(key[1]) for key, count in counts.items() if key[0] == "choices")
+        return {"accuracy": counts["accuracy", "right"] / rows, "chance": guessed / rows}
 
 
 def _choice_loss(smoothing: float, logits: Tensor, inputs: Inputs) -> Tensor:
