@@ -14,7 +14,7 @@ from raytrain.tasks.extraction.questions import Question
 from raytrain.tasks.registry import create_task
 from raytrain.training.model_setup import build_model
 from tests.models import FAMILIES
-from tests.ranks import begun, fit, fit_and_finish, make_run
+from tests.ranks import begun, curve, fit, fit_and_finish, make_run
 from tests.samples import KINDS, MIXED, SHORT, make_job, write_jsonl
 
 GUIDED = {"extraction.guided": True, "model.dropout": 0.0, "extraction.drop_negative_spans": 0.0}
@@ -101,3 +101,26 @@ def test_guided_heads_learn_a_classification(tmp_path, encoder):
     values = SHORT | {"train.max_steps": 130, "train.batch_size": 16, "train.encoder_lr": 3e-3, "train.head_lr": 1e-3}
     job = make_job(tmp_path, encoder(), values | {"extraction.guided": True}, train=rows, validation=rows)
     assert fit_and_finish(make_run(job))["validation"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"train.precision": "bf16"},
+        {"train.precision": "bf16", "train.half_weights": True},
+        {"train.precision": "bf16", "train.lora.rank": 2},
+        {"train.precision": "fp16", "train.loss_scale": 1.0},
+    ],
+    ids=str,
+)
+def test_the_defaults_of_new_heads_follow_fp32_in_half_precision(tmp_path, encoder, values):
+    """As on a GPU. The heads' start has offsets that must cancel, which rounding could spoil."""
+    common = SHORT | GUIDED | {"extraction.relation_instances": 3, "train.max_steps": 6}
+    job = make_job(tmp_path, encoder(), common | values, train=MIXED)
+    half = make_run(job)
+    full = make_run(job.replace({"name": "full", "train.precision": "fp32", "train.half_weights": False}))
+    fit(half)
+    fit(full)
+    assert curve(half.folder) == pytest.approx(curve(full.folder), rel=0.02)
+    assert curve(half.folder) != pytest.approx(curve(full.folder), rel=1e-6)
+    assert curve(half.folder, "grad_norm") == pytest.approx(curve(full.folder, "grad_norm"), rel=0.1)
