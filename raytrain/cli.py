@@ -49,7 +49,7 @@ def _complete(incomplete: str) -> list[str]:
 _Arguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[JOB.yaml] [key=value ...]",
+        metavar="JOB.yaml key=value",
         help="A job file, keys such as train.epochs=5, or both.",
         autocompletion=_complete,
     ),
@@ -65,7 +65,7 @@ _Run = Annotated[
 ]
 _Storage = Annotated[
     str,
-    typer.Argument(metavar="[STORAGE]", help="The folder with the runs: a path or a URI.", autocompletion=_complete),
+    typer.Argument(metavar="STORAGE", help="The folder with the runs: a path or a URI.", autocompletion=_complete),
 ]
 _StopIsSuccess = Annotated[
     bool, typer.Option("--stop-is-success", help="Exit with 0 after raytrain stop, so that a scheduler does not retry.")
@@ -126,7 +126,7 @@ def _init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A data file, a glob, or a folder of data files.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[key=value ...]", help="task or data keys to set, such as data.test=0.1."),
+        typer.Argument(metavar="key=value", help="task or data keys to set, such as data.test=0.1."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
@@ -143,19 +143,23 @@ def _init(
     _print(f"{text}\nWritten to {output}. Next: raytrain check {output}")
 
 
-@_app.command("evaluate")
+@_app.command("evaluate", rich_help_panel="Trained models")
 def _evaluate(
     model: _Model,
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[DATA] [key=value ...]",
+            metavar="DATA key=value",
             help="Files of labelled rows. By default, the run's test set, or else its validation set.",
             autocompletion=_complete,
         ),
     ] = None,
     validation: Annotated[
-        str | None, typer.Option(help="Labelled rows to choose a threshold on. By default, the run's validation set.")
+        str | None,
+        typer.Option(
+            help="For extraction and multi-label models: labelled rows on which to choose the confidence threshold. "
+            "By default, the run's validation set."
+        ),
     ] = None,
     mistakes: Annotated[
         str | None, typer.Option(help="List the wrong rows in this .csv, .jsonl or .parquet file.")
@@ -173,12 +177,12 @@ def _evaluate(
     _print(json.dumps(result, indent=2) if as_json else "\n".join(describe_evaluation(result)))
 
 
-@_app.command("predict")
+@_app.command("predict", rich_help_panel="Trained models")
 def _predict(
     model: _Model,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[INPUT] [key=value ...]", help="Files of rows to predict.", autocompletion=_complete),
+        typer.Argument(metavar="INPUT key=value", help="Files of rows to predict.", autocompletion=_complete),
     ] = None,
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="The .jsonl, .csv or .parquet file to write.")
@@ -216,7 +220,7 @@ def _compare(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="RUN RUN... [key=value ...]",
+            metavar="RUN RUN key=value",
             help="The others are compared with the first.",
             autocompletion=_complete,
         ),
@@ -242,9 +246,7 @@ def _serve(
     model: _Model,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[key=value ...]", help="Job keys, such as scaling.workers=4.", autocompletion=_complete
-        ),
+        typer.Argument(metavar="key=value", help="Job keys, such as scaling.workers=4.", autocompletion=_complete),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8000,
@@ -346,7 +348,7 @@ def _stop(run: _Run, as_json: _Json = False) -> None:
 def _fetch(
     run: _Run,
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Where to copy them. By default, the run's name.")
+        Path | None, typer.Argument(metavar="FOLDER", help="Where to copy them. By default, the run's name.")
     ] = None,
     as_json: _Json = False,
 ) -> None:

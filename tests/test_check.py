@@ -31,16 +31,17 @@ def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path,
     command = [sys.executable, "-m", "raytrain", "check", tmp_path / "job.yaml"]
     printed = subprocess.run(command, env=locale, capture_output=True, text=True, check=True).stdout
     for expected in (
-        "train: 3 rows, 1 rejected",
-        "can give 2 of the rows' 4 answers, so recall is at most 50%",
-        "1 labels not in the text",
-        "1 labels wider than extraction.max_width: raise extraction.max_width",
+        "train: 3 rows, 1 left out",
+        "can give only 2 of the rows' 4 answers, so recall is at most 50%",
+        "1 label not in the text",
+        "1 label wider than extraction.max_width: raise extraction.max_width",
         "train.jsonl:2: entities.person: Zo\\xeb is here",
-        "1 rows repeat an input",
-        "1 inputs are also in train",
+        "1 row with the input of another",
+        "1 input is also in train",
         "6 steps of 2 rows",
     ):
         assert expected in printed
+    assert printed.count("the model can give") == 1  # Not for the test split, which loses nothing.
     assert not (tmp_path / "runs" / job.name).exists()
 
     result = CliRunner().invoke(_app, ["check", str(tmp_path / "job.yaml"), "--json"])

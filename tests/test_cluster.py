@@ -89,7 +89,7 @@ def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
     assert broken.folder.metrics.stat().st_mtime_ns == written
     with pytest.raises(raytrain.UserError, match=r"train.head_lr: 0.0005 -> 0.1"):
         raytrain.train(job.replace({"train.head_lr": 0.1}))
-    with pytest.raises(raytrain.UserError, match=r"the content of data.test"):
+    with pytest.raises(raytrain.UserError, match=r"the content of data.test has changed\n"):
         raytrain.train(job.replace({"data.test": job.data.train}))
     with broken.folder.locked(), pytest.raises(raytrain.UserError, match="in use"):
         raytrain.train(job)

@@ -56,7 +56,7 @@ def test_keys_scores_and_labels_stand_side_by_side(runs):
         name: row["f1"] for name, row in tested[1]["per_label"].items()
     }
     printed = command("compare", good, twin, weak).stdout
-    assert "+0.0000 (95% interval +0.0000 to +0.0000): within chance" in printed
+    assert "+0.0000: within chance" in printed
     assert "worse, beyond chance" in printed
     assert "Labels that lost F1: 3" in printed
     assert raytrain.compare(good, good / "model")["keys"] == {}
@@ -103,6 +103,19 @@ def test_a_share_for_testing_is_found_again(tmp_path, encoder, stratify):
     done, expected = command("evaluate", folder.path, "--json"), read_json(folder.result)["test"]
     scores = json.loads(done.stdout)
     assert (scores["rows"], scores["loss"], done.stderr) == (expected["rows"], pytest.approx(expected["loss"]), "")
+
+
+def test_an_empty_list_of_mistakes_is_explained(runs, tmp_path):
+    predicted = zip(ROWS["single"], raytrain.predict(runs[1].path, ROWS["single"]), strict=True)
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"label": each["prediction"]} for row, each in predicted])
+    done = command("evaluate", runs[1].path, data, "--mistakes", listed := tmp_path / "wrong.csv")
+    assert f"No row is wrong, so {listed} is empty" in done.stdout
+
+
+def test_the_keys_of_a_search_are_not_compared_for_runs_that_made_none(runs, tmp_path, encoder):
+    values = {"train.max_steps": 1, "tune.search": "random"}
+    other = finished(job_for("single", tmp_path, encoder(), values, test=ROWS["single"]))
+    assert not [key for key in raytrain.compare(runs[0].path, other.path)["keys"] if key.startswith("tune.")]
 
 
 def test_every_mistake_is_listed_with_its_place_and_the_surest_first(runs, tmp_path):

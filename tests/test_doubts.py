@@ -48,6 +48,14 @@ def test_a_doubt_is_told_before_training(tmp_path, encoder, labels, values, warn
     assert warning in "".join(warnings_about(run_on(tmp_path, encoder(), labels, values).corpus.summary()))
 
 
+def test_the_rarer_spelling_of_a_label_is_located(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr("raytrain.data.prepare.RANGE_BYTES", 200)
+    corpus = run_on(tmp_path, encoder(), ["late"] * 9 + ["Late", "late", "late", "late", "Late"]).corpus
+    assert len(corpus.splits["train"].shards) > 3
+    [doubt] = corpus.summary()["train"]["doubts"]
+    assert re.search(r"count as different labels .* 'Late' is first at .*a.jsonl:10$", doubt)
+
+
 @pytest.mark.parametrize(
     ("labels", "values"),
     [

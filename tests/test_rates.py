@@ -14,7 +14,7 @@ from benchmarks.search_replay import replay
 from raytrain import Job, UserError
 from raytrain.commands.steps import with_choices
 from raytrain.rates import Rates
-from raytrain.reporting.trials import sweep_findings
+from raytrain.reporting.trials import edge_warnings, sweep_findings
 from raytrain.results import Progress
 from raytrain.search.rungs import cooling_steps, judge, rung_shares, rung_steps, step_at
 from raytrain.search.space import RATES
@@ -188,7 +188,10 @@ def test_a_given_space_is_never_left_and_its_corners_are_tried(tmp_path):
     assert tried[0] == (1e-5, 5e-4)
     assert set(tried) >= {(5e-6, 2e-5), (5e-6, 5e-3), (2e-4, 2e-5), (2e-4, 5e-3)}
     assert all(5e-6 <= encoder <= 2e-4 and 2e-5 <= head <= 5e-3 for encoder, head in tried)
-    assert sweep.conclude()["at_edge"] == list(RATES)
+    result = sweep.conclude()
+    assert result["at_edge"] == list(RATES)
+    assert ["tune.space" in warning for warning in edge_warnings(result)] == [True, True]
+    assert not list(edge_warnings(result | {"best": result["best"] | {"score": 1.0}}))
 
 
 def test_a_budget_of_trials_is_kept_and_can_be_raised(tmp_path):
@@ -208,6 +211,9 @@ def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):
     assert re.match(r"Trial 1 \(the starting values, train.encoder_lr=0.001\) .* with accuracy 0.9727", lines[1])
     assert sum("train.encoder_lr=0.001" in line for line in lines) == 1
     assert lines[-1].startswith("Early scores are noisy")
+    tied = result["gain"] | {"step": STEPS, "other": result["gain"]["winner"]}
+    assert "at a tie" not in lines[1]
+    assert "at a tie, the lower validation loss wins" in list(sweep_findings(result | {"gain": tied}))[1]
     assert [each["values"] for each in result["neighbours"]] == [
         {"train.encoder_lr": 1e-4},
         {"train.encoder_lr": 1e-3},

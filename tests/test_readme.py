@@ -122,6 +122,7 @@ def test_the_tutorial_leads_from_a_csv_to_a_served_model(shell):
     assert "95% interval" in printed
     assert read_json(work / "runs/tuned/result.json")["cost_in_runs"] > 2
     assert (work / "wrong.csv").exists()
+    assert "tickets.csv:" in (work / "suspects.csv").read_text()
     assert len((work / "labelled.csv").read_text().splitlines()) == 1 + 800
     with serving(serve, shell) as port:
         answer = run("sh", "-c", request.replace(":8000", f":{port}"), **shell)

@@ -104,11 +104,13 @@ def _result(model: Trained) -> RunResult | None:
 
 def _differing_keys(models: Sequence[Trained]) -> dict[str, list[object]]:
     """Of a sweep, the winner's. An export knows only some of its job, so with one, only those keys are compared."""
-    jobs = []
-    for model in models:
-        job, result = model.run.read_job() if model.run else model.task.job, _result(model)
+    jobs, results = [], list(map(_result, models))
+    are_sweeps = all(result and "best" in result for result in results)
+    ignored = ("name", "storage") if are_sweeps else ("name", "storage", "tune")
+    for model, result in zip(models, results, strict=True):
+        job = model.run.read_job() if model.run else model.task.job
         keys = flatten((job.replace(result["best"]["values"]) if result and "best" in result else job).model_dump())
-        jobs.append({key: value for key, value in keys.items() if not is_within(key, ("name", "storage"))})
+        jobs.append({key: value for key, value in keys.items() if not is_within(key, ignored)})
     names = dict.fromkeys(key for job in jobs for key in job)
     if not all(model.run for model in models):
         names = dict.fromkeys(key for key in names if has_trait(key, Trait.EXPORTED) and key != "model.name")

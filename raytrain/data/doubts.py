@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from raytrain.data.formats.conll import TAG
 from raytrain.data.records import Record, as_list, flags_of, spelling, value_at
+from raytrain.data.store import Findings
 from raytrain.errors import folded
 from raytrain.job import SPAN_TASKS, Job
 
@@ -97,9 +98,8 @@ def is_few(count: int, rows: int) -> bool:
     return 0 < count <= max(_FEW_SHARE * rows, 2) and count < rows / 4
 
 
-def doubts_about_labels(labels: Mapping[str, int], training: Collection[str], job: Job, split: str) -> Iterator[Doubt]:
-    """`labels` are the split's, with their counts."""
-    is_classification = job.task == "classification"
+def doubts_about_labels(findings: Findings, training: Collection[str], job: Job, split: str) -> Iterator[Doubt]:
+    labels, is_classification = findings.labels, job.task == "classification"
     if not (is_classification or job.task in SPAN_TASKS) or (is_classification and job.classification.labels):
         return
     own = [name for name in labels if split == "train" or name not in training]
@@ -108,7 +108,11 @@ def doubts_about_labels(labels: Mapping[str, int], training: Collection[str], jo
         alike[_essence(name)].append(name)
     if twins := [names for names in alike.values() if len(names) > 1 and set(names).intersection(own)]:
         shown = "; ".join(" and ".join(map(repr, names[:3])) for names in twins[:3])
-        yield Doubt(f"labels differ only in letter case, spaces, punctuation or the form of a number: {shown}")
+        rarest = min((name for name in twins[0] if name in own), key=labels.__getitem__)
+        yield Doubt(
+            f"labels differ only in letter case, spaces, punctuation or the form of a number: {shown}. They count as "
+            f"different labels until you spell them alike; {rarest!r} is first at {findings.label_places[rarest]}"
+        )
     if is_classification:
         yield from _not_classes(labels, own, job)
         yield from _joined(own, {*training, *labels}, job)

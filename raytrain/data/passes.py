@@ -208,6 +208,7 @@ def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, 
     findings.lengths[measured.tokens] += 1
     for name in measured.labels:
         findings.labels[name] += 1
+        findings.label_places.setdefault(name, where)
     if not (measured.truncated or measured.windows or measured.lost_labels or measured.remarks):
         return []
     findings.truncated += measured.truncated

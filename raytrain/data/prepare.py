@@ -115,7 +115,7 @@ class _Preparation:
         for name, split in splits.items():
             self._require_rows(name, split.shards)
             training = splits.get("train", split).findings.labels
-            doubts[name] += doubts_about_labels(split.findings.labels, training, self._job, name)
+            doubts[name] += doubts_about_labels(split.findings, training, self._job, name)
             split.findings.doubts = [doubt.text for doubt in doubts[name]]
             split.refusals = [doubt.text for doubt in doubts[name] if doubt.stops]
         count_duplicates(self._folder, splits)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from raytrain.results import SplitSummary
 from raytrain.storage.cache import cached
@@ -45,6 +45,8 @@ class Findings(BaseModel):
     shared_with_train: int = 0
     lengths: Counter[int] = Counter()
     labels: Counter[str] = Counter()
+    label_places: dict[str, str] = Field(default={}, exclude=True)
+    """The `file:line` of each label's first row. Only the doubts need it, so it is not stored."""
     lost_labels: Counter[str] = Counter()
     """By reason."""
     remarks: Counter[str] = Counter()
@@ -62,8 +64,9 @@ class Findings(BaseModel):
 
     def add(self, other: "Findings") -> None:
         for name, value in other:
-            if name != "examples":
+            if name not in ("examples", "label_places"):
                 setattr(self, name, getattr(self, name) + value)
+        self.label_places = other.label_places | self.label_places
         for reason, cases in other.examples.items():
             self.examples[reason] = (self.examples.get(reason, []) + cases)[:EXAMPLES_KEPT]
 

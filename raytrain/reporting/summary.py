@@ -53,27 +53,37 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
     yield from _split_warnings(data, folder)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
     for name, split in data.items():
         if split["rejected"]:
-            yield f"Warning: {name}: {split['rejected']:,} rows left out" + (
-                f"; see {folder / REJECTED}" if folder else ""
-            )
+            advice = f"; see {folder / REJECTED}" if folder else ""
+            yield f"Warning: {name}: {_counted(split['rejected'], 'row')} left out{advice}"
         yield from (f"Warning: {name}: {doubt}" for doubt in split.get("doubts", ()))
-        losses = [f"{count:,} labels {reason}" for reason, count in split["lost_labels"].items()]
-        losses += [f"{split['truncated']:,} texts cut short"] if split["truncated"] else []
-        losses += [f"{count:,} rows {remark}" for remark, count in split["remarks"].items()]
+        losses = [f"{_counted(count, 'label')} {reason}" for reason, count in split["lost_labels"].items()]
+        losses += [f"{_counted(split['truncated'], 'text')} cut short"] if split["truncated"] else []
+        losses += [f"{_counted(count, 'row')} {remark}" for remark, count in split["remarks"].items()]
         if losses:
             advice = f"; see {folder / LOST_LABELS}, or run raytrain check to see how to fix it" if folder else ""
             yield f"Warning: {name}: {', '.join(losses)}{advice}"
         if shared := split["shared_with_train"]:
-            yield f"Warning: {name}: {shared:,} inputs are also in train, such as {split['examples'][SHARED][0]}"
+            yield f"Warning: {name}: {_also_in_train(shared)}, such as {split['examples'][SHARED][0]}"
     yield from _thin_validation(data)
+
+
+def _also_in_train(count: int) -> str:
+    return f"{_counted(count, 'input')} {'is' if count == 1 else 'are'} also in train"
 
 
 def _thin_validation(data: _Splits) -> Iterator[str]:
     if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
-        yield f"Warning: validation has too few rows ({rows}) to choose the best checkpoint reliably"
+        yield (
+            f"Warning: validation has too few rows ({rows}) to choose the best checkpoint reliably; "
+            f"give data.validation a share or a file with at least {_FEW_ROWS_TO_SELECT}"
+        )
 
 
 def describe_check(result: CheckResult) -> Iterator[str]:
@@ -100,7 +110,7 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     yield f"  {plan['parameters'] / 1e6:,.1f} M parameters"
     yield f"  disk for the checkpoints, the model and the prepared rows: about {plan['disk_bytes'] / 1e9:,.2f} GB"
     yield from _describe_memory(plan["memory"]) if plan["memory"] else ()
-    yield from (f"Listed in full in {path}" for path in result["lists"])
+    yield from (f"The rows behind these findings are listed in {path}" for path in result["lists"])
     yield from (f"Written to {path}" for path in result["written"])
 
 
@@ -131,9 +141,9 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
             yield Finding(kind, what + (f": {remedies[reason]}" if reason in remedies else ""))
             yield from (Finding("example", each.replace("\n", " ")) for each in split["examples"].get(reason, ()))
 
-    others = {"rejected": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
+    others = {"left out": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
     counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
-    yield Finding("title", f"{name}: {split['rows']:,} rows{counts}")
+    yield Finding("title", f"{name}: {_counted(split['rows'], 'row')}{counts}")
     yield Finding(
         "fact", "tokens per row: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items())
     )
@@ -141,23 +151,21 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         shown = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), _LABELS_SHOWN))
         more = f", and {len(labels) - _LABELS_SHOWN:,} more; the rarest has {min(labels.values()):,}"
         yield Finding("fact", f"labels: {shown}{more if len(labels) > _LABELS_SHOWN else ''}")
-    if split["best_recall"] is not None:
-        recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that 100% means all.
+    if split["best_recall"] is not None and split["best_recall"] < 1:
+        recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that it never reads 100%.
         learnable = f"{split['learnable_labels']:,} of the rows' {split['gold_labels']:,} answers"
-        yield Finding(
-            "fact", f"the model can give {learnable}" + f", so recall is at most {recall:g}%" * (recall < 100)
-        )
+        yield Finding("fact", f"the model can give only {learnable}, so recall is at most {recall:g}%")
     for reason, count in islice(split.get("left_out", {}).items(), _LABELS_SHOWN):
         yield Finding("fact", f"{count:,} left out: {reason}")
     yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
     for reason, count in split["lost_labels"].items():
-        yield from found(count, f"{count:,} labels {reason}", reason)
+        yield from found(count, f"{_counted(count, 'label')} {reason}", reason)
     for remark, count in split["remarks"].items():
-        yield from found(count, f"{count:,} rows {remark}", remark)
+        yield from found(count, f"{_counted(count, 'row')} {remark}", remark)
     cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
-    yield from found(cut, f"{cut:,} texts cut short", TRUNCATED)
-    yield from found(repeated, f"duplicates: {repeated:,} rows repeat an input", DUPLICATE, "fact")
-    yield from found(shared, f"{shared:,} inputs are also in train, which inflates the scores", SHARED)
+    yield from found(cut, f"{_counted(cut, 'text')} cut short", TRUNCATED)
+    yield from found(repeated, f"duplicates: {_counted(repeated, 'row')} with the input of another", DUPLICATE, "fact")
+    yield from found(shared, f"{_also_in_train(shared)}, which inflates the scores", SHARED)
 
 
 def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
@@ -212,7 +220,7 @@ def forgetting_warnings(changes: Mapping[str, Change]) -> Iterator[str]:
 
 
 def describe_gain(change: Change) -> str:
-    interval = " (95% interval {:+.4f} to {:+.4f})".format(*change["interval"]) if change["interval"] else ""
+    interval = _interval(" (95% interval {:+.4f} to {:+.4f})", change["interval"])
     return f"{change['after'] - change['before']:+.4f}{interval}"
 
 
@@ -241,7 +249,10 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             f"With model.threshold={chosen['best']:g}, {metric} here is {chosen['scores'][metric]:.4f}."
         )
     if listed := result.get("mistakes"):
-        yield f"The wrong rows ({listed['rows']:,}) are in {listed['output']}, the most confident first"
+        if listed["rows"]:
+            yield f"The wrong rows ({listed['rows']:,}) are in {listed['output']}, the most confident first"
+        else:
+            yield f"No row is wrong, so {listed['output']} is empty"
 
 
 def _interval(form: str, bounds: Sequence[float] | None) -> str:

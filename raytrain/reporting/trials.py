@@ -128,7 +128,10 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
         which = "the starting values, " if lead is gain else ""
         yield f"Trial {lead['trial']} ({which}{format_values(lead['values'])}) {_beside(lead, result)}."
     if any(0 < lead["step"] < result["best"]["steps"] for lead in leads):
-        yield "Early scores are noisy: a trial that was stopped might have ended as well as the winner."
+        yield (
+            "Early scores are noisy, so the validation loss also decides which trials go on. "
+            "One that was stopped might have ended as well as the winner."
+        )
 
 
 def _beside(lead: Lead, result: RunResult) -> str:
@@ -136,13 +139,18 @@ def _beside(lead: Lead, result: RunResult) -> str:
     if winner is None or other is None:
         return "failed"
     if lead["step"] == result["best"]["steps"]:
-        return f"ended with {result['metric']} {other:.4f}, against the winner's {winner:.4f}"
+        tie = "; at a tie, the lower validation loss wins" * (other == winner)
+        return f"ended with {result['metric']} {other:.4f}, against the winner's {winner:.4f}{tie}"
     return f"was stopped at step {lead['step']:,} with {result['metric']} {other:.4f}; the winner had {winner:.4f} then"
 
 
 def edge_warnings(result: RunResult) -> Iterator[str]:
     for key in result.get("at_edge", ()):
-        yield f"the winner's {key} lies at the edge of the space; a better value may lie beyond it."
+        if result["best"]["score"] != 1:  # Nothing beats a perfect score.
+            yield (
+                f"the winner's {key} is at an end of the range that was searched, so a better value may lie "
+                "beyond it. To try others, set a wider range in tune.space."
+            )
 
 
 def seed_verdict(result: RunResult) -> Iterator[str]:

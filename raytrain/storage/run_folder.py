@@ -27,6 +27,7 @@ from raytrain.storage.paths import AnyPath, files_below, locate, stamp
 FORMAT = 1
 EXPORT_RECORD = "raytrain.json"
 """In an export: what `predict` and `evaluate` need to read rows as training did."""
+_CONTENT = "the content of data."
 _T = TypeVar("_T")
 
 
@@ -126,7 +127,7 @@ class RunFolder:
             # A population has one size from its first generation to its last.
             budget = ["tune.confirm_seeds"] if job.tune.scheduler == "pbt" else keys_with(Trait.BUDGET)
             if refused := [key for key in changed if key not in budget]:
-                changes = "".join(f"\n  {key}: {changed[key][0]} -> {changed[key][1]}" for key in refused)
+                changes = "".join(f"\n  {_describe_change(key, *changed[key])}" for key in refused)
                 raise UserError(
                     f"{self.path} holds a different run:{changes}\n"
                     "To start afresh, give it another name with name=NEW, or delete that folder."
@@ -161,11 +162,16 @@ def read_record(path: AnyPath, kind: type[_T], newest: int = FORMAT) -> _T:
     return cast(_T, stored) if isinstance(checked, dict) else checked  # As stored, with its keys in their order.
 
 
+def _describe_change(key: str, before: object, now: object) -> str:
+    """Digests mean nothing to a reader."""
+    return f"{key} has changed" if key.startswith(_CONTENT) else f"{key}: {before} -> {now}"
+
+
 def _recipe(command: str, job: Job, digests: Mapping[str, str]) -> dict[str, object]:
     free = [*keys_with(Trait.NEUTRAL), *keys_with(Trait.DATA), *(() if command == "tune" else ("tune",))]
     keys = {key: value for key, value in flatten(job.model_dump()).items() if not is_within(key, free)}
     return {
         "command": command,
         **keys,
-        **{f"the content of data.{name}": digest for name, digest in digests.items()},
+        **{f"{_CONTENT}{name}": digest for name, digest in digests.items()},
     }

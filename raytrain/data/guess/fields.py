@@ -251,7 +251,8 @@ def guess_labels(task: str, splits: Sequence[Sequence[object]]) -> Guesses:
         marks["-1"] = "-1 stands beside classes that count from 0"
     if names and "data.label_separator" not in keys and any(not spelling(label) for label in labels):
         marks[""] = "some rows have an empty label"
-    return keys | ({"data.no_label": Guess(list(marks), "; ".join(marks.values()))} if marks else {})
+    why = "; ".join([*marks.values(), "such rows are neither trained on nor scored"])
+    return keys | ({"data.no_label": Guess(list(marks), why)} if marks else {})
 
 
 def _holding(columns: _Columns, kind: type) -> list[str]:

@@ -57,7 +57,7 @@ def guess_job(source: str, given: Values) -> str:
     } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
     of_task = [(*key.split("."), guess) for key, guess in keys.items() if not key.startswith("data.")]
     lines = [
-        f"# Guessed from {len(rows)} rows. raytrain check tries it on every row.",
+        f"# Guessed from the first {len(rows)} rows. `raytrain check` tries it on all of them.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
         f"task: {task} # {_TASKS}",
