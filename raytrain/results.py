@@ -85,6 +85,7 @@ class SplitSummary(TypedDict):
     gold_labels: int
     learnable_labels: int
     best_recall: float | None
+    unlabelled: NotRequired[int]
     doubts: NotRequired[list[str]]
     left_out: NotRequired[dict[str, int]]
 

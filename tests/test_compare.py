@@ -105,6 +105,12 @@ def test_a_share_for_testing_is_found_again(tmp_path, encoder, stratify):
     assert (scores["rows"], scores["loss"], done.stderr) == (expected["rows"], pytest.approx(expected["loss"]), "")
 
 
+def test_rows_without_a_label_are_not_counted_as_scored(runs, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [*ROWS["single"], {"text": "no label"}])
+    printed = command("evaluate", runs[1].path, data).stdout
+    assert "Scored on 15 rows\nWarning: data: 1 row without a label, which no score includes" in printed
+
+
 def test_an_empty_list_of_mistakes_is_explained(runs, tmp_path):
     predicted = zip(ROWS["single"], raytrain.predict(runs[1].path, ROWS["single"]), strict=True)
     data = write_jsonl(tmp_path / "rows.jsonl", [row | {"label": each["prediction"]} for row, each in predicted])

@@ -208,12 +208,12 @@ def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):
     )
     assert result["cost_in_runs"] == trained / STEPS
     lines = list(sweep_findings(result))
-    assert re.match(r"Trial 1 \(the starting values, train.encoder_lr=0.001\) .* with accuracy 0.9727", lines[1])
+    assert re.match(r"Trial 1 \(the starting values, train.encoder_lr=0.001\) .* with accuracy 0.9727", lines[2])
     assert sum("train.encoder_lr=0.001" in line for line in lines) == 1
     assert lines[-1].startswith("Early scores are noisy")
     tied = result["gain"] | {"step": STEPS, "other": result["gain"]["winner"]}
-    assert "at a tie" not in lines[1]
-    assert "at a tie, the lower validation loss wins" in list(sweep_findings(result | {"gain": tied}))[1]
+    assert "at a tie" not in lines[2]
+    assert "at a tie, the lower validation loss wins" in list(sweep_findings(result | {"gain": tied}))[2]
     assert [each["values"] for each in result["neighbours"]] == [
         {"train.encoder_lr": 1e-4},
         {"train.encoder_lr": 1e-3},

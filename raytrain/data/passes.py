@@ -190,6 +190,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, trai
             lines.append(line)
             lengths.append(tokens)
         lost += _count(measured, place(shard, line), findings)
+        findings.unlabelled += not (training or _has_label(task, row))
     findings.rows, findings.rejected = len(hashes), len(rejections)
     findings.faults = sum(bad["fault"] for bad in rejections)
     findings.left_out.update(bad["reason"] for bad in rejections if not bad["fault"])
@@ -201,6 +202,15 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, trai
     write_hashes(folder / shard.name, hashes)
     write_json_lines((folder / shard.name).with_suffix(".losses"), lost)
     return shard, findings
+
+
+def _has_label(task: RowFormat, row: object) -> bool:
+    """Only the test split takes a row without one."""
+    try:
+        task.check_row(row, "validation")
+    except RowError:
+        return False
+    return True
 
 
 def _count(measured: Measure, where: str, findings: Findings) -> list[dict[str, str]]:

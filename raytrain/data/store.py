@@ -39,6 +39,8 @@ class Findings(BaseModel):
     faults: int = 0
     """The rejected rows that are bad, and not just meant to be left out."""
     past_limit: int = 0
+    unlabelled: int = 0
+    """Test rows that are predicted, but not scored."""
     truncated: int = 0
     windowed: int = 0
     duplicates: int = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import orjson
@@ -32,6 +33,7 @@ _LABELS_SHOWN = 12
 _FEW_ROWS_TO_SELECT = 30
 _Splits = Mapping[str, SplitSummary]
 _LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
+_LISTED = {REJECTED: "row that is left out", LOST_LABELS: "lost label, cut text or flagged row"}
 _PREDICTIONS_SHOWN = 3
 _LABEL_WIDTH = 48
 _PREVIEW_WIDTH = 200
@@ -62,6 +64,8 @@ def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[st
         if split["rejected"]:
             advice = f"; see {folder / REJECTED}" if folder else ""
             yield f"Warning: {name}: {_counted(split['rejected'], 'row')} left out{advice}"
+        if 0 < (unlabelled := split.get("unlabelled", 0)) < split["rows"]:
+            yield f"Warning: {name}: {_counted(unlabelled, 'row')} without a label, which no score includes"
         yield from (f"Warning: {name}: {doubt}" for doubt in split.get("doubts", ()))
         losses = [f"{_counted(count, 'label')} {reason}" for reason, count in split["lost_labels"].items()]
         losses += [f"{_counted(split['truncated'], 'text')} cut short"] if split["truncated"] else []
@@ -110,7 +114,7 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     yield f"  {plan['parameters'] / 1e6:,.1f} M parameters"
     yield f"  disk for the checkpoints, the model and the prepared rows: about {plan['disk_bytes'] / 1e9:,.2f} GB"
     yield from _describe_memory(plan["memory"]) if plan["memory"] else ()
-    yield from (f"The rows behind these findings are listed in {path}" for path in result["lists"])
+    yield from (f"Every {_LISTED[PurePosixPath(path).name]} is listed in {path}" for path in result["lists"])
     yield from (f"Written to {path}" for path in result["written"])
 
 
@@ -142,6 +146,7 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
             yield from (Finding("example", each.replace("\n", " ")) for each in split["examples"].get(reason, ()))
 
     others = {"left out": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
+    others["without a label"] = split.get("unlabelled", 0)
     counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
     yield Finding("title", f"{name}: {_counted(split['rows'], 'row')}{counts}")
     yield Finding(
@@ -164,7 +169,12 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         yield from found(count, f"{_counted(count, 'row')} {remark}", remark)
     cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
     yield from found(cut, f"{_counted(cut, 'text')} cut short", TRUNCATED)
-    yield from found(repeated, f"duplicates: {_counted(repeated, 'row')} with the input of another", DUPLICATE, "fact")
+    yield from found(
+        repeated,
+        f"duplicates, which are kept: {_counted(repeated, 'row')} with the input of another in {name}",
+        DUPLICATE,
+        "fact",
+    )
     yield from found(shared, f"{_also_in_train(shared)}, which inflates the scores", SHARED)
 
 
@@ -237,7 +247,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             yield f"{name:{width}} {figures}" + _interval("  {:.3f} to {:.3f}", row["f1_interval"])
         yield ""
     of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
-    yield f"Scored on {result['data']['rows']:,} rows{of}"
+    yield f"Scored on {_counted(result['data']['rows'] - result['data'].get('unlabelled', 0), 'row')}{of}"
     yield from _split_warnings({"data": result["data"]})
     for name in headlines(result, metric):
         yield f"{name} {result[name]:.4f}" + _interval(

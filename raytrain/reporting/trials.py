@@ -124,6 +124,8 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
         yield "No trial beat the starting values."
     leads = [gain] if gain else []
     leads += [each for each in result["neighbours"] if not gain or each["trial"] != gain["trial"]]
+    if leads:
+        yield "Each trial below is named by the values in which it differs from the winner."
     for lead in leads:
         which = "the starting values, " if lead is gain else ""
         yield f"Trial {lead['trial']} ({which}{format_values(lead['values'])}) {_beside(lead, result)}."

@@ -21,7 +21,7 @@ def read_text(record: Record, field: str | list[str], key: str) -> str:
         return "\n".join(filter(None, (read_text(record, name, key) for name in present)))
     if (value := value_at(record, field)) is None and field not in record:
         has = ", ".join(map(repr, list(record)[:8])) or "none"
-        raise RowError(f"the field '{field}' is missing (the row has {has}); {key} names it")
+        raise RowError(f"the field '{field}' is missing (the row has {has}); the job's {key} sets that name")
     text = unwrapped(value)
     if not isinstance(text, str):
         raise RowError(f"'{field}' should be text, not {brief(value)}")
