@@ -60,6 +60,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training_speed $(DATA)
 	$(BIN)/python -m benchmarks.whole_command $(DATA)
 	$(BIN)/python -m benchmarks.overhead $(DATA)
-	$(BIN)/python -m benchmarks.predict_speed $(DATA) --rounds 1
+	$(BIN)/python -m benchmarks.predict_speed $(DATA)
 	$(BIN)/python -m benchmarks.serve_speed $(DATA)
 	$(BIN)/python -m benchmarks.quality $(DATA)
