@@ -19,7 +19,7 @@ from raytrain.storage.files import remove, write_text, writing_to
 from raytrain.storage.paths import AnyPath, files_below, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder, read_record, write_record
 
-_READER = 2
+_READER = 3
 """Raise it whenever the same files and keys would give other rows or findings."""
 _CONFIRMED = f"confirmed-{_READER}"
 _FIRST_KEYS = ("weights", "limit", "on_error", "max_rejected", "fields", "parallel")
