@@ -53,6 +53,10 @@ class LabelNotInText(RowError):
     """The row is bad, and its label counts among those that cannot be learnt."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     spelled = {folded(each): each for each in valid}
     return f"did you mean '{spelled[get_close_matches(folded(name), list(spelled), n=1, cutoff=0)[0]]}'?"

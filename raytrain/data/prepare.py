@@ -17,7 +17,7 @@ from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan, survey
 from raytrain.data.shares import Shares, deal, is_stratified, needs_dealing
 from raytrain.data.sources import split_files
 from raytrain.data.store import LOST_LABELS, NOT_IN_TEXT, REJECTED, Corpus, Findings, Shard, Split, place, source_name
-from raytrain.errors import UserError
+from raytrain.errors import UserError, counted
 from raytrain.job import Data, Job
 from raytrain.storage.files import atomic, remove, write_json_lines
 from raytrain.storage.paths import AnyPath, stamp
@@ -257,4 +257,4 @@ class Rejections:
         total = self._faults[split] if split else self._faults.total()
         faults = (f"\n  {bad['at']}: {bad['reason']}" for bad in self._read(split) if bad["fault"])
         more = f"\n  ... and {total - _SHOWN:,} more" if total > _SHOWN else ""
-        return UserError(f"{total:,} bad row{'s' * (total > 1)}:{''.join(islice(faults, _SHOWN))}{more}\n{advice}")
+        return UserError(f"{counted(total, 'bad row')}:{''.join(islice(faults, _SHOWN))}{more}\n{advice}")

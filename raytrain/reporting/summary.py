@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import orjson
 
 from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
+from raytrain.errors import counted
 from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
@@ -55,21 +56,17 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
     yield from _split_warnings(data, folder)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
     for name, split in data.items():
         if split["rejected"]:
             advice = f"; see {folder / REJECTED}" if folder else ""
-            yield f"Warning: {name}: {_counted(split['rejected'], 'row')} left out{advice}"
+            yield f"Warning: {name}: {counted(split['rejected'], 'row')} left out{advice}"
         if 0 < (unlabelled := split.get("unlabelled", 0)) < split["rows"]:
-            yield f"Warning: {name}: {_counted(unlabelled, 'row')} without a label, which no score includes"
+            yield f"Warning: {name}: {counted(unlabelled, 'row')} without a label, which no score includes"
         yield from (f"Warning: {name}: {doubt}" for doubt in split.get("doubts", ()))
-        losses = [f"{_counted(count, 'label')} {reason}" for reason, count in split["lost_labels"].items()]
-        losses += [f"{_counted(split['truncated'], 'text')} cut short"] if split["truncated"] else []
-        losses += [f"{_counted(count, 'row')} {remark}" for remark, count in split["remarks"].items()]
+        losses = [f"{counted(count, 'label')} {reason}" for reason, count in split["lost_labels"].items()]
+        losses += [f"{counted(split['truncated'], 'text')} cut short"] if split["truncated"] else []
+        losses += [f"{counted(count, 'row')} {remark}" for remark, count in split["remarks"].items()]
         if losses:
             advice = f"; see {folder / LOST_LABELS}, or run raytrain check to see how to fix it" if folder else ""
             yield f"Warning: {name}: {', '.join(losses)}{advice}"
@@ -79,7 +76,7 @@ def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[st
 
 
 def _also_in_train(count: int) -> str:
-    return f"{_counted(count, 'input')} {'is' if count == 1 else 'are'} also in train"
+    return f"{counted(count, 'input')} {'is' if count == 1 else 'are'} also in train"
 
 
 def _thin_validation(data: _Splits) -> Iterator[str]:
@@ -148,7 +145,7 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
     others = {"left out": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
     others["without a label"] = split.get("unlabelled", 0)
     counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
-    yield Finding("title", f"{name}: {_counted(split['rows'], 'row')}{counts}")
+    yield Finding("title", f"{name}: {counted(split['rows'], 'row')}{counts}")
     yield Finding(
         "fact", "tokens per row: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items())
     )
@@ -164,14 +161,14 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         yield Finding("fact", f"{count:,} left out: {reason}")
     yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
     for reason, count in split["lost_labels"].items():
-        yield from found(count, f"{_counted(count, 'label')} {reason}", reason)
+        yield from found(count, f"{counted(count, 'label')} {reason}", reason)
     for remark, count in split["remarks"].items():
-        yield from found(count, f"{_counted(count, 'row')} {remark}", remark)
+        yield from found(count, f"{counted(count, 'row')} {remark}", remark)
     cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
-    yield from found(cut, f"{_counted(cut, 'text')} cut short", TRUNCATED)
+    yield from found(cut, f"{counted(cut, 'text')} cut short", TRUNCATED)
     yield from found(
         repeated,
-        f"duplicates, which are kept: {_counted(repeated, 'row')} with the input of another in {name}",
+        f"duplicates, which are kept: {counted(repeated, 'row')} with the input of another in {name}",
         DUPLICATE,
         "fact",
     )
@@ -247,7 +244,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             yield f"{name:{width}} {figures}" + _interval("  {:.3f} to {:.3f}", row["f1_interval"])
         yield ""
     of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
-    yield f"Scored on {_counted(result['data']['rows'] - result['data'].get('unlabelled', 0), 'row')}{of}"
+    yield f"Scored on {counted(result['data']['rows'] - result['data'].get('unlabelled', 0), 'row')}{of}"
     yield from _split_warnings({"data": result["data"]})
     for name in headlines(result, metric):
         yield f"{name} {result[name]:.4f}" + _interval(
