@@ -5,9 +5,11 @@ error can be pickled on its way from a worker.
 """
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from types import MappingProxyType
+from typing import Self
 
 
 class UserError(Exception):
@@ -29,6 +31,17 @@ class DamagedFile(UserError):
         return f"{self.place}: the file is damaged or cut short: {self.cause}"
 
 
+@dataclass(eq=False)
+class RowsDoNotFit(UserError):
+    """The rows were refused at the job's lengths, and greater ones might take them."""
+
+    message: str
+    needs: Mapping[str, int]
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class LeaseLost(UserError):
     """Another run has taken this one's folder, so nothing more may be written there."""
 
@@ -39,6 +52,13 @@ class StorageAway(TrainingError, OSError):
 
 class RowError(Exception):
     """One row is at fault. Whoever catches it adds the file and line."""
+
+    needs: Mapping[str, int] = MappingProxyType({})
+
+    def needing(self, needs: Mapping[str, int]) -> Self:
+        """With the least values of job keys at which the row would be taken."""
+        self.needs = needs
+        return self
 
 
 class RowLeftOut(RowError):

@@ -91,7 +91,7 @@ _Factor = Annotated[float, Field(gt=0, le=1)]
 _CluePreset = Literal["afqmc", "cluewsc2020", "cmnli", "csl", "iflytek", "ocnli", "tnews"]
 _CodePreset = Literal["code_to_name", "code_to_docstring"]
 _Validation = _Names | Annotated[dict[_Text, _Names], Field(min_length=1)] | Annotated[float, Field(strict=True)]
-_Format = Literal["jsonl", "json", "csv", "tsv", "conll", "parquet", "text"]
+_Format = Literal["jsonl", "json", "csv", "tsv", "conll", "parquet", "xlsx", "text"]
 _Marks = Annotated[
     list[Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]],
     BeforeValidator(lambda value: value if isinstance(value, list) else [value], list[str | float] | str | float),
@@ -197,8 +197,12 @@ class Data(_Section):
     """The names of the columns of a table that has no header."""
     quotes: Annotated[bool | None, _OF_FILES] = None
     """`true` if quotes enclose cells, `false` if they are plain characters. By default `true`, or detected for TSV."""
+    sheet: Annotated[_Text | None, _OF_FILES] = None
+    """The sheet of an `.xlsx` workbook to read. It is needed only if several sheets have rows."""
+    decimal: Annotated[Literal[".", ","] | None, _OF_FILES] = None
+    """The decimal mark of the numbers in a table. It is needed only if they read two ways, as `1,530` does."""
     conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None, _OF_FILES] = None
-    """The columns of a CoNLL file with the token and the tag, counted from 1. By default, the first and the last."""
+    """The columns of a CoNLL file with the token and the tag, counted from 1. It is needed if several hold tags."""
     token_columns: Annotated[Annotated[list[_Text], Field(min_length=3, max_length=3)] | None, _OF_FILES] = None
     """For rows of one token each: the fields with the sentence's id, the token and the tag."""
     offsets: Annotated[Literal["characters", "utf-16"], _OF_FILES] = "characters"

@@ -88,6 +88,8 @@ class SplitSummary(TypedDict):
     unlabelled: NotRequired[int]
     doubts: NotRequired[list[str]]
     left_out: NotRequired[dict[str, int]]
+    unread_fields: NotRequired[dict[str, int]]
+    unread_files: NotRequired[list[str]]
 
 
 class StoredFindings(TypedDict):

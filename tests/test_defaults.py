@@ -9,7 +9,7 @@ import pytest
 
 import raytrain
 from raytrain import Job
-from raytrain.commands.steps import with_choices
+from raytrain.commands.choices import with_choices
 from raytrain.reporting.learning import learning_warnings
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json, read_json_lines, write_json_lines

@@ -6,7 +6,8 @@ import pytest
 
 import raytrain
 from raytrain import UserError
-from raytrain.reporting.summary import describe_check, warnings_about
+from raytrain.reporting.findings import warnings_about
+from raytrain.reporting.summary import describe_check
 from tests.samples import make_job
 from tests.stored_rows import as_jsonl, parsed, read
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raytrain import Job
-from raytrain.commands.steps import with_choices
+from raytrain.commands.choices import with_choices
 from raytrain.storage.files import write_text
 from raytrain.tasks.extraction import guidance
 from raytrain.tasks.extraction.questions import Question

@@ -12,7 +12,7 @@ import raytrain
 from benchmarks.rate_tables import SETTINGS, Table
 from benchmarks.search_replay import replay
 from raytrain import Job, UserError
-from raytrain.commands.steps import with_choices
+from raytrain.commands.choices import with_choices
 from raytrain.rates import Rates
 from raytrain.reporting.trials import edge_warnings, sweep_findings
 from raytrain.results import Progress

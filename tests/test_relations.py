@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from raytrain import Job
-from raytrain.commands.steps import with_choices
+from raytrain.commands.choices import with_choices
 from raytrain.storage.files import write_text
 from raytrain.tasks.extraction.collate import IGNORED, RIGHT_FOR_A_ROLE, WRONG
 from tests.ranks import begun, finished, fit, fit_and_finish, make_run

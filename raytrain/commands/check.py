@@ -11,9 +11,9 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.nodes import Cluster, look_at_cluster
 from raytrain.cluster.placement import NoRoom, Placement, memory_per_worker, place
 from raytrain.cluster.session import cluster_is_given, usable_cores
-from raytrain.commands.steps import load_task, with_choices
+from raytrain.commands.choices import prepared_run, with_choices
+from raytrain.commands.steps import load_task
 from raytrain.data.plan import Mixture
-from raytrain.data.prepare import prepare
 from raytrain.data.store import LOST_LABELS, REJECTED, SplitReader
 from raytrain.data.write_splits import write_out
 from raytrain.job import Job
@@ -38,9 +38,10 @@ _RAY_BYTES = 2 * 10**9
 def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> CheckResult:
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
     with open_terminal(owns_process=owns_process) as terminal, Connection(job, folder, terminal) as cluster:
-        task = load_task(job, cluster)
-        corpus = prepare(job, task, folder.cache, cluster.starmap_for(job), reread=True)
-        run = with_choices("train", Run(task, corpus, folder))
+        run = with_choices(
+            "train", prepared_run(load_task(job, cluster), folder, cluster.starmap_for(job), reread=True)
+        )
+        task, corpus = run.task, run.corpus
         run.selection_metric()
         plan, described, preview = _plan(run), task.describe_task(run.labels), _preview(run)
         written = write_out(job, corpus, locate(write_splits, job.storage_options)) if write_splits else []

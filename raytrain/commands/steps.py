@@ -1,8 +1,7 @@
 """The steps that `train`, `tune` and `check` have in common, in the order in which they take them."""
 
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from raytrain.cluster.connection import Connection
@@ -11,15 +10,12 @@ from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import UserError
 from raytrain.inference.locating import starting_model
 from raytrain.job import Job
-from raytrain.keys import Values, value_at
 from raytrain.process import HOLDS_ITS_FOLDER, SUBMITTED, catching_signals
+from raytrain.reporting.findings import warnings_about
 from raytrain.reporting.page.render import write_report
-from raytrain.reporting.summary import warnings_about
 from raytrain.reporting.terminal import Terminal, open_terminal
 from raytrain.reporting.trackers import Tracking, check_trackers_are_installed
-from raytrain.reporting.trials import format_values
 from raytrain.results import RunResult, StoredFindings
-from raytrain.search.space import RATES, method_of, nearest_in
 from raytrain.storage.control import Control, Status
 from raytrain.storage.files import remove
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
@@ -27,9 +23,6 @@ from raytrain.tasks.contract import Task
 from raytrain.tasks.registry import create_task
 from raytrain.timeline import Timeline
 from raytrain.training.run import Run
-
-_MOST_EPOCHS = 75
-_EVALUATIONS = 10
 
 
 @contextmanager
@@ -75,37 +68,6 @@ def load_task(job: Job, cluster: Connection) -> Task:
     if (start := task.warm_start_file) and not start.exists():
         raise UserError(f"model.warm_start.path: there is no file {start}")
     return cluster.shared(task)
-
-
-def with_choices(command: str, run: Run, say: Callable[[str], None] = lambda text: None) -> Run:
-    """Settle the keys that the job leaves to the run. One that has begun keeps what it began with.
-
-    `model.threshold` stays unstated, which has each evaluation fit it.
-    """
-    job, folder = run.job, run.folder
-    unstated = [key for key in job.unstated() if command == "tune" or not key.startswith("tune.")]
-    if folder.is_run and folder.has_work:
-        stored = folder.read_job()
-        return run.with_values({key: value_at(stored, key) for key in unstated if key not in stored.unstated()})
-    chosen = {**run.task.chosen_values(), **_length(run, say)}
-    run = run.with_values({key: value for key, value in chosen.items() if key in unstated})
-    rates = {key: rate for key, rate in zip(RATES, run.task.default_rates(run.steps), strict=True) if key in unstated}
-    if command == "tune":
-        rates = {key: nearest_in(job.tune.space.get(key), rate) for key, rate in rates.items()}
-    if rates:
-        say(f"Learning rates chosen for this model and {run.steps:,} steps: {format_values(rates)}")
-    return run.with_values(rates | (method_of(job) if command == "tune" else {}))
-
-
-def _length(run: Run, say: Callable[[str], None]) -> Values:
-    """What a fresh head needs is steps, and three epochs of a small data set have too few."""
-    train, per_epoch = run.job.train, run.plan.steps_per_epoch
-    epochs = min(math.ceil(run.task.least_steps() / per_epoch), _MOST_EPOCHS)
-    if train.max_steps or "train.epochs" not in run.job.unstated() or epochs <= train.epochs:
-        return {"train.epochs": train.epochs, "train.eval_every": "epoch", "train.save_every": "epoch"}
-    say(f"The data set is small, so it is trained for {epochs} epochs. Set train.epochs for another number.")
-    every = math.ceil(epochs / _EVALUATIONS) * per_epoch
-    return {"train.epochs": epochs, "train.eval_every": every, "train.save_every": every}
 
 
 def begin(command: str, run: Run, terminal: Terminal) -> None:

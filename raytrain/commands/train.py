@@ -12,8 +12,8 @@ from raytrain.cluster.ray_data import feed_from_pool
 from raytrain.cluster.watch import GroupWatch
 from raytrain.cluster.workers import GroupLost, announce_workers, run_on_group
 from raytrain.commands import steps
+from raytrain.commands.choices import prepared_run, with_choices
 from raytrain.commands.extend import extend
-from raytrain.data.prepare import prepare
 from raytrain.errors import TrainingError
 from raytrain.job import Job
 from raytrain.reporting.model_card import write_model_card
@@ -36,9 +36,9 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
     with steps.hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)
         control.timeline.ended("imports")
-        corpus = prepare(job, task, folder.cache, cluster.starmap_for(job))
-        run = steps.with_choices("train", Run(task, corpus, folder), terminal.say)  # It plans the rows of every step.
-        control.status.corpora = [corpus.folder.name]
+        run = prepared_run(task, folder, cluster.starmap_for(job))  # It plans the rows of every step.
+        run = with_choices("train", run, terminal.say)
+        control.status.corpora = [run.corpus.folder.name]
         extend(run, terminal)
         steps.begin("train", run, terminal)
         if folder.result.exists():

@@ -8,7 +8,7 @@ from raytrain.cluster.trial import Variants
 from raytrain.cluster.tuner import TrialRunner
 from raytrain.cluster.workers import run_alone, run_once_placed
 from raytrain.commands import steps
-from raytrain.data.prepare import prepare
+from raytrain.commands.choices import prepared_run, with_choices
 from raytrain.job import Job
 from raytrain.reporting.model_card import write_model_card
 from raytrain.reporting.trials import TrialTable
@@ -25,7 +25,7 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
     check_sweep(job)
     with steps.hold_folder("tune", job, owns_process=owns_process) as (folder, terminal, control, cluster):
-        run = steps.with_choices("tune", _prepared(job, folder, cluster), terminal.say)
+        run = with_choices("tune", _prepared(job, folder, cluster), terminal.say)
         job = run.job
         steps.begin("tune", run, terminal)
         if folder.result.exists():
@@ -58,8 +58,7 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
 
 
 def _prepared(job: Job, folder: RunFolder, cluster: Connection) -> Run:
-    task = steps.load_task(job, cluster)
-    return Run(task, prepare(job, task, folder.cache, cluster.starmap_for(job)), folder)
+    return prepared_run(steps.load_task(job, cluster), folder, cluster.starmap_for(job))
 
 
 def _export_and_test(run: Run, progress: Progress, trial: RunFolder, world: World) -> RunResult:

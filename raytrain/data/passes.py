@@ -5,8 +5,9 @@ They are two because a row's length depends on the labels of the whole corpus.
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import orjson
@@ -39,6 +40,8 @@ class Measure(NamedTuple):
     """Whatever else such rows should be counted and listed for."""
     windows: Sequence[tuple[object, int]] = ()
     """The record and the tokens of each piece that the row is cut into. In training, they take its place."""
+    needs: Mapping[str, int] = MappingProxyType({})
+    """The least values of job keys, such as `model.max_length`, at which the row would lose nothing."""
 
 
 class Measurer(Protocol):
@@ -182,7 +185,10 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, trai
             measured = collator.measure(row)
         except RowError as error:
             rejections.append(_rejection(line, error, record))
+            findings.needs |= Counter(error.needs)
             continue
+        if measured.needs:
+            findings.needs |= Counter(measured.needs)
         hashes.append((hash_input(task.input_of(row)), line))
         windows = [(orjson.dumps(window), tokens) for window, tokens in measured.windows if training]
         for piece, tokens in windows or [(record, measured.tokens)]:

@@ -16,8 +16,19 @@ from raytrain.data.formats.spool import format_of, write_spool
 from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan, survey
 from raytrain.data.shares import Shares, deal, is_stratified, needs_dealing
 from raytrain.data.sources import split_files
-from raytrain.data.store import LOST_LABELS, NOT_IN_TEXT, REJECTED, Corpus, Findings, Shard, Split, place, source_name
-from raytrain.errors import UserError, counted
+from raytrain.data.store import (
+    LOST_LABELS,
+    NOT_IN_TEXT,
+    REJECTED,
+    Corpus,
+    Findings,
+    Shard,
+    Split,
+    needs_of,
+    place,
+    source_name,
+)
+from raytrain.errors import RowsDoNotFit, UserError, counted
 from raytrain.job import Data, Job
 from raytrain.storage.files import atomic, remove, write_json_lines
 from raytrain.storage.paths import AnyPath, stamp
@@ -110,16 +121,23 @@ class _Preparation:
         for name, own in scanned.items():
             splits[name] = self._split(name, own, splits["train"].labels if "train" in splits else trained)
         self._measure(splits, run)
-        self._rejections.check({name: each.findings.rows + each.findings.past_limit for name, each in splits.items()})
+        self._check_measured(splits)
         self._rejections.write()
         for name, split in splits.items():
-            self._require_rows(name, split.shards)
             training = splits.get("train", split).findings.labels
             doubts[name] += doubts_about_labels(split.findings, training, self._job, name)
             split.findings.doubts = [doubt.text for doubt in doubts[name]]
             split.refusals = [doubt.text for doubt in doubts[name] if doubt.stops]
         count_duplicates(self._folder, splits)
         return splits
+
+    def _check_measured(self, splits: Mapping[str, Split]) -> None:
+        try:
+            self._rejections.check({name: own.findings.rows + own.findings.past_limit for name, own in splits.items()})
+            for name, split in splits.items():
+                self._require_rows(name, split.shards)
+        except UserError as error:
+            raise RowsDoNotFit(str(error), needs_of(splits)) from None
 
     def _with_shares_dealt(self, parts: list[Part], run: Starmap) -> list[Part]:
         # Each share reads the training files too, and in scoring only they do.

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any, cast
 
 import numpy as np
@@ -59,6 +60,8 @@ class Findings(BaseModel):
     """Warnings that the labels may not be meant as they were read."""
     left_out: Counter[str] = Counter()
     """The rejected rows that are not bad, by reason."""
+    needs: Counter[str] = Counter()
+    """The greatest of the rows' `Measure.needs`."""
 
     def note(self, reason: str, where: str, label: str | None = None) -> None:
         if len(kept := self.examples.setdefault(reason, [])) < EXAMPLES_KEPT:
@@ -66,8 +69,9 @@ class Findings(BaseModel):
 
     def add(self, other: "Findings") -> None:
         for name, value in other:
-            if name not in ("examples", "label_places"):
+            if name not in ("examples", "label_places", "needs"):
                 setattr(self, name, getattr(self, name) + value)
+        self.needs = self.needs | other.needs
         self.label_places = other.label_places | self.label_places
         for reason, cases in other.examples.items():
             self.examples[reason] = (self.examples.get(reason, []) + cases)[:EXAMPLES_KEPT]
@@ -75,7 +79,7 @@ class Findings(BaseModel):
     def summary(self) -> SplitSummary:
         gold = self.labels.total() + self.lost_labels[NOT_IN_TEXT]  # Their rows were rejected, and not measured.
         learnable = gold - self.lost_labels.total()
-        summary = self.model_dump(mode="json", exclude={"faults", "lengths", "labels"}) | {
+        summary = self.model_dump(mode="json", exclude={"faults", "lengths", "labels", "needs"}) | {
             "tokens": self._percentiles(),
             "label_counts": dict(self.labels.most_common()),
             "gold_labels": gold,
@@ -128,6 +132,10 @@ class Corpus:
 
     def summary(self) -> dict[str, SplitSummary]:
         return {name: split.findings.summary() for name, split in self.splits.items()}
+
+
+def needs_of(splits: Mapping[str, Split]) -> Counter[str]:
+    return reduce(or_, (split.findings.needs for split in splits.values()), Counter[str]())
 
 
 def write_rows(shard: AnyPath, records: Sequence[bytes], lines: Sequence[int]) -> None:

@@ -1,14 +1,14 @@
-"""A command's result in words: what was found in the data, the scores, and where the model is."""
+"""A command's result in words: the plan, the scores, and where the model is."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
 
 import orjson
 
-from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
+from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import counted
+from raytrain.reporting.findings import describe_split, split_warnings, thin_validation
 from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
@@ -20,71 +20,18 @@ from raytrain.results import (
     RunResult,
     ScoredOn,
     Scores,
-    SplitSummary,
     exceeds_chance,
     headlines,
     label_rows,
     scored_splits,
 )
 from raytrain.storage.files import read_json_lines
-from raytrain.storage.paths import AnyPath
 from raytrain.storage.run_folder import RunFolder
 
-_LABELS_SHOWN = 12
-_FEW_ROWS_TO_SELECT = 30
-_Splits = Mapping[str, SplitSummary]
-_LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
 _LISTED = {REJECTED: "row that is left out", LOST_LABELS: "lost label, cut text or flagged row"}
 _PREDICTIONS_SHOWN = 3
 _LABEL_WIDTH = 48
 _PREVIEW_WIDTH = 200
-
-
-class Finding(NamedTuple):
-    """One line on a split, for the terminal or the report."""
-
-    kind: Literal["title", "fact", "warning", "example"]
-    text: str
-
-    def __str__(self) -> str:
-        return _LEADS[self.kind] + self.text
-
-
-def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
-    """`folder` is where the rows are listed."""
-    yield "Rows: " + ", ".join(f"{split['rows']:,} {name}" for name, split in data.items())
-    yield from _split_warnings(data, folder)
-
-
-def _split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
-    for name, split in data.items():
-        if split["rejected"]:
-            advice = f"; see {folder / REJECTED}" if folder else ""
-            yield f"Warning: {name}: {counted(split['rejected'], 'row')} left out{advice}"
-        if 0 < (unlabelled := split.get("unlabelled", 0)) < split["rows"]:
-            yield f"Warning: {name}: {counted(unlabelled, 'row')} without a label, which no score includes"
-        yield from (f"Warning: {name}: {doubt}" for doubt in split.get("doubts", ()))
-        losses = [f"{counted(count, 'label')} {reason}" for reason, count in split["lost_labels"].items()]
-        losses += [f"{counted(split['truncated'], 'text')} cut short"] if split["truncated"] else []
-        losses += [f"{counted(count, 'row')} {remark}" for remark, count in split["remarks"].items()]
-        if losses:
-            advice = f"; see {folder / LOST_LABELS}, or run raytrain check to see how to fix it" if folder else ""
-            yield f"Warning: {name}: {', '.join(losses)}{advice}"
-        if shared := split["shared_with_train"]:
-            yield f"Warning: {name}: {_also_in_train(shared)}, such as {split['examples'][SHARED][0]}"
-    yield from _thin_validation(data)
-
-
-def _also_in_train(count: int) -> str:
-    return f"{counted(count, 'input')} {'is' if count == 1 else 'are'} also in train"
-
-
-def _thin_validation(data: _Splits) -> Iterator[str]:
-    if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
-        yield (
-            f"Warning: validation has too few rows ({rows}) to choose the best checkpoint reliably; "
-            f"give data.validation a share or a file with at least {_FEW_ROWS_TO_SELECT}"
-        )
 
 
 def describe_check(result: CheckResult) -> Iterator[str]:
@@ -96,7 +43,7 @@ def describe_check(result: CheckResult) -> Iterator[str]:
     for name, split in result["data"].items():
         yield from map(str, describe_split(name, split, result["remedies"]))
         yield ""
-    yield from _thin_validation(result["data"])
+    yield from thin_validation(result["data"])
     plan = result["plan"]
     yield "plan"
     yield f"  {plan['steps']:,} steps of {plan['batch_size']:,} rows; {plan['steps_per_epoch']:,} in an epoch"
@@ -134,45 +81,6 @@ def _describe_memory(memory: MemoryPlan) -> Iterator[str]:
 
 def _one_line(text: str) -> str:
     return (text if len(text) <= _PREVIEW_WIDTH else text[: _PREVIEW_WIDTH - 3] + "...").replace("\n", "\\n")
-
-
-def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) -> Iterator[Finding]:
-    def found(count: int, what: str, reason: str, kind: Literal["fact", "warning"] = "warning") -> Iterator[Finding]:
-        if count:
-            yield Finding(kind, what + (f": {remedies[reason]}" if reason in remedies else ""))
-            yield from (Finding("example", each.replace("\n", " ")) for each in split["examples"].get(reason, ()))
-
-    others = {"left out": split["rejected"], "past data.limit": split["past_limit"], "windowed": split["windowed"]}
-    others["without a label"] = split.get("unlabelled", 0)
-    counts = "".join(f", {count:,} {what}" for what, count in others.items() if count)
-    yield Finding("title", f"{name}: {counted(split['rows'], 'row')}{counts}")
-    yield Finding(
-        "fact", "tokens per row: " + ", ".join(f"{rank} {tokens:,}" for rank, tokens in split["tokens"].items())
-    )
-    if labels := split["label_counts"]:
-        shown = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), _LABELS_SHOWN))
-        more = f", and {len(labels) - _LABELS_SHOWN:,} more; the rarest has {min(labels.values()):,}"
-        yield Finding("fact", f"labels: {shown}{more if len(labels) > _LABELS_SHOWN else ''}")
-    if split["best_recall"] is not None and split["best_recall"] < 1:
-        recall = int(split["best_recall"] * 1000) / 10  # Rounded down, so that it never reads 100%.
-        learnable = f"{split['learnable_labels']:,} of the rows' {split['gold_labels']:,} answers"
-        yield Finding("fact", f"the model can give only {learnable}, so recall is at most {recall:g}%")
-    for reason, count in islice(split.get("left_out", {}).items(), _LABELS_SHOWN):
-        yield Finding("fact", f"{count:,} left out: {reason}")
-    yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
-    for reason, count in split["lost_labels"].items():
-        yield from found(count, f"{counted(count, 'label')} {reason}", reason)
-    for remark, count in split["remarks"].items():
-        yield from found(count, f"{counted(count, 'row')} {remark}", remark)
-    cut, repeated, shared = split["truncated"], split["duplicates"], split["shared_with_train"]
-    yield from found(cut, f"{counted(cut, 'text')} cut short", TRUNCATED)
-    yield from found(
-        repeated,
-        f"duplicates, which are kept: {counted(repeated, 'row')} with the input of another in {name}",
-        DUPLICATE,
-        "fact",
-    )
-    yield from found(shared, f"{_also_in_train(shared)}, which inflates the scores", SHARED)
 
 
 def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
@@ -245,7 +153,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
         yield ""
     of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
     yield f"Scored on {counted(result['data']['rows'] - result['data'].get('unlabelled', 0), 'row')}{of}"
-    yield from _split_warnings({"data": result["data"]})
+    yield from split_warnings({"data": result["data"]})
     for name in headlines(result, metric):
         yield f"{name} {result[name]:.4f}" + _interval(
             " (95% interval {:.4f} to {:.4f})", result["intervals"].get(name)

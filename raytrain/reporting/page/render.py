@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from raytrain.reporting.findings import describe_split
 from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
 from raytrain.reporting.page.records import Records
-from raytrain.reporting.summary import describe_split, forgetting_warnings
+from raytrain.reporting.summary import forgetting_warnings
 from raytrain.reporting.terminal import describe_start
 from raytrain.reporting.trials import edge_warnings, format_value, searched_keys, seed_verdict, sweep_findings
 from raytrain.results import Change, Scores, headlines, label_rows, scored_splits
