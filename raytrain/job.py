@@ -14,11 +14,13 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from raytrain import job_file, keys
+from raytrain.credentials import refuse_credentials
 from raytrain.errors import UserError, did_you_mean
 from raytrain.keys import Trait, Values
 from raytrain.storage.paths import locate
@@ -68,8 +70,6 @@ TASK_SECTIONS = {
 }
 """The built-in tasks that read each section."""
 FROM_SCRATCH = ("transformer", "lstm")
-_SECRET = re.compile(r"secret|token|password|credential|signature|_key|\bsig\b", re.IGNORECASE)
-_SECRET_IN_URI = re.compile(rf"://([^/@]*:[^@]*@|\S*[?&][\w-]*({_SECRET.pattern})[\w-]*=)", re.IGNORECASE)
 
 
 def _as_text(value: object) -> object:
@@ -708,14 +708,9 @@ class Job(_Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_secrets(cls, value: object) -> object:
-        """Before all else, so that no other error quotes one."""
-        for key, given in keys.flatten(value).items() if isinstance(value, dict) else ():
-            if _SECRET_IN_URI.search(str(given)) or (key.startswith("storage_options.") and _SECRET.search(key)):
-                raise ValueError(
-                    f"{key}: a job is stored and shown, so it may hold no credentials; "
-                    "set them in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-                )
+    def _refuse_secrets(cls, value: object, info: ValidationInfo) -> object:
+        """Before all else, so that no other error quotes one. The context, if any, has the values that are new."""
+        refuse_credentials(value if info.context is None else info.context)
         return value
 
     @field_validator("task")
@@ -787,12 +782,15 @@ class Job(_Section):
 
     @classmethod
     def build(cls, mapping: dict[str, object], values: Values, places: Mapping[str, str] | None = None) -> Self:
-        """From nested sections, which it changes, and dotted keys. `places` has the `file:line` of each key."""
+        """From nested sections, which it changes, and dotted keys. `places` has the `file:line` of each key.
+
+        Sections without `places` are those of a job that was accepted before, perhaps by an earlier release.
+        """
         mapping.setdefault("data", {})  # So that the error names `data.train`.
         for key, value in values.items():
             keys.assign(mapping, key, value)
         try:
-            return cls.model_validate(mapping)
+            return cls.model_validate(mapping, context=values if places is None else None)
         except ValidationError as error:
             in_file = {key: place for key, place in (places or {}).items() if key not in values}
             raise UserError(keys.explain(error, cls, in_file)) from None

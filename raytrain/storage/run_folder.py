@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from raytrain.errors import DamagedFile, UserError
 from raytrain.job import Job, keys_with
+from raytrain.job_file import read_mapping
 from raytrain.keys import Trait, flatten, is_within
 from raytrain.storage.files import (
     copy,
@@ -96,7 +97,7 @@ class RunFolder:
 
     def read_job(self) -> Job:
         with downloaded(self.job) as local:
-            return Job.load(local)
+            return Job.build(read_mapping(local, model=Job)[0], {})
 
     @contextmanager
     def locked(self, patience: float = 0) -> Iterator["RunFolder"]:
