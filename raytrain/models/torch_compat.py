@@ -44,6 +44,11 @@ def share_members(wrapper: nn.Module, original: nn.Module, *kinds: Literal["modu
     vars(wrapper).update({f"_{kind}": vars(original)[f"_{kind}"] for kind in kinds})
 
 
+def will_get_gradient(parameter: Tensor) -> bool:
+    """In the backward pass that is running."""
+    return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node))  # type: ignore[attr-defined]
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -166,6 +166,8 @@ class FullySharded(_TorchStrategy, ShardedWeights):
     def _wrap(self, job: Job) -> Tensors:
         half = self.precision.dtype if self.precision.half_weights else None
         self.runner = _shard(self.model, self._loaded, self._world, half)
+        # Or a parameter that one rank leaves out would shift that rank's part of the exchange.
+        cast(FSDPModule, self.runner).set_reduce_scatter_unused_params(True)
         return self._trained_parameters()
 
     def _gradient_norm(self) -> Tensor:

@@ -4,7 +4,7 @@ Every use of DeepSpeed's internals is here. Importing this module imports DeepSp
 good.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import deepspeed
@@ -17,6 +17,7 @@ from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.optimizer import allocate_moments, create_optimizer, set_rates
+from raytrain.training.strategies.gradient_order import GradientOrder
 from raytrain.training.strategies.strategy import ShardedWeights, Strategy, even_range, hollow_out
 from raytrain.training.strategies.zero_config import engine_config
 from raytrain.training.tensors import StoredTensors, cut
@@ -25,6 +26,8 @@ from raytrain.training.world import World
 
 class ZeroRedundancy(Strategy):
     """Stages 1 and 2."""
+
+    _GRADIENT_HOOK = "process_gradients"
 
     def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
         super().__init__(model, job, world, resumed)
@@ -50,6 +53,32 @@ class ZeroRedundancy(Strategy):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or a CPU run needs a compiler, and a minute.
         self._engine, self._zero, *_ = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)
         self.runner = self._engine
+        if self._world.size > 1:
+            self._reduce_in_one_order()
+
+    def _reduce_in_one_order(self) -> None:
+        """DeepSpeed's hooks report to a `GradientOrder`, which hands their gradients on."""
+        reduce, end_pass = self._reducer(), self._engine._backward_epilogue
+
+        def hand_on(parameter: Tensor) -> None:
+            if parameter.grad is None:  # Another rank may have one. In two steps, as ZeRO 3 has emptied the parameter.
+                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad.data = parameter.new_zeros(getattr(parameter, "ds_shape", parameter.shape))
+            reduce(parameter)
+
+        def finish() -> None:
+            order.finish()
+            end_pass()
+
+        order = GradientOrder(self.model, hand_on)
+        setattr(self._zero, self._GRADIENT_HOOK, order.arrive)
+        self._engine._backward_epilogue = finish
+
+    def _reducer(self) -> Callable[[Tensor], None]:
+        """What DeepSpeed's hook does with a gradient."""
+        groups = {each: index for index, group in enumerate(self._zero.bit16_groups) for each in group}
+        process = self._zero.process_gradients
+        return lambda parameter: process(parameter, groups[parameter])
 
     def close(self) -> None:
         self._engine.destroy()
@@ -85,6 +114,11 @@ class ZeroRedundancy(Strategy):
 
 
 class ZeroThree(ZeroRedundancy, ShardedWeights):
+    _GRADIENT_HOOK = "reduce_ready_partitions_and_remove_grads"
+
+    def _reducer(self) -> Any:
+        return self._zero.reduce_ready_partitions_and_remove_grads
+
     def _range(self, shape: Size) -> range:
         return even_range(shape.numel(), 1, self._world)
 

@@ -78,6 +78,8 @@ def engine_config(job: Job, precision: Precision, gathered: int) -> dict[str, ob
         **_own_entries(scaling.deepspeed or {}),
         **_decided(job, precision),
     }
+    if scaling.strategy == "zero1":  # It exchanges once, after the last micro-batch, and DeepSpeed refuses to overlap.
+        entries["zero_optimization.overlap_comm"] = False
     for part, wanted in (("optimizer", scaling.offload_optimizer), ("param", scaling.offload_parameters)):
         if wanted:
             entries[f"zero_optimization.offload_{part}.device"] = "cpu"
