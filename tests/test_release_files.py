@@ -53,8 +53,10 @@ def test_a_finished_job_is_known_again_from_data_that_is_prepared_anew(name):
 def test_a_prepared_corpus_is_used_as_it_is(name):
     manifest = stored.adopt_corpus(EXPECTED[name]["corpus"], "finished") / "manifest.json"
     written = manifest.stat().st_mtime_ns
-    assert_holds(raytrain.check(job_of(name))["data"], EXPECTED[name]["result"]["data"])
+    command = raytrain.tune if name == "sweep" else raytrain.train
+    assert_holds(command(job_of(name))["data"], EXPECTED[name]["result"]["data"])
     assert list(Path("finished/.prepared").glob("*/manifest.json")) == [manifest]
+    assert_holds(raytrain.check(job_of(name))["data"], EXPECTED[name]["result"]["data"])
     assert manifest.stat().st_mtime_ns == written
 
 
