@@ -87,7 +87,7 @@ def test_a_misread_corpus_in_the_cache_serves_only_the_run_that_began_on_it(tmp_
     entry = CacheEntry.of(
         job, misread.task.signature(), split_files(job), misread.folder.cache, preparation.RANGE_BYTES
     )
-    misread.corpus.folder.rename(entry.earlier_folder)  # As the first release, which took rejected rows, left it.
+    misread.corpus.folder.rename(entry.earlier_folders[0])  # As the first release, which took rejected rows, left it.
     assert make_run(job).corpus.splits["train"].rows == 100
     begin(misread)
     assert make_run(job).corpus.splits["train"].rows == 110

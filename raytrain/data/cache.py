@@ -11,17 +11,22 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from raytrain.data.formats.parallel import with_targets
+from raytrain.data.sources import is_workbook
 from raytrain.data.store import MANIFEST, Corpus, Split
 from raytrain.errors import UserError
 from raytrain.job import Data, Job, has_trait
 from raytrain.keys import Trait
-from raytrain.storage.files import remove, write_text, writing_to
+from raytrain.results import SplitSummary, StoredFindings
+from raytrain.storage.files import remove, writing_to
 from raytrain.storage.paths import AnyPath, files_below, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder, read_record, write_record
 
-_READER = 3
+_READER = 4
 """Raise it whenever the same files and keys would give other rows or findings."""
-_CONFIRMED = f"confirmed-{_READER}"
+_FIRST_NUMBERED_READER = 3
+"""From this one on, a corpus's name includes its reader."""
+_FIRST_WORKBOOK_READER = 4
+"""From this one on, a folder also stands for its workbooks."""
 _FIRST_KEYS = ("weights", "limit", "on_error", "max_rejected", "fields", "parallel")
 """The keys of reading that the first release had, in the order in which it named a corpus by them."""
 
@@ -38,14 +43,14 @@ class _Identity(BaseModel):
 
 class CacheEntry(NamedTuple):
     folder: AnyPath
-    earlier_folder: AnyPath | None
-    """Where the first release put the corpus, if it could have run the job."""
+    earlier_folders: list[AnyPath]
+    """Where earlier releases put the corpus, the oldest first."""
 
     @classmethod
     def of(cls, job: Job, signature: object, files: Files, cache: AnyPath, range_bytes: int) -> Self:
-        stamps = {
+        stamped = {
             split: [
-                (entry, ascii(read), ascii(read.absolute()), *stamp(read))
+                (read, (entry, ascii(read), ascii(read.absolute()), *stamp(read)))
                 for entry, file in own
                 for read in with_targets([file], job.data)
             ]
@@ -58,47 +63,52 @@ class CacheEntry(NamedTuple):
         later = {key: value for key, value in settings.items() if value != Data.model_fields[key].default}
         if "test" in job.data.shares:
             later["test"] = job.data.test
-        name = [FORMAT, range_bytes, stamps, first, job.data.shares.get("validation", 0.0), signature]
-        return cls(cache / digest_of([*name, later, _READER]), None if later else cache / digest_of(name))
 
-    def current(self) -> Corpus | None:
-        return _stored(self.folder)
+        def name(reader: int) -> AnyPath:
+            stamps = {
+                split: [each for file, each in own if reader >= _FIRST_WORKBOOK_READER or not is_workbook(file)]
+                for split, own in stamped.items()
+            }
+            parts = [FORMAT, range_bytes, stamps, first, job.data.shares.get("validation", 0.0), signature]
+            return cache / digest_of(parts if reader < _FIRST_NUMBERED_READER else [*parts, later, reader])
 
-    def earlier(self) -> Corpus | None:
-        return _stored(self.earlier_folder) if self.earlier_folder else None
+        readers = [1] * (not later) + [*range(_FIRST_NUMBERED_READER, _READER)]
+        return cls(name(_READER), list(map(name, readers)))
+
+    def of_run(self, job: Job, digests: Mapping[str, str]) -> Corpus | None:
+        """The one that the job's run began on, by whichever release."""
+        stored = filter(None, map(_stored, (*self.earlier_folders, self.folder)))
+        found = [corpus for corpus in stored if corpus.has_digests(digests)]
+        # Two releases may have cut the same rows into other windows, which the digests do not tell.
+        if len(found) > 1 and (findings := RunFolder.of(job).findings).exists():
+            began_with = _shape(read_record(findings, StoredFindings)["data"])
+            found = [corpus for corpus in reversed(found) if _shape(corpus.summary()) == began_with] or found
+        return next(iter(found), None)
 
     def get(self, prepare: Callable[[AnyPath], dict[str, Split]]) -> Corpus:
-        """An earlier release's corpus serves only once the files, read anew, have given the same rows and findings."""
         folder = self.folder
         # Remote storage has no lock, but two that prepare one corpus at once write the same bytes.
         with (
             writing_to(folder.parent),
             FileLock(folder.with_suffix(".lock")) if isinstance(folder, Path) else nullcontext(),
         ):
-            if corpus := self.current():
+            if corpus := _stored(folder):
                 return corpus
-            if (earlier := self.earlier()) and (earlier.folder / _CONFIRMED).exists():
-                return earlier
             try:
                 manifest = _Manifest(splits=prepare(folder)).model_dump(mode="json")
             except UserError:
                 remove(folder)
                 raise
-            corpus = Corpus(folder, _Manifest.model_validate_json(orjson.dumps(manifest)).splits)
-            if earlier and isinstance(folder, Path) and _content(earlier) == _content(corpus):
-                write_text(earlier.folder / _CONFIRMED, "")
-                remove(folder)
-                return earlier
             write_record(folder / MANIFEST, manifest)
-            return corpus
+            return Corpus(folder, _Manifest.model_validate_json(orjson.dumps(manifest)).splits)
 
 
 def _stored(folder: AnyPath) -> Corpus | None:
     return Corpus(folder, read_record(folder / MANIFEST, _Manifest).splits) if (folder / MANIFEST).exists() else None
 
 
-def _content(corpus: Corpus) -> object:
-    return {name: (split.digest, split.findings.model_dump()) for name, split in corpus.splits.items()}
+def _shape(data: Mapping[str, SplitSummary]) -> object:
+    return {name: (split["rows"], split["windowed"], split["tokens"]) for name, split in data.items()}
 
 
 def digest_of(value: object) -> str:

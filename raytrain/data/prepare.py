@@ -55,9 +55,8 @@ def prepare(
     """
     files = split_files(job)
     entry, begun = CacheEntry.of(job, task.signature(), files, cache, RANGE_BYTES), digests_of_run(job)
-    for corpus in () if reread or not begun else filter(None, (entry.current(), entry.earlier())):
-        if corpus.has_digests(begun):
-            return corpus
+    if begun and not reread and (corpus := entry.of_run(job, begun)):
+        return corpus
     corpus = entry.get(lambda folder: _Preparation(job, task, folder, files, parallel_map).run())
     if begun and is_stratified(job) and not corpus.has_digests(begun):  # The first release did not stratify.
         plain = job.replace({"data.stratify": False})

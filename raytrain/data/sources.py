@@ -13,6 +13,7 @@ from raytrain.storage.paths import AnyPath, files_below, locate, reason
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".conll", ".bio", ".iob", ".iob2")
+_WORKBOOK = ".xlsx"
 DATA_ENDINGS = tuple(kind + packing for kind in _FORMATS for packing in ("", *COMPRESSED))
 HUB = "hf://"
 _HUB_URI = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/convert/\w+|[^/]+))?(/(?P<path>.*))?")
@@ -33,6 +34,10 @@ def find_files(source: str, key: str, job: Job) -> list[AnyPath]:
     if source.startswith(HUB) and key.startswith("data.") and len(splits := {*map(split_named_by, found)} - {None}) > 1:
         raise UserError(f"{key}: '{source}' holds {len(splits)} splits; name one's files, as raytrain init does")
     return found
+
+
+def is_workbook(file: AnyPath) -> bool:
+    return file.name.lower().endswith(_WORKBOOK)
 
 
 def split_named_by(file: AnyPath) -> str | None:
