@@ -25,6 +25,7 @@ from raytrain.keys import Values, dotted_fields
 from raytrain.reporting.status import describe_leftovers, describe_status, tabulate_runs
 from raytrain.reporting.terminal import printable
 from raytrain.storage.control import StoppedOnRequest
+from raytrain.storage.origin import stored_job
 from raytrain.storage.paths import as_typed
 from raytrain.storage.run_folder import RunFolder
 
@@ -354,7 +355,9 @@ def _fetch(
 ) -> None:
     """Copy a finished run's model, report and result to this machine."""
     with _exiting_on_error():
-        files = runs.fetch(runs.find_run(run), folder)
+        files, warnings = runs.fetch(runs.find_run(run), folder)
+    for warning in warnings:
+        print(printable(warning), file=sys.stderr)
     _print(json.dumps({"files": files}, indent=2) if as_json else "\n".join(files))
 
 
@@ -403,6 +406,8 @@ def _for_terminal(text: str) -> str:
 
 def _load(arguments: list[str]) -> Job:
     has_file = bool(arguments) and not _is_override(arguments[0])
+    if has_file and (job := stored_job(arguments[0], arguments[1:])):
+        return job
     return Job.load(arguments[0] if has_file else None, arguments[has_file:])
 
 

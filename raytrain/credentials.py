@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 _FREE_FORM = re.compile(r"(^|\.)(task_options|scaling\.deepspeed)\.")
 """The sections whose keys the user names."""
@@ -44,6 +45,14 @@ def find_credentials(value: object, key: str = "") -> Iterator[str]:
             yield from find_credentials(member, key)
     elif value not in (None, "") and not isinstance(value, bool) and _is_credential(key, str(value)):
         yield key
+
+
+def without_credentials(section: Mapping[str, Any], key: str) -> dict[str, Any]:
+    kept = {
+        name: without_credentials(member, f"{key}.{name}") if isinstance(member, Mapping) else member
+        for name, member in section.items()
+    }
+    return {name: member for name, member in kept.items() if not any(find_credentials(member, f"{key}.{name}"))}
 
 
 def refuse_credentials(values: object) -> None:

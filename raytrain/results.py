@@ -338,6 +338,7 @@ class Comparison(TypedDict):
     scored_on: ScoredOn | None
     paired: list[Paired]
     unpaired_because: str | None
+    warnings: list[str]
 
 
 def headlines(scores: Mapping[str, object], metric: str) -> list[str]:

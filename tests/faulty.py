@@ -58,6 +58,15 @@ class Greedy(_Faulty):
         return loss
 
 
+class Swelling(_Faulty):
+    """Is killed, as by the kernel, on a micro-batch of more than two rows."""
+
+    def misbehave(self, texts, loss, model):
+        if model.training and len(texts) > 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return loss
+
+
 class Stuck(_Faulty):
     def misbehave(self, texts, loss, model):
         if any("stuck" in text for text in texts):
@@ -71,11 +80,7 @@ class NaNGradient(_Faulty):
 
 
 class Crashing(ExtractionTask):
-    """Ends its process at the rate of 5e-3, and raises at any other."""
-
     def build_model(self, labels, export=None):
-        if self.job.train.head_lr == 5e-3:
-            os._exit(1)
         raise ValueError("not again")
 
 
@@ -188,6 +193,27 @@ class Dying(Witness):
 
 class DyingThrice(Dying):
     fatal = (3, 5, 6)
+
+
+class Filling(Witness):
+    """While the storage has a file `full`, a sweep's second trial finds no room for its metrics from step 4 on."""
+
+    def before(self, step):
+        metrics = Path(self.job.storage, self.job.name, "trials/002/metrics.jsonl")
+        if step == 4 and metrics.exists() and Path(self.job.storage, "full").exists():
+            metrics.rename(Path(self.job.storage, "metrics.jsonl"))
+            metrics.symlink_to("/dev/full")
+
+
+class Lexical(ClassificationTask):
+    """It cannot do without the file `task_options.words`, nor without `task_options.mark`."""
+
+    def __init__(self, job):
+        super().__init__(job)
+        self.words = Path(job.task_options["words"]).read_text() + job.task_options["mark"]
+
+    def predict(self, model, batch, rows):
+        return [each | {"words": self.words} for each in super().predict(model, batch, rows)]
 
 
 class Interrupting(Witness):

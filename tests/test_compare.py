@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 
 import numpy as np
 import pytest
@@ -91,8 +90,7 @@ def test_evaluate_falls_back_on_the_runs_own_rows(runs, tmp_path, encoder):
     assert (scores["rows"], scores["loss"], done.stderr) == (expected["rows"], pytest.approx(expected["loss"]), "")
     write_jsonl(tmp_path / "train.jsonl", CONTRARY)
     done = command("evaluate", folder.path)
-    assert "have changed since it was trained" in done.stderr
-    assert re.search(r"Scored on \d+ rows of the validation set", done.stdout)
+    assert (done.exit_code, "validation set was a share of" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("stratify", [True, False])

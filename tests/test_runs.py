@@ -80,7 +80,7 @@ def test_clean_removes_only_what_no_run_needs(storage, tmp_path, monkeypatch):
     runs = shutil.copytree(storage, tmp_path / "runs")
     killed, [needed] = RunFolder(runs / "killed\x1b[2J"), folders_in(runs / ".prepared")
     write_record(killed.status, Status(command="train", task="extraction", corpora=[needed.name]).model_dump())
-    unused, draft = runs / ".prepared/unused", killed.checkpoints / ".unfinished-1-step-00000008"
+    unused, draft = runs / ".prepared" / ("0f" * 8), killed.checkpoints / ".unfinished-0f1e2d3c-step-00000008"
     for folder in (unused, draft):
         write_text(folder / "file", "12345")
     before = set(files_below(runs))
@@ -97,7 +97,7 @@ def test_clean_removes_only_what_no_run_needs(storage, tmp_path, monkeypatch):
         assert listed("--yes") == {unused}
     assert listed("--yes", "--checkpoints") == {draft, runs / "done/checkpoints"}
     gone = before - set(files_below(runs))
-    assert {file.relative_to(runs).parts[1] for file in gone} == {"unused", "checkpoints"}
+    assert {file.relative_to(runs).parts[1] for file in gone} == {unused.name, "checkpoints"}
     assert Checkpoints(killed).last_step() == 4
     assert listed("--checkpoints") == set()
 

@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
@@ -28,6 +29,7 @@ from raytrain.storage.paths import files_below, folders_in, locate
 from raytrain.storage.run_folder import RunFolder
 from tests.ranks import Killed, curve, fit, fit_and_finish, fit_until, kill_at, make_run, on_ranks, trained_steps
 from tests.samples import MIXED, ROOT, SHORT, command, make_job
+from tests.test_users_files import FOLDERS, check_updates, content, put
 
 MINIO = shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
 pytestmark = pytest.mark.skipif(not MINIO, reason="needs the MinIO server, as `minio` on PATH or in .tools/bin")
@@ -242,6 +244,42 @@ def test_a_nodes_cache_drops_what_has_gone_unused_the_longest(options, tmp_path,
     monkeypatch.setenv("RAYTRAIN_CACHE_GB", "3.5e-6")
     assert cached(files[3]).read_text() == "x" * 1000
     assert [local.exists() for local in copies] == [True, False, True]
+
+
+_HOLDING = """
+import sys
+from raytrain.storage.cache import cached
+from raytrain.storage.paths import locate
+print(cached(locate(sys.argv[1])), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_nodes_cache_keeps_a_model_while_a_process_uses_it(options, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = locate("s3://bucket/held", options)
+    put(folder, dict.fromkeys(["model/weights", "a", "b"], "x" * 1000))
+    arguments = [sys.executable, "-c", _HOLDING, f"{folder}/model?{urlencode(options)}"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        model = Path(process.stdout.readline().strip())
+        os.utime(model.parent, (0, 0))
+        monkeypatch.setenv("RAYTRAIN_CACHE_GB", "1e-7")
+        cached(folder / "a")
+        assert (model / "weights").exists()
+    monkeypatch.setenv("RAYTRAIN_CACHE_GB", "2e-7")
+    cached(folder / "b")
+    assert not model.exists()
+
+
+def test_the_users_files_in_s3_are_left_alone(options):
+    check_updates(RunFolder(locate("s3://bucket/updated/run", options)))
+    for number, files in enumerate(FOLDERS):
+        put(folder := locate(f"s3://bucket/users/{number}", options), files)
+        job = Job(name=str(number), storage="s3://bucket/users", storage_options=options, data={"train": "a"})
+        with pytest.raises(UserError, match="holds files that raytrain did not write"):
+            raytrain.train(job)
+        assert command("clean", f"s3://bucket/users?{urlencode(options)}", "--yes", "--checkpoints").exit_code == 0
+        assert content(folder) == files
 
 
 def test_globs_and_folders(options):

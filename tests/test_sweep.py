@@ -12,6 +12,7 @@ import ray
 import raytrain
 from benchmarks.local_cluster import kill_tree
 from raytrain.search.state import SweepState
+from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
 from tests.faulty import witnessed
@@ -139,7 +140,7 @@ def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, enc
 
 def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
     values = BASE | {"task": "tests.faulty:Crashing", "tune": {"trials": 2, "search": "tpe", "concurrency": 1}}
-    with pytest.raises(raytrain.TrainingError, match=r"(?s)no trial finished.*its process died.*ValueError: not again"):
+    with pytest.raises(raytrain.TrainingError, match=r"(?s)no trial finished.*ValueError: not again"):
         raytrain.tune(make_job(tmp_path, encoder(), values, **SPLITS))
 
 
@@ -174,11 +175,12 @@ def test_a_lost_trial_goes_on_from_its_checkpoint_until_it_is_lost_too_often(tmp
     scaling = {"workers": 1, "strategy": "fsdp", "retries": 1}  # The smallest trial that has a worker group to lose.
     values = {"task": "tests.faulty:Dying", "scaling": scaling, "tune": {"trials": 1, "scheduler": "none"}}
     job = make_job(tmp_path, encoder(), BASE | values | {"train.save_every": 2}, **SPLITS)
-    with pytest.raises(raytrain.TrainingError, match=r"no trial finished:\s+worker 0 died"):
+    with pytest.raises(raytrain.TrainingError, match=r"(?s)trial 1 .*worker 0 died.*same command resumes"):
         raytrain.tune(job)
     assert witnessed(job, "steps", "step") == [1, 2, 3, 3, 4]
-    with (RunFolder.of(job).path / "trials.csv").open() as file:
-        assert [line["status"] for line in csv.DictReader(file)] == ["failed"]
+    folder = RunFolder.of(job)
+    assert [trial.status for trial in SweepState.read(folder).trials] == ["running"]
+    assert Checkpoints(folder.trial(1)).last_step() == 2
 
 
 def test_ctrl_c_saves_the_running_trial_and_the_same_command_finishes_the_sweep(tmp_path, encoder):

@@ -21,7 +21,7 @@ import psutil
 import ray
 
 from raytrain.cluster.compat import cores_in_container, listening_on_loopback, sees_accelerator, send_worker_output_to
-from raytrain.errors import UserError
+from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.process import environment
 from raytrain.storage.paths import locate
@@ -111,10 +111,11 @@ def fork_server(*tasks: str) -> Iterator[None]:
 def _joined() -> Iterator[None]:
     if "://" in os.environ["RAY_ADDRESS"]:
         raise UserError("RAY_ADDRESS: a run's driver must be on the cluster; from outside, use raytrain submit")
-    try:
-        connection = ray.init(logging_level=logging.WARNING)
-    except ConnectionError as error:
-        raise UserError(f"RAY_ADDRESS: {error}") from None
+    with _explaining_failed_start():
+        try:
+            connection = ray.init(logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise UserError(f"RAY_ADDRESS: {error}") from None
     with connection:
         yield
 
@@ -132,7 +133,7 @@ def _embedded() -> Iterator[None]:
         stack.enter_context(listening_on_loopback())
         stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         stack.callback(_kill, started, first=ray.shutdown)
-        with environment({"HOME": str(home)}), ExitStack() as starting:
+        with environment({"HOME": str(home)}), _explaining_failed_start(), ExitStack() as starting:
             # Not at the end, when a tracker or the caller may have processes too.
             starting.callback(lambda: started.update(set(psutil.Process().children()) - others))
             ray.init(
@@ -144,6 +145,21 @@ def _embedded() -> Iterator[None]:
                 runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": _setup_hook(), **forked},
             )
         yield
+
+
+@contextmanager
+def _explaining_failed_start() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # noqa: BLE001 - For a timeout, Ray raises a bare `Exception`, among others.
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray/session_latest/logs")
+        raise TrainingError(
+            f"Ray did not start: {cause}. If the machine is busy, or short of memory or disk, free some and repeat "
+            f"the command. Ray's own logs are in {logs}"
+        ) from None
 
 
 def _setup_hook() -> Callable[[], None]:

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 def check_storage_is_shared(folder: AnyPath) -> None:
-    marker = folder / f".probe-{uuid.uuid4().hex[:8]}"
+    marker = folder.parent / f".probe-{uuid.uuid4().hex[:8]}"  # Beside it, since `check` holds no folder.
     with writing_to(folder):
         write_text(marker / "driver", "")
     try:

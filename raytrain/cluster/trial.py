@@ -14,6 +14,7 @@ from ray.util.queue import Empty, Queue
 from raytrain.cluster.mailbox import Channel, on_this_node
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import feed_from_pool
+from raytrain.cluster.restarts import Loss
 from raytrain.cluster.workers import GroupLost, run_once_placed
 from raytrain.errors import TrainingError, UserError
 from raytrain.keys import Values
@@ -22,7 +23,13 @@ from raytrain.results import Progress
 from raytrain.search.rungs import cooling_steps, judge, rung_steps
 from raytrain.search.state import Point
 from raytrain.training.batches import Feed, feed_in_process
-from raytrain.training.failures import Diverged
+from raytrain.training.failures import (
+    Diverged,
+    MachineFault,
+    MicroBatchTooLarge,
+    explaining_full_disk,
+    is_machine_fault,
+)
 from raytrain.training.loop import Stopped, Trainer
 from raytrain.training.model_setup import StartingPoints
 from raytrain.training.run import Run
@@ -39,9 +46,13 @@ class Variants(NamedTuple):
 
     runs: list[tuple[Values, Run]]
 
-    def run_with(self, values: Values) -> Run:
+    def run_with(self, values: Values, max_tokens: int | None = None) -> Run:
         base = next(run for fixed, run in self.runs if all(values[key] == fixed[key] for key in fixed))
-        return base.with_values(values)
+        return base.with_values({**values, **({"train.max_tokens": max_tokens} if max_tokens else {})})
+
+    def of_trial(self, number: int, values: Values, max_tokens: int | None) -> Run:
+        run = self.run_with({**values, "train.eval_at_start": False, "train.keep_last": 1}, max_tokens)
+        return replace(run, folder=run.folder.trial(number), loss_growth_limit=_LOSS_GROWTH_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,8 @@ class Assignment(BaseModel):
     values: dict[str, object]
     rungs: list[float]
     """Those that are still ahead."""
+    max_tokens: int | None = None
+    """If it has run out of memory before."""
 
 
 class Stage(BaseModel):
@@ -70,9 +83,12 @@ class Stage(BaseModel):
     """Only at its end."""
     spent: bool = False
     """It was cooled down, and can go on only from its checkpoint."""
-    lost: str | None = None
-    """The cause, if its workers failed through no fault of the job."""
+    lost: Loss | None = None
+    """If its workers failed, and may do better when they are started again."""
+    fault: str | None = None
+    """If the machine or the storage failed, which the user must mend."""
     failure: str | None = None
+    """The verdict, if its own values are at fault."""
     is_user_error: bool = False
 
 
@@ -97,15 +113,23 @@ class TrialActor(ray.tune.Trainable):
     def step(self) -> dict[str, object]:
         """A failure is a result too, since Tune discards an actor that raises."""
         try:
-            stage = next(self._stages)
+            with explaining_full_disk(self._setting.variants.runs[0][1].folder):
+                stage = next(self._stages)
         except Stopped:
             stage = Stage()
         except GroupLost as error:
-            stage = Stage(lost=str(error))
+            stage = Stage(lost=Loss(cause=str(error), kind=error.kind))
+        except MicroBatchTooLarge as error:
+            stage = Stage(lost=Loss(cause=error.cause, max_tokens=error.max_tokens))
         except Diverged as error:
             stage = Stage(failure=error.cause)
-        except (TrainingError, UserError) as error:
-            stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
+        except Exception as error:
+            if is_machine_fault(error):
+                stage = Stage(fault=str(error))
+            elif isinstance(error, TrainingError | UserError):
+                stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
+            else:
+                raise
         point = stage.point
         judged = {"step": point.step, "score": point.score, "objective": point.objective} if point else {}
         return {"stage": stage.model_dump_json(), **judged, "done": bool(stage.progress or not point)}
@@ -113,8 +137,7 @@ class TrialActor(ray.tune.Trainable):
     def _train(self, config: dict[str, str]) -> Generator[Stage, None, None]:
         trial = Assignment.model_validate_json(config["assignment"])
         placement, channel = self._setting.placement, self._setting.channel.for_trial(trial.number)
-        run = self._setting.variants.run_with(trial.values | {"train.eval_at_start": False, "train.keep_last": 1})
-        run = replace(run, folder=run.folder.trial(trial.number), loss_growth_limit=_LOSS_GROWTH_LIMIT)
+        run = self._setting.variants.of_trial(trial.number, trial.values, trial.max_tokens)
         rungs = rung_steps(run.job, run.steps, trial.rungs)
         if not runs_as_group(run.job):
             world = lone_world(placement.on_gpu, placement.threads)
@@ -178,11 +201,16 @@ def _on_each_worker(
         except Empty:
             return False
 
-    trainer = Trainer(run, world, channel.report, channel.should_stop)
-    with closing(_stages(trainer, feed_from_pool(run, world, placement, channel), run, rungs)) as stages:
-        for stage in stages:
-            if stage.progress or stage.spent:
-                return stage
-            if not world.gather(world.leads and goes_on(stage))[0]:
-                break
+    try:
+        trainer = Trainer(run, world, channel.report, channel.should_stop)
+        with closing(_stages(trainer, feed_from_pool(run, world, placement, channel), run, rungs)) as stages:
+            for stage in stages:
+                if stage.progress or stage.spent:
+                    return stage
+                if not world.gather(world.leads and goes_on(stage))[0]:
+                    break
+    except UserError as error:
+        if is_machine_fault(error):  # Here, since an error loses its cause on the way from a worker.
+            raise MachineFault(str(error)) from None
+        raise
     return None

@@ -2,28 +2,31 @@
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray.tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raytrain.cluster.compat import error_of_trial, node_of_actor
+from raytrain.cluster.compat import error_of_trial, node_of_actor, was_ended_for_memory
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.nodes import live_nodes, look_at_cluster
 from raytrain.cluster.placement import Placement, room_for_trials, runs_as_group
+from raytrain.cluster.restarts import Loss, Retries, out_of_memory, record_restart
 from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants
 from raytrain.cluster.workers import scratch_storage
-from raytrain.errors import UserError
+from raytrain.errors import LeaseLost, UserError
 from raytrain.events import Event, TrainingBegan, TrialEnded
 from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
-from raytrain.reporting.trials import TrialTable, as_csv
+from raytrain.reporting.trials import TrialTable, as_csv, format_values
 from raytrain.search.sweep import Sweep
-from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.control import Control
 from raytrain.storage.files import write_text
+from raytrain.training.failures import MachineFault, explaining_full_disk, is_machine_fault
 from raytrain.training.run import Run
 
 _TUNE_ENVIRONMENT = {
@@ -38,33 +41,57 @@ _SECONDS_BETWEEN_LOOKS = 10
 class TrialRunner(Searcher):
     """Hands the sweep's trials to Tune, and their results back. One that has waited at a rung is handed out anew."""
 
-    def __init__(self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, control: Control) -> None:
+    def __init__(
+        self,
+        run: Run,
+        sweep: Sweep,
+        table: TrialTable,
+        tracking: Tracking,
+        control: Control,
+        say: Callable[[str], None],
+    ) -> None:
         super().__init__(metric="objective", mode="max")
         self._run = run
         self._sweep = sweep
         self._table = table
         self._tracking = tracking
-        self._interruption = interruption = control.interruption
-        self._mailbox = Mailbox(self._see, table.see, tracking.see, control.see, wants_stop=lambda: interruption.asked)
+        self._say = say
+        self._interruption = control.interruption
+        self._fault: Exception | None = None
+        self._mailbox = Mailbox(self._see, table.see, tracking.see, control.see, wants_stop=self._wants_stop)
         self._numbers: dict[str, int] = {}
         self._handed_out: dict[int, float] = {}
-        self._times_lost: Counter[tuple[int, int]] = Counter()
+        self._retries = defaultdict[int, Retries](Retries)
         self._announced = {trial.number for trial in sweep.state.trials if trial.status != "running"}
         self._user_error: str | None = None
 
     def run_all(self, variants: Variants, placement: Placement, at_a_time: int) -> None:
         """With `tune.concurrency: auto`, more run at a time once the cluster has, or can get, room for them."""
-        self._placement, self._at_a_time, self._looked_at = placement, at_a_time, -math.inf
+        self._variants, self._placement, self._at_a_time, self._looked_at = variants, placement, at_a_time, -math.inf
         self._may_grow = self._run.job.tune.concurrency == "auto" and not placement.embedded
         # Trials that wait for their resources are what an autoscaler acts on.
         pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(min(self._sweep.most_at_a_time, 256))} if self._may_grow else {}
-        with self._mailbox, environment(_TUNE_ENVIRONMENT | pending):
-            self._tuner(TrialSetting(variants, placement, self._mailbox.channel)).fit()
+        try:
+            with self._mailbox, environment(_TUNE_ENVIRONMENT | pending):
+                self._tuner(TrialSetting(variants, placement, self._mailbox.channel)).fit()
+        except Exception as error:  # Tune writes files of its own, to the same storage.
+            if not (self._fault or is_machine_fault(error)):
+                raise
+            self._fault = self._fault or error
         self._interruption.worth_waiting = False
+        if isinstance(self._fault, LeaseLost):
+            raise self._fault
+        if self._fault:
+            raise MachineFault(
+                f"{self._fault}\nNo trial was given up for this, and the same command resumes the sweep."
+            ) from None
         if self._interruption.asked:
             raise KeyboardInterrupt
         if self._user_error and all(trial.error for trial in self._sweep.state.trials):
             raise UserError(self._user_error)
+
+    def _wants_stop(self) -> bool:
+        return self._interruption.asked or bool(self._fault)
 
     def _tuner(self, setting: TrialSetting) -> ray.tune.Tuner:
         # An actor that only starts groups holds no core, or enough of them would leave none for the workers.
@@ -95,6 +122,12 @@ class TrialRunner(Searcher):
         raise NotImplementedError  # Which Tune takes to mean that there is nothing to save.
 
     def suggest(self, trial_id: str) -> Any:
+        with self._halting_on_fault(trial_id):
+            if not self._fault:
+                return self._next_assignment(trial_id)
+        return Searcher.FINISHED
+
+    def _next_assignment(self, trial_id: str) -> Any:
         if self._may_grow and time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
             room = min(room_for_trials(look_at_cluster(), self._placement), self._sweep.most_at_a_time)
             self._at_a_time, self._looked_at = max(int(room), 1), time.monotonic()
@@ -106,37 +139,59 @@ class TrialRunner(Searcher):
         self._announced.discard(trial.number)
         self._tracking.begin_trial(trial.number, trial.values)
         self._show()
-        assignment = Assignment(number=trial.number, values=trial.values, rungs=self._sweep.rungs_ahead(trial))
+        self._retries[trial.number].note_start()
+        rungs = self._sweep.rungs_ahead(trial)
+        assignment = Assignment(number=trial.number, values=trial.values, rungs=rungs, max_tokens=trial.max_tokens)
         return {"assignment": assignment.model_dump_json()}
 
     def goes_on(self, trial_id: str, stage: Stage) -> bool:
         """Record a trial's score at a rung, or at its end."""
         assert stage.point
-        verdict = self._sweep.reached(self._numbers[trial_id], stage.point, stage.progress)
-        self._show()
-        return verdict
+        with self._halting_on_fault(trial_id):
+            verdict = self._sweep.reached(self._numbers[trial_id], stage.point, stage.progress)
+            self._show()
+            return verdict
+        return False
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if error or not result:  # `on_error` has the cause.
             return
         stage = Stage.model_validate_json(result["stage"])
-        if stage.progress:  # Tune shows a trial's last result to no scheduler.
-            self.goes_on(trial_id, stage)
-        self._user_error = stage.failure if stage.is_user_error else self._user_error
-        if stage.lost:
-            self._lose(trial_id, stage.lost)
-        else:
-            self._end(trial_id, error=stage.failure)
+        with self._halting_on_fault(trial_id):
+            if stage.fault:
+                raise MachineFault(stage.fault)
+            if stage.progress:  # Tune shows a trial's last result to no scheduler.
+                self.goes_on(trial_id, stage)
+            self._user_error = stage.failure if stage.is_user_error else self._user_error
+            if stage.lost:
+                self._lose(trial_id, stage.lost)
+            else:
+                self._end(trial_id, error=stage.failure)
 
     def on_error(self, trial_id: str, error: BaseException | None) -> None:
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
         actor = error.actor_id if isinstance(error, ray.exceptions.RayActorError) else None
-        if isinstance(cause, Exception) and not isinstance(cause, ray.exceptions.RayError):
-            self._end(trial_id, error=f"{type(cause).__name__}: {cause}")
-        elif actor and node_of_actor(actor) not in live_nodes():
-            self._lose(trial_id, "its node was lost")
-        else:
-            self._end(trial_id, error="its process died, perhaps for lack of memory")
+        with self._halting_on_fault(trial_id):
+            if was_ended_for_memory(cause):
+                self._lose(trial_id, Loss(cause=out_of_memory(self._run.job), kind="memory"))
+            elif isinstance(cause, Exception) and not isinstance(cause, ray.exceptions.RayError):
+                if is_machine_fault(cause):
+                    raise MachineFault(str(cause))
+                self._end(trial_id, error=f"{type(cause).__name__}: {cause}")
+            elif actor and node_of_actor(actor) not in live_nodes():
+                self._lose(trial_id, Loss(cause="its node was lost"))
+            else:
+                self._lose(trial_id, Loss(cause="its process died", kind="death"))
+
+    @contextmanager
+    def _halting_on_fault(self, trial_id: str) -> Iterator[None]:
+        """Tune would take an error here for the trial's. The trial stays unfinished, and the others save and stop."""
+        try:
+            with explaining_full_disk(self._run.folder):
+                yield
+        except (MachineFault, OSError, LeaseLost) as error:
+            self._fault = self._fault or error
+            self._sweep.live.discard(self._numbers.get(trial_id, 0))
 
     def _see(self, event: Event) -> None:
         self._interruption.worth_waiting = True
@@ -145,11 +200,18 @@ class TrialRunner(Searcher):
                 if (trial := self._sweep.state.trials[number - 1]).start_seconds is None:
                     trial.start_seconds = time.monotonic() - self._handed_out[number]
 
-    def _lose(self, trial_id: str, cause: str) -> None:
-        """The trial goes on from its checkpoint, unless it is lost too often before the next."""
-        number = self._numbers[trial_id]
-        self._times_lost[key := (number, Checkpoints(self._run.folder.trial(number)).last_step())] += 1
-        self._end(trial_id, error=cause if self._times_lost[key] > self._run.job.scaling.retries else None)
+    def _lose(self, trial_id: str, loss: Loss) -> None:
+        """The trial goes on from its checkpoint. If it is lost too often before the next, the sweep stops."""
+        trial = self._sweep.state.trials[self._numbers[trial_id] - 1]
+        run = self._variants.of_trial(trial.number, trial.values, trial.max_tokens)
+        try:
+            restart = self._retries[trial.number].after(loss, run, self._placement)
+        except MachineFault as error:
+            raise MachineFault(f"trial {trial.number} ({format_values(trial.values)}): {error}") from None
+        trial.max_tokens = restart.get("max_tokens", trial.max_tokens)
+        warning = record_restart(self._run.folder, restart | {"cause": f"trial {trial.number}: {restart['cause']}"})
+        self._say(warning)
+        self._end(trial_id, error=None)
 
     def _end(self, trial_id: str, *, error: str | None) -> None:
         self._sweep.ended(self._numbers[trial_id], error=error)

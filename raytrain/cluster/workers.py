@@ -19,10 +19,11 @@ from raytrain.cluster.nodes import not_on
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.ray_data import ActorKeepsDying
 from raytrain.cluster.rendezvous import check_workers
+from raytrain.cluster.restarts import LossKind, out_of_memory
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import WorkersStarted
 from raytrain.storage.paths import RemotePath
-from raytrain.training.failures import less_memory
+from raytrain.training.failures import MachineFault, explaining_full_disk, is_machine_fault
 from raytrain.training.loop import Stopped
 from raytrain.training.run import Run
 from raytrain.training.world import BACKEND_GRACE, World, lone_world, watched
@@ -33,6 +34,16 @@ _SECONDS_TO_MEET = 120
 
 class GroupLost(Exception):
     """A process, a node or the storage failed, through no fault of the job."""
+
+    kind: LossKind = "other"
+
+
+class WorkerDied(GroupLost):
+    kind = "death"
+
+
+class EndedForMemory(GroupLost):
+    kind = "memory"
 
 
 class GroupNotPlaced(GroupLost):
@@ -65,7 +76,8 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
 
         def settled_work() -> _T:
             world.settle(placement.threads, saves_memory=run.job.scaling.shards_weights)
-            return work(world)
+            with explaining_full_disk(run.folder):
+                return work(world)
 
         return watched(settled_work, world, run.job.scaling.timeout)
 
@@ -92,7 +104,7 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
     except ray.train.TrainingFailedError as error:
         raise _meaning(error, run) from None
     except ray.exceptions.OutOfMemoryError:
-        raise GroupLost(_out_of_memory(run)) from None
+        raise EndedForMemory(out_of_memory(run.job)) from None
     except ray.exceptions.RayActorError:
         raise GroupLost(group.cause) from None
 
@@ -113,7 +125,12 @@ def run_alone(work: Callable[[World], _T], placement: Placement) -> _T:
     if placement.embedded and not placement.on_gpu:  # This process has the same cores, and has imported all it needs.
         return work(World(torch.device("cpu")))
     task = ray.remote(lambda: work(lone_world(placement.on_gpu, placement.threads)))
-    return ray.get(task.options(**placement.options).remote())
+    try:
+        return ray.get(task.options(**placement.options).remote())
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise GroupLost(_brief([error], error)) from None
 
 
 def announce_workers(world: World, channel: Channel, resumed_step: int) -> None:
@@ -133,10 +150,6 @@ def scratch_storage(run: Run) -> dict[str, Any]:
     return {"storage_path": str(scratch)}
 
 
-def _out_of_memory(run: Run) -> str:
-    return f"a machine ran out of main memory (to need less, {less_memory(run.job)})"
-
-
 def _meaning(error: Exception, run: Run) -> BaseException:
     if isinstance(at_start := getattr(error, "controller_failure", None), UserError | TrainingError):
         return at_start
@@ -149,11 +162,15 @@ def _meaning(error: Exception, run: Run) -> BaseException:
     if faults := [failure for failure in failures.values() if not _is_transient(failure)]:
         # Named apart, since Ray cuts the middle out of a long traceback.
         fault = faults[0].cause if isinstance(faults[0], ray.exceptions.RayTaskError) else faults[0]
+        if is_machine_fault(fault):
+            return MachineFault(f"{_brief([fault], error)}\n{error}")
         return TrainingError(f"the run's code failed, so it is not tried again. {_brief([fault], error)}\n{error}")
     if any(map(was_ended_for_memory, failures.values())):
-        return GroupLost(_out_of_memory(run))
+        return EndedForMemory(out_of_memory(run.job))
     dead = [rank for rank, failure in failures.items() if is_dead_worker(failure)]
-    return GroupLost(f"worker {', '.join(map(str, dead))} died" if dead else _brief(failures.values(), error))
+    if dead:
+        return WorkerDied(f"worker {', '.join(map(str, dead))} died")
+    return GroupLost(_brief(failures.values(), error))
 
 
 def _is_transient(failure: BaseException) -> bool:

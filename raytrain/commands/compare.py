@@ -1,15 +1,28 @@
 """`raytrain compare`: the keys that differ, the stored scores, and a paired test of each model against the first."""
 
 import tempfile
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from raytrain.credentials import without_credentials
 from raytrain.data.inputs import as_sources
+from raytrain.data.sources import named_validation_splits
 from raytrain.errors import UserError
-from raytrain.inference.labelled import SPLIT, Rows, check_files, held_out_rows, places_of, prepared, require_labels
+from raytrain.inference.labelled import (
+    SPLIT,
+    Rows,
+    RowsChanged,
+    check_files,
+    describe_change,
+    find_again,
+    held_out_rows,
+    places_of,
+    prepared,
+    require_labels,
+)
 from raytrain.inference.predictor import Trained, open_trained
 from raytrain.job import has_trait
 from raytrain.keys import Trait, Values, flatten, is_within
@@ -25,7 +38,7 @@ from raytrain.results import (
     label_rows,
     scored_splits,
 )
-from raytrain.storage.run_folder import FORMAT, read_record
+from raytrain.storage.run_folder import FORMAT
 from raytrain.tasks.outcome import Counts, Outcome
 from raytrain.training.bootstrap import paired_intervals
 from raytrain.training.evaluation import collate_split, score_split
@@ -72,14 +85,41 @@ def compare(names: Sequence[str], data: object, values: Values, *, owns_process:
             scored_on=None,
             paired=[],
             unpaired_because=rows if isinstance(rows, str) else None,
+            warnings=list(_unlike_splits(names, models)),
         )
-        if isinstance(rows, Rows):
-            world = stack.enter_context(local_world(models[0].task.job, owns_process=owns_process))
-            runs = [prepared(model, rows, scratch / str(place), values) for place, model in enumerate(models)]
-            first, *others = (_score(model, run, rows, world) for model, run in zip(models, runs, strict=True))
-            comparison["scored_on"] = {"files": rows.sources, "split": rows.split}
-            comparison["paired"] = [_pair(first, other) for other in others]
+        if isinstance(rows, str):
+            return comparison
+        finder = next((place for place, model in enumerate(models) if model.run), 0)
+        try:
+            found, own = find_again(models[finder], rows, scratch / "found", values)
+        except RowsChanged as error:
+            return comparison | {"unpaired_because": f"{error}; name rows with --data"}
+        if found.split != rows.split:
+            comparison["warnings"].append(f"{names[finder]}: {describe_change(rows)}")
+        world = stack.enter_context(local_world(models[0].task.job, owns_process=owns_process))
+        runs = [
+            own if place == finder else prepared(model, found, scratch / str(place), values)
+            for place, model in enumerate(models)
+        ]
+        first, *others = (_score(model, run, found, world) for model, run in zip(models, runs, strict=True))
+        comparison["scored_on"] = {"files": found.sources, "split": found.split}
+        comparison["paired"] = [_pair(first, other) for other in others]
     return comparison
+
+
+def _unlike_splits(names: Sequence[str], models: Sequence[Trained]) -> Iterator[str]:
+    """Stored scores stand side by side as if they were of the same rows."""
+    digests: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, model in zip(names, models, strict=True):
+        if model.run:
+            stored, sets = model.run.digests(), named_validation_splits(model.run.read_job().data)
+            splits = {"validation": "validation", "test": "test"} | {f"validation {key}": sets[key] for key in sets}
+            for title, split in splits.items():
+                digests[title] |= {name: stored[split]} if split in stored else {}
+    for title, own in digests.items():
+        if others := [name for name, digest in own.items() if digest != next(iter(own.values()))]:
+            first, listed = next(iter(own)), ", ".join(others)
+            yield f"{first} has different {title} rows from {listed}, so their stored scores there do not compare"
 
 
 def _common_rows(models: Sequence[Trained], values: Values) -> Rows | str:
@@ -99,7 +139,7 @@ def _common_rows(models: Sequence[Trained], values: Values) -> Rows | str:
 def _result(model: Trained) -> RunResult | None:
     """None for a checkpoint too, since the run's scores are those of its export."""
     run = model.run
-    return read_record(run.result, RunResult) if run and model.export == run.model and run.result.exists() else None
+    return run.read_result() if run and model.export == run.model and run.result.exists() else None
 
 
 def _differing_keys(models: Sequence[Trained]) -> dict[str, list[object]]:
@@ -109,7 +149,8 @@ def _differing_keys(models: Sequence[Trained]) -> dict[str, list[object]]:
     ignored = ("name", "storage") if are_sweeps else ("name", "storage", "tune")
     for model, result in zip(models, results, strict=True):
         job = model.run.read_job() if model.run else model.task.job
-        keys = flatten((job.replace(result["best"]["values"]) if result and "best" in result else job).model_dump())
+        job = job.replace(result["best"]["values"]) if result and "best" in result else job
+        keys = flatten(job.model_dump() | {"task_options": without_credentials(job.task_options, "task_options")})
         jobs.append({key: value for key, value in keys.items() if not is_within(key, ignored)})
     names = dict.fromkeys(key for job in jobs for key in job)
     if not all(model.run for model in models):

@@ -11,12 +11,23 @@ from torch import nn
 from raytrain.data.inputs import as_sources
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
-from raytrain.inference.labelled import AllMistakes, Rows, held_out_rows, prepared, reading_of, require_labels
+from raytrain.inference.labelled import (
+    AllMistakes,
+    Rows,
+    RowsChanged,
+    describe_change,
+    find_again,
+    held_out_rows,
+    prepared,
+    reading_of,
+    require_labels,
+)
 from raytrain.inference.output import check_output, write_output
 from raytrain.inference.predictor import Trained, open_trained
 from raytrain.keys import Values
 from raytrain.reporting.terminal import open_terminal
 from raytrain.results import ScoredOn, Scores, Threshold, label_rows
+from raytrain.storage.origin import places_of_data
 from raytrain.storage.paths import locate
 from raytrain.storage.run_folder import FORMAT
 from raytrain.tasks.outcome import Counts, Outcome
@@ -37,10 +48,13 @@ def evaluate(
         trained = open_trained(model, values)
         world = stack.enter_context(local_world(trained.task.job, owns_process=owns_process))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
-        rows = _own_rows(model, trained) if data is None else Rows(as_sources(data, "data", scratch))
-        run = prepared(trained, rows, scratch / "data", values)
-        if rows.digest not in (None, run.corpus.splits["test"].digest):
-            terminal.say(f"Warning: the rows of the run's {rows.split} set have changed since it was trained")
+        named = _own_rows(model, trained) if data is None else Rows(as_sources(data, "data", scratch))
+        try:
+            rows, run = find_again(trained, named, scratch / "data", values)
+        except RowsChanged as error:
+            raise UserError(f"{error}; name the data to score, as in: raytrain evaluate {model} test.jsonl") from None
+        if rows.split != named.split:
+            terminal.say(f"Warning: {model}: {describe_change(named)}")
         labels, metric = run.corpus.splits["test"].labels, run.selection_metric()
         searches = run.task.has_threshold(labels) and metric != "loss"
         if validation is not None and not searches:
@@ -67,7 +81,7 @@ def evaluate(
             "threshold": tuning and _best_threshold(tuning, run, network, world),
             "data": run.corpus.summary()["test"],
         }
-        if rows.split:
+        if named.split:
             found["scored_on"] = ScoredOn(files=rows.sources, split=rows.split)
         if listed:
             write_output(listed, wrong.surest_first(), "--mistakes")
@@ -84,10 +98,9 @@ def _own_rows(model: str, trained: Trained) -> Rows:
 
 def _own_validation(trained: Trained) -> list[str]:
     """The run's, if it had files for it and they can be found from here."""
-    job = trained.run and trained.run.read_job()
-    if not job or not isinstance(own := job.data.validation, list | dict):
+    if not trained.run or not isinstance(own := (job := trained.run.read_job()).data.validation, list | dict):
         return []
-    sources = own if isinstance(own, list) else next(iter(own.values()))
+    sources = places_of_data(trained.run, own if isinstance(own, list) else next(iter(own.values())))[0]
     try:
         return [source for source in sources if find_files(source, "data.validation", job)]
     except UserError:

@@ -8,8 +8,10 @@ from raytrain.keys import Trait
 from raytrain.reporting.terminal import Terminal
 from raytrain.results import Extension, RunResult
 from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.exports import model_files
 from raytrain.storage.files import copy, read_json_lines, remove, write_json_lines, write_text
-from raytrain.storage.run_folder import read_record
+from raytrain.storage.paths import AnyPath
+from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder
 from raytrain.training.run import Run
 
 
@@ -22,14 +24,14 @@ def extend(run: Run, terminal: Terminal) -> None:
     for warning in checkpoints.set_damaged_aside():
         terminal.say(warning)
     planned, step = run.steps_of(folder.read_job()), checkpoints.last_step()
-    result = read_record(folder.result, RunResult) if folder.result.exists() else None
+    result = folder.read_result() if folder.result.exists() else None
     earlier: list[Extension] = read_json_lines(folder.extensions)
     if refusal := _refusal(run, planned, result, was_extended=bool(earlier)):
         changes = "; ".join(f"{key}: {before} -> {now}" for key, (before, now) in changed.items())
         raise UserError(f"{folder.path} cannot go on with {changes}: {refusal}")
 
     if result and not result["validation"]:  # Nothing will tell which of the two is better.
-        copy(folder.model, kept := folder.path / f"model-step-{result['model_step']:08d}")
+        kept = _keep_model(folder, result["model_step"])
         terminal.say(f"Without validation data the last step is exported. The earlier model is kept in {kept}")
     extension = Extension(step=step, planned=planned, steps=run.steps, time=time.time(), result=result)
     if earlier and all(earlier[-1][key] == extension[key] for key in ("step", "planned", "steps")):
@@ -40,6 +42,15 @@ def extend(run: Run, terminal: Terminal) -> None:
     terminal.say(f"The run now has {run.steps:,} steps, in place of {planned:,}.")
     if step < run.steps:
         terminal.say(_schedule_from(run, step + 1))
+
+
+def _keep_model(folder: RunFolder, step: int) -> AnyPath:
+    """Files that are there already stay: a kill came after they were copied, or they are the user's."""
+    kept = folder.path / f"model-step-{step:08d}"
+    for file in sorted(model_files(folder.model), key=lambda file: file.name == EXPORT_RECORD):
+        if not (target := kept / str(file.relative_to(folder.model))).exists():
+            copy(file, target)
+    return kept
 
 
 def _refusal(run: Run, planned: int, result: RunResult | None, *, was_extended: bool) -> str | None:

@@ -4,15 +4,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from raytrain.errors import UserError
+from raytrain.errors import DamagedFile, UserError
 from raytrain.reporting.page.records import Curves
 from raytrain.results import RunResult, RunState, RunStatus, StoredFindings, objective
 from raytrain.search.state import SweepState
 from raytrain.storage.control import Status
+from raytrain.storage.exports import WITHHELD_PATHS, model_files, take_warnings, updating
 from raytrain.storage.files import copy, read_json_lines, write_text, writing_to
 from raytrain.storage.lease import is_held
+from raytrain.storage.ownership import has_status
 from raytrain.storage.paths import AnyPath, folders_in, locate, location, stamp
-from raytrain.storage.run_folder import RunFolder, read_record
+from raytrain.storage.run_folder import RunFolder, read_record, write_record
 
 _POLL_SECONDS = 1.0
 _KILLED = "its command was killed, or its machine failed"
@@ -33,7 +35,7 @@ def runs_in(storage: str) -> list[RunFolder]:
 
 
 def _is_run(folder: RunFolder) -> bool:
-    return folder.status.exists() or folder.is_run
+    return folder.is_run or has_status(folder)
 
 
 def list_runs(storage: str) -> list[RunStatus]:
@@ -57,7 +59,7 @@ def stored_status(folder: RunFolder) -> Status:
 def status(folder: RunFolder) -> RunStatus:
     is_live = is_held(folder.path)  # First, so that a run that ends meanwhile is not taken for a killed one.
     stored = stored_status(folder)
-    if is_live or folder.result.exists():
+    if is_live or folder.is_finished:
         found = _bare_status(folder, "running" if is_live else "finished", None)
     elif stored.state == "running":
         found = _bare_status(folder, "failed", _KILLED)
@@ -141,17 +143,36 @@ def stop(folder: RunFolder) -> RunStatus:
     return status(folder)
 
 
-def fetch(folder: RunFolder, target: Path | None) -> list[str]:
-    """Copies the model, the report and the result. Returns where each is."""
+def fetch(folder: RunFolder, target: Path | None) -> tuple[list[str], list[str]]:
+    """Copies the model, the report and the result. Returns where each is, and warnings about the user's files there."""
     if not folder.result.exists():
         raise UserError(f"{folder.path}: the run has not finished, so it has no model yet; see raytrain status")
-    local, model = RunFolder(target or Path(folder.path.name)), read_record(folder.result, RunResult)["model"]
+    local, result = RunFolder(target or Path(folder.path.name)), folder.read_result()
     wanted = [each for each in (folder.result, folder.model, folder.adapter, folder.report) if each.exists()]
-    is_earlier_fetch = local.result.exists() and read_record(local.result, RunResult)["model"] == model
-    taken = [local.path / each.name for each in wanted if (local.path / each.name).exists()]
-    if taken and (_is_run(local) or not is_earlier_fetch):
-        raise UserError(f"{taken[0]} is already there; name another folder, as in: raytrain fetch RUN FOLDER")
+    fetched, otherwise = _fetched_before(local, folder), "name another folder, as in: raytrain fetch RUN FOLDER"
+    if _is_run(local):
+        raise UserError(f"{local.path}: a run is already there; {otherwise}")
+    if not fetched and (taken := next((each for each in wanted if (local.path / each.name).exists()), None)):
+        raise UserError(f"{local.path / taken.name} is already there; {otherwise}")
+    models = [each for each in (folder.model, folder.adapter) if each in wanted]
+    others = [each for each in (folder.report, folder.path / WITHHELD_PATHS) if each.exists()]
+    is_unchanged = fetched is not None and {**fetched, "model": ""} == {**result, "model": ""}
     with writing_to(local.path):
-        for each in wanted:
-            copy(each, local.path / each.name)
-    return [str(local.path / each.name) for each in wanted]
+        with updating(local, [each.name for each in models], is_unchanged=is_unchanged) as draft:
+            write_record(draft / folder.result.name, result)
+            for file in others:
+                copy(file, draft / file.name)
+            for file in (file for model in models for file in model_files(model)):
+                copy(file, draft / str(file.relative_to(folder.path)))
+        return [str(local.path / each.name) for each in wanted], take_warnings(local)
+
+
+def _fetched_before(local: RunFolder, run: RunFolder) -> RunResult | None:
+    """The result there, if it is this run's, perhaps from before the run was moved."""
+    try:
+        fetched = read_record(local.result, RunResult) if local.result.exists() else None
+    except (DamagedFile, OSError):  # Another program's.
+        return None
+    earlier = (line["result"] for line in read_json_lines(run.extensions) if line["result"])
+    results = (run.read_result(), read_record(run.result, RunResult), *earlier)
+    return fetched if fetched and any(fetched["model"] == each["model"] for each in results) else None

@@ -17,11 +17,14 @@ from raytrain.reporting.terminal import Terminal, open_terminal
 from raytrain.reporting.trackers import Tracking, check_trackers_are_installed
 from raytrain.results import RunResult, StoredFindings
 from raytrain.storage.control import Control, Status
+from raytrain.storage.exports import take_warnings
 from raytrain.storage.files import remove
+from raytrain.storage.ownership import check_is_own, foreign_names
 from raytrain.storage.run_folder import RunFolder, read_record, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.registry import create_task
 from raytrain.timeline import Timeline
+from raytrain.training.failures import explaining_full_disk
 from raytrain.training.run import Run
 
 
@@ -33,7 +36,7 @@ def hold_folder(
     timeline = Timeline(from_process_start=owns_process)
     check_trackers_are_installed(job)
     check_storage_lasts(job)
-    with ExitStack() as stack:
+    with explaining_full_disk(RunFolder.of(job)), ExitStack() as stack:
         interruption = stack.enter_context(catching_signals())
         folder = stack.enter_context(_locked_and_tidied(RunFolder.of(job), job.storage_timeout))
         if os.environ.get(SUBMITTED):
@@ -51,12 +54,13 @@ def hold_folder(
 @contextmanager
 def _locked_and_tidied(folder: RunFolder, patience: float) -> Iterator[RunFolder]:
     """A job that is refused before it begins leaves no folder, unless it was submitted: then the folder tells why."""
+    check_is_own(folder)
     is_new, held = not (folder.path.exists() or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ), None
     try:
         with folder.locked(patience) as held:
             yield held
     except UserError:
-        if is_new and held and not folder.identity.exists():
+        if is_new and held and not (folder.identity.exists() or foreign_names(folder)):
             remove(folder.path)
         raise
 
@@ -86,18 +90,24 @@ def start(command: str, run: Run, cluster: Connection, terminal: Terminal) -> Ab
     return closing(Tracking(run.job, run.folder, terminal.say, is_sweep=command == "tune"))
 
 
-def report(folder: RunFolder, result: RunResult, tracking: Tracking, timeline: Timeline) -> RunResult:
+def report(
+    folder: RunFolder, result: RunResult, terminal: Terminal, tracking: Tracking, timeline: Timeline
+) -> RunResult:
     result["timeline"] = timeline.seconds()
     write_record(folder.result, result)
+    remove(folder.earlier_result)
+    for warning in take_warnings(folder):
+        terminal.say(warning)
     tracking.conclude(result)
     write_report(folder)
     timeline.ended("report")
     write_record(folder.result, {**result, "timeline": timeline.seconds()})
-    return read_record(folder.result, RunResult)
+    return folder.read_result()
 
 
 def report_again(folder: RunFolder, terminal: Terminal) -> RunResult:
-    result = read_record(folder.result, RunResult)
+    if (result := folder.read_result()) != read_record(folder.result, RunResult):  # It was copied or moved.
+        write_record(folder.result, result)
     terminal.say("This run has already finished.")
     write_report(folder)
     return result

@@ -9,12 +9,12 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.mailbox import Channel, Mailbox
 from raytrain.cluster.placement import Placement, place
 from raytrain.cluster.ray_data import feed_from_pool
+from raytrain.cluster.restarts import Loss, Retries, record_restart
 from raytrain.cluster.watch import GroupWatch
 from raytrain.cluster.workers import GroupLost, announce_workers, run_on_group
 from raytrain.commands import steps
 from raytrain.commands.choices import prepared_run, with_choices
 from raytrain.commands.extend import extend
-from raytrain.errors import TrainingError
 from raytrain.job import Job
 from raytrain.reporting.model_card import write_model_card
 from raytrain.reporting.terminal import Terminal
@@ -22,7 +22,6 @@ from raytrain.reporting.trackers import Tracking
 from raytrain.results import Restart, RunResult
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.control import Control
-from raytrain.storage.files import read_json_lines, write_json_lines
 from raytrain.training.export import evaluate_export, export_model
 from raytrain.training.failures import MicroBatchTooLarge
 from raytrain.training.loop import Stopped, Trainer
@@ -36,7 +35,7 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
     with steps.hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)
         control.timeline.ended("imports")
-        run = prepared_run(task, folder, cluster.starmap_for(job))  # It plans the rows of every step.
+        run = prepared_run(task, folder, cluster.starmap_for(job), terminal.say)  # It plans the rows of every step.
         run = with_choices("train", run, terminal.say)
         control.status.corpora = [run.corpus.folder.name]
         extend(run, terminal)
@@ -48,18 +47,17 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
             control.timeline.ended("ray")
             result = _run_workers(run, cluster, terminal, tracking, control)
             control.timeline.ended("workers", within=result["timeline"])
-            return steps.report(folder, result, tracking, control.timeline)
+            return steps.report(folder, result, terminal, tracking, control.timeline)
 
 
 def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tracking, control: Control) -> RunResult:
     """Place a group of workers on the cluster as it is now, again and again, until one group finishes."""
-    checkpoints, restart, collators = Checkpoints(run.folder), None, 0
-    failures, saved_at_last_failure = 0, checkpoints.last_step()
+    retries, restart, collators = Retries(), None, 0
     while True:
         placement = cluster.wait_for(partial(place, run.job), control, after_restart=restart is not None)
         placement = replace(placement, collators=max(placement.collators, collators))
         terminal.say(f"Training {run.steps:,} steps on {placement}")
-        max_tokens = None
+        retries.note_start()
         try:
             with (
                 terminal.training_progress(run.steps, run.selection_metric()) as show,
@@ -70,23 +68,22 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
                     partial(_on_each_worker, run, placement, mailbox.channel), run, placement, watch.group
                 )
         except Stopped:
-            cause, collators = watch.cause, watch.collators
+            loss, collators = None, watch.collators
         except MicroBatchTooLarge as error:
-            cause, max_tokens = error.cause, error.max_tokens
+            loss = Loss(cause=error.cause, max_tokens=error.max_tokens)
         except GroupLost as error:
-            cause, saved = str(error), checkpoints.last_step()
-            failures, saved_at_last_failure = failures + 1 if saved == saved_at_last_failure else 1, saved
-            if failures > run.job.scaling.retries:
-                raise TrainingError(f"{cause}, and scaling.retries={run.job.scaling.retries} is used up") from None
+            loss = Loss(cause=str(error), kind=error.kind)
         if control.interruption.asked:
             raise KeyboardInterrupt
 
         control.timeline.ended("restarts")
-        restart = Restart(cause=cause, step=checkpoints.last_step(), time=time.time())
-        if max_tokens:
-            run, restart["max_tokens"] = run.with_values({"train.max_tokens": max_tokens}), max_tokens
-        write_json_lines(run.folder.restarts, [*read_json_lines(run.folder.restarts), restart])
-        terminal.say(f"Warning: {cause}. Restarting" + (f" with train.max_tokens={max_tokens}" if max_tokens else ""))
+        if loss:
+            restart = retries.after(loss, run, placement)
+        else:
+            restart = Restart(cause=watch.cause, step=Checkpoints(run.folder).last_step(), time=time.time())
+        if "max_tokens" in restart:
+            run = run.with_values({"train.max_tokens": restart["max_tokens"]})
+        terminal.say(record_restart(run.folder, restart))
 
 
 def _on_each_worker(run: Run, placement: Placement, channel: Channel, world: World) -> RunResult:

@@ -3,19 +3,26 @@
 from functools import partial
 
 from raytrain.cluster.connection import Connection
-from raytrain.cluster.placement import place_trials
+from raytrain.cluster.placement import Placement, place_trials, runs_as_group
 from raytrain.cluster.trial import Variants
 from raytrain.cluster.tuner import TrialRunner
-from raytrain.cluster.workers import run_alone, run_once_placed
+from raytrain.cluster.workers import GroupLost, run_alone, run_once_placed
 from raytrain.commands import steps
 from raytrain.commands.choices import prepared_run, with_choices
 from raytrain.job import Job
 from raytrain.reporting.model_card import write_model_card
+from raytrain.reporting.terminal import Terminal
 from raytrain.reporting.trials import TrialTable
 from raytrain.results import Progress, RunResult
+from raytrain.search.state import Trial
 from raytrain.search.sweep import Sweep, check_sweep
-from raytrain.storage.run_folder import RunFolder
+from raytrain.storage.checkpoints import Checkpoints
+from raytrain.storage.files import remove
+from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder
+from raytrain.training.batches import feed_in_process
 from raytrain.training.export import evaluate_export, export_model
+from raytrain.training.failures import MachineFault
+from raytrain.training.loop import Trainer
 from raytrain.training.run import Run
 from raytrain.training.strategies.zero_config import with_deepspeed_checked
 from raytrain.training.world import World
@@ -25,15 +32,15 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
     job = with_deepspeed_checked(job)
     check_sweep(job)
     with steps.hold_folder("tune", job, owns_process=owns_process) as (folder, terminal, control, cluster):
-        run = with_choices("tune", _prepared(job, folder, cluster), terminal.say)
+        run = with_choices("tune", _prepared(job, folder, cluster, terminal), terminal.say)
         job = run.job
         steps.begin("tune", run, terminal)
-        if folder.result.exists():
+        if folder.is_finished:
             return steps.report_again(folder, terminal)
         sweep = Sweep(job, folder, run.steps, terminal.say, run.task.default_rates(run.steps))
         corpora = sweep.space.corpus_variants()
         variants = Variants(
-            [(each, _prepared(job.replace(each), folder, cluster) if each else run) for each in corpora]
+            [(each, _prepared(job.replace(each), folder, cluster, terminal) if each else run) for each in corpora]
         )
         control.status.corpora = [each.corpus.folder.name for _, each in variants.runs]
 
@@ -45,24 +52,57 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
             )
             terminal.say(f"Trying {sweep.budget}, {at_a_time} at a time, each on {placement}")
             with TrialTable(terminal, run.selection_metric()) as table:
-                TrialRunner(run, sweep, table, tracking, control).run_all(variants, placement, at_a_time)
+                TrialRunner(run, sweep, table, tracking, control, terminal.say).run_all(variants, placement, at_a_time)
 
             control.timeline.ended("trials")
-            best, progress = sweep.winner()
-            winner = partial(_export_and_test, variants.run_with(best.values), progress, folder.trial(best.number))
-            is_sharded = job.scaling.shards_weights and placement.workers > 1
-            tested = run_once_placed(winner, run, placement) if is_sharded else run_alone(winner, placement)
+            tested = _test_winner(run, variants, *sweep.winner(), placement, terminal)
             result: RunResult = {**tested, **sweep.conclude()}
             control.timeline.ended("test")
-            return steps.report(folder, result, tracking, control.timeline)
+            return steps.report(folder, result, terminal, tracking, control.timeline)
 
 
-def _prepared(job: Job, folder: RunFolder, cluster: Connection) -> Run:
-    return prepared_run(steps.load_task(job, cluster), folder, cluster.starmap_for(job))
+def _prepared(job: Job, folder: RunFolder, cluster: Connection, terminal: Terminal) -> Run:
+    return prepared_run(steps.load_task(job, cluster), folder, cluster.starmap_for(job), terminal.say)
 
 
-def _export_and_test(run: Run, progress: Progress, trial: RunFolder, world: World) -> RunResult:
-    export_model(run, world, progress, trial)
+def _test_winner(
+    run: Run, variants: Variants, best: Trial, progress: Progress, placement: Placement, terminal: Terminal
+) -> RunResult:
+    """A reopened sweep may have its winner's model already, or may have lost its checkpoint to `clean`."""
+    folder, trial = run.folder, variants.of_trial(best.number, best.values, best.max_tokens)
+    exported = _is_exported(folder, best, progress)
+    trains = not exported and progress.chosen_step not in Checkpoints(trial.folder).steps()
+    if trains:
+        terminal.say(f"The checkpoint of trial {best.number}, which has won, is gone, so it is trained again.")
+    if not exported:  # It describes the model that is about to be replaced. `earlier_result` has a copy.
+        remove(folder.result)
+    winner = variants.run_with(best.values, best.max_tokens)
+    work = partial(_export_and_test, winner, None if trains else progress, None if exported else trial)
+    is_sharded = run.job.scaling.shards_weights and placement.workers > 1
+    try:
+        if is_sharded or (trains and runs_as_group(run.job)):
+            return run_once_placed(work, run, placement)
+        return run_alone(work, placement)
+    except GroupLost as error:
+        raise MachineFault(f"{error}, while the winner was tested. The same command resumes the sweep.") from None
+
+
+def _is_exported(folder: RunFolder, best: Trial, progress: Progress) -> bool:
+    if not (folder.result.exists() and (folder.model / EXPORT_RECORD).exists()):
+        return False
+    earlier = folder.read_result()
+    return (earlier["best"]["number"], earlier["model_step"]) == (best.number, progress.chosen_step)
+
+
+def _export_and_test(run: Run, progress: Progress | None, trial: Run | None, world: World) -> RunResult:
+    """Without `progress`, the trial is trained first. Without `trial`, its model is there already."""
+    if trial and not progress:
+        trainer = Trainer(trial, world, lambda event: None)
+        progress = trainer.fit(feed_in_process(trial, world))
+        trainer.release()
+    assert progress
+    if trial:
+        export_model(run, world, progress, trial.folder)
     result = evaluate_export(run, world, progress)
     if world.leads:
         write_model_card(run, result)

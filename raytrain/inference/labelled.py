@@ -1,6 +1,7 @@
 """Labelled rows for a trained model: a run's own held-out rows or any others, and the model's mistakes on them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -15,13 +16,18 @@ from raytrain.errors import UserError
 from raytrain.inference.predictor import Trained
 from raytrain.job import has_trait, keys_with
 from raytrain.keys import Trait, Values, value_at
-from raytrain.results import OutputRows, RunResult
-from raytrain.storage.run_folder import RunFolder, read_record
+from raytrain.results import OutputRows
+from raytrain.storage.origin import places_of_data
+from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.outcome import Mistake, Outcome
 from raytrain.training.run import Run
 
 SPLIT = "test"
 """What the rows are called once they are prepared."""
+
+
+class RowsChanged(UserError):
+    """A run's held-out rows cannot be found again."""
 
 
 class Rows(NamedTuple):
@@ -34,20 +40,24 @@ class Rows(NamedTuple):
     """The keys that the run read them with, and that its export does not store."""
     digest: str | None = None
     """As the run found them."""
+    elsewhere: Sequence[list[str]] = ()
+    """Other files that the run's relative paths may stand for."""
 
 
 def held_out_rows(run: RunFolder) -> Rows | None:
     """The run's test set if it has labels, or else the validation set that selected its model."""
     data, digests = run.read_job().data, run.digests()
-    tested = read_record(run.result, RunResult)["test"] if run.result.exists() else None
+    tested = run.read_result()["test"] if run.result.exists() else None
     split = "test" if data.test and (tested is None or "loss" in tested) else "validation"
     own = data.test if split == "test" else data.validation
+    shares: Values = {}
     if isinstance(own, float):
         keys = {**data.shares, "group_by": data.group_by, "stratify": data.stratify}
-        shares = {f"data.{key}": value for key, value in keys.items()}
-        return Rows(data.train, split, shares, reading_of(run), digests[split])
-    sources = next(iter(own.values())) if isinstance(own, dict) else own
-    return Rows(sources, split, {}, reading_of(run), digests[split]) if sources else None
+        own, shares = data.train, {f"data.{key}": value for key, value in keys.items()}
+    if not (sources := next(iter(own.values())) if isinstance(own, dict) else own):
+        return None
+    first, *others = places_of_data(run, sources)
+    return Rows(first, split, shares, reading_of(run), digests[split], others)
 
 
 def reading_of(run: RunFolder) -> Values:
@@ -78,6 +88,29 @@ def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
             break
     assert found
     return found
+
+
+def find_again(trained: Trained, rows: Rows, folder: Path, values: Values) -> tuple[Rows, Run]:
+    """A run's own rows, prepared. If its files no longer hold them, the rows that they hold belong to no split."""
+    run = prepared(trained, rows, folder / "0", values)
+    if rows.digest in (None, run.corpus.splits[SPLIT].digest):
+        return rows, run
+    for number, sources in enumerate(rows.elsewhere, 1):
+        with suppress(UserError):  # They are some other files.
+            other = prepared(trained, found := rows._replace(sources=sources), folder / str(number), values)
+            if other.corpus.splits[SPLIT].digest == rows.digest:
+                return found, other
+    if rows.shares:  # Dealt anew, it would have rows that the model was trained on.
+        raise RowsChanged(
+            f"the run's {rows.split} set was a share of {', '.join(rows.sources)}, whose rows have changed since"
+        )
+    return rows._replace(split=None, digest=None), run
+
+
+def describe_change(rows: Rows) -> str:
+    return (
+        f"the rows of {', '.join(rows.sources)} have changed since it was trained, so they are not its {rows.split} set"
+    )
 
 
 def require_labels(scores: Mapping[str, object], metric: str, rows: Rows) -> None:

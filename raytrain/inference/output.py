@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from raytrain.errors import UserError
 from raytrain.results import OutputRows
-from raytrain.storage.files import atomic
+from raytrain.storage.files import atomic, is_disk_full
 from raytrain.storage.paths import AnyPath, locate, reason
 
 Chunks = Iterable[OutputRows]
@@ -44,9 +44,11 @@ def _is_same_file(output: AnyPath, file: AnyPath) -> bool:
 def write_output(path: AnyPath, chunks: Chunks, flag: str = "--output") -> None:
     write = {".parquet": _write_parquet, ".csv": _write_csv}.get(path.suffix.lower(), write_jsonl)
     try:
-        with atomic(path) as draft, draft.open("wb") as file:
+        with atomic(path.resolve() if isinstance(path, Path) else path) as draft, draft.open("wb") as file:
             write(file, chunks)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+    except OSError as error:
+        if not (isinstance(error, PermissionError | NotADirectoryError | FileExistsError) or is_disk_full(error)):
+            raise
         raise UserError(f"{flag}: cannot write {path}: {reason(error)}") from None
 
 

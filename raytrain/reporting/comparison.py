@@ -20,6 +20,7 @@ def describe_comparison(comparison: Comparison) -> Iterator[str]:
         for title, name in names
     ]
     yield from _table([["", *models], *(keys or [["No key differs"]]), *scores])
+    yield from (f"Warning: {text}" for text in comparison["warnings"])
     if rows := comparison["scored_on"]:
         yield f"\nOn {describe_rows(rows)}, against {models[0]}:"
         for model, paired in zip(models[1:], comparison["paired"], strict=True):

@@ -10,6 +10,7 @@ from raytrain import job_file
 from raytrain.job import FROM_SCRATCH, TASK_SECTIONS
 from raytrain.reporting.terminal import printable
 from raytrain.results import RunResult, headlines, scored_splits
+from raytrain.storage.exports import CARD, updating
 from raytrain.storage.files import read_json_lines, write_text
 from raytrain.training.run import Run
 from raytrain.training.shareable import without_paths
@@ -20,7 +21,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def write_model_card(run: Run, result: RunResult) -> None:
-    write_text(run.folder.model / "README.md", "\n".join(_lines(run, result)) + "\n")
+    with updating(run.folder) as draft:
+        write_text(draft / run.folder.model.name / CARD, "\n".join(_lines(run, result)) + "\n")
 
 
 def _lines(run: Run, result: RunResult) -> Iterator[str]:
@@ -56,7 +58,7 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
     yield f"\n## Training\n\nWith {versions}.\n"
     for line in read_json_lines(run.folder.extensions):
         yield f"Until step {line['step']:,}, the rates followed the schedule of a run of {line['planned']:,} steps.\n"
-    unshared = {"storage", "storage_options", "storage_timeout", "track", "tune"}
+    unshared = {"storage", "storage_options", "storage_timeout", "task_options", "scaling", "track", "tune"}
     if not job.has_own_task:
         unshared |= {section for section, tasks in TASK_SECTIONS.items() if job.task not in tasks}
     yield _as_code("yaml", job_file.dump(without_paths(job.model_dump(exclude=unshared), run.task)))

@@ -39,6 +39,8 @@ class Trial(BaseModel):
     """The last state of a trial that has finished."""
     repeated_steps: int = 0
     """Those trained again, since it was called back after its checkpoint had been deleted."""
+    max_tokens: int | None = None
+    """The smaller `train.max_tokens` that it goes on with, if it has run out of memory."""
 
     @property
     def standing(self) -> tuple[float, float]:

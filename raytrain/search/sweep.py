@@ -219,7 +219,8 @@ class Sweep:
             if trial.progress and trial.number in kept:
                 Checkpoints(folder).keep_only(trial.progress.chosen_step)
             elif trial.status != "running":
-                remove(folder.checkpoints)
+                for stored in Checkpoints(folder).stored():
+                    remove(stored)
 
 
 def contenders(state: SweepState) -> list[Trial]:

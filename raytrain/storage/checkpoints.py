@@ -1,16 +1,15 @@
 """A run's checkpoints as folders: which are whole, and which are kept. `training.tensors` fills them."""
 
-import zlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from raytrain.errors import DamagedFile, TrainingError
 from raytrain.results import Progress
-from raytrain.storage.files import atomic, copy, remove
-from raytrain.storage.paths import AnyPath, files_below, folders_in, patiently
+from raytrain.storage.files import atomic, checksum, copy, is_draft, remove
+from raytrain.storage.paths import AnyPath, entries_in, files_below, folders_in
 from raytrain.storage.run_folder import FORMAT, RunFolder, read_record, write_record
 
 Kind = Literal["model", "optimizer"]
@@ -20,7 +19,6 @@ Checksums = dict[str, int]
 _STATE = "state.json"
 _PARTIAL_FORMAT = 2
 """Of a checkpoint whose two main files lack tensors, since those are in parts or in the starting model."""
-_READ_BYTES = 8 * 2**20
 
 
 class _State(Progress):
@@ -86,7 +84,7 @@ class Checkpoints:
         name = f"{kind}/part-{rank:05d}"
         with atomic(self.path(step) / name) as draft:
             yield draft
-            checksums |= {f"{name}/{file.name}": _checksum(file) for file in draft.iterdir()}
+            checksums |= {f"{name}/{file.name}": checksum(file) for file in draft.iterdir()}
 
     @contextmanager
     def saving(
@@ -97,7 +95,7 @@ class Checkpoints:
         with atomic(path / file_name("model")) as model, atomic(path / file_name("optimizer")) as optimizer:
             drafts: dict[Kind, Path] = {"model": model, "optimizer": optimizer}
             yield drafts
-            checksums = {file_name(kind): _checksum(draft) for kind, draft in drafts.items()} | parts
+            checksums = {file_name(kind): checksum(draft) for kind, draft in drafts.items()} | parts
         version = _PARTIAL_FORMAT if parts or base else FORMAT
         write_record(path / _STATE, {"format": version, **progress.model_dump(), "crc32": checksums, "base": base})
         last = self.steps()[-keep_last:]
@@ -108,6 +106,12 @@ class Checkpoints:
         for step in set(_steps(folders_in(self._folder))) - set(steps):
             remove(self.path(step) / _STATE)  # First, since remote storage deletes file by file.
             remove(self.path(step))
+
+    def stored(self) -> list[AnyPath]:
+        """The whole folder, or if the user keeps something else there, only the checkpoints in it."""
+        entries = entries_in(self._folder)
+        own = [each for each in entries if re.fullmatch(r"(step|damaged)-\d{8,}", each.name) or is_draft(each.name)]
+        return [self._folder] if len(own) == len(entries) and self._folder.exists() else own
 
     def path(self, step: int) -> AnyPath:
         return self._folder / f"step-{step:08d}"
@@ -121,7 +125,7 @@ class Checkpoints:
             return f"{_STATE} cannot be read"
         for name in sorted({*map(file_name, kinds), *(name for name in checksums if name.startswith(kinds))}):
             path = self.path(step) / name
-            if not path.exists() or patiently(path, partial(_checksum, path)) != checksums.get(name):
+            if not path.exists() or checksum(path) != checksums.get(name):
                 return f"{name} is not as it was written"
         return None
 
@@ -130,12 +134,4 @@ class Checkpoints:
 
 
 def _steps(folders: Sequence[AnyPath]) -> list[int]:
-    return sorted(int(each.name.removeprefix("step-")) for each in folders if each.name.startswith("step-"))
-
-
-def _checksum(path: AnyPath) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(_READ_BYTES):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return sorted(int(found[1]) for each in folders if (found := re.fullmatch(r"step-(\d{8,})", each.name)))

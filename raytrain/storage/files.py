@@ -1,10 +1,14 @@
 """Writing files and folders so that a reader sees all of one or none of it, on a disk or in remote storage."""
 
+import errno
+import os
+import re
 import shutil
 import sys
 import tempfile
 import threading
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,15 +18,31 @@ import orjson
 
 from raytrain.errors import DamagedFile, LeaseLost, UserError
 from raytrain.storage.paths import AnyPath, RemotePath, Stamp, files_below, patiently, reason, stamp
+from raytrain.storage.permissions import copy_permissions
 
 UNFINISHED = ".unfinished-"
+_DRAFT = re.compile(rf"{re.escape(UNFINISHED)}(?!\d{{8}})[0-9a-f]{{8}}(-.+)?", re.DOTALL)
 _COPY_BYTES = 8 * 2**20
+
+
+class CannotWrite(UserError):
+    """The storage refuses a file."""
+
+
+def _draft_name() -> str:
+    return f"{UNFINISHED}d{uuid.uuid4().hex[:7]}"  # With a letter, since eight digits may be a user's date.
+
+
+def is_draft(name: str) -> bool:
+    """Whether raytrain gave this name to something that it was writing or removing."""
+    return bool(_DRAFT.fullmatch(name))
 
 
 @contextmanager
 def atomic(target: AnyPath) -> Iterator[Path]:
     """A local path at which to make a file or folder, which takes `target`'s place if the block succeeds.
 
+    A file keeps the permissions of the one that it replaces, and is private until then.
     Remote storage cannot rename a folder. There its JSON files arrive last, so one of them can vouch for the rest.
     """
     if isinstance(target, RemotePath):
@@ -34,12 +54,30 @@ def atomic(target: AnyPath) -> Iterator[Path]:
             _transfer(draft, target)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:8]}-{target.name}")
+    draft = target.with_name(f"{_draft_name()}-{target.name}")
     try:
+        if target.is_file():
+            draft.touch(0o600, exist_ok=False)
         yield draft
         if draft.is_dir():
             remove(target)
+        elif target.is_file():
+            copy_permissions(target, draft)
         draft.replace(target)
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def scratch_for(folder: AnyPath) -> Iterator[Path]:
+    """A private local folder, from which `move` is quick if `folder` is local too."""
+    if isinstance(folder, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            yield Path(scratch)
+        return
+    (draft := folder / _draft_name()).mkdir(0o700, parents=True)
+    try:
+        yield draft
     finally:
         remove(draft)
 
@@ -49,13 +87,42 @@ def writing_to(folder: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"storage: cannot write to {folder}: {reason(error)}") from None
+        raise CannotWrite(f"storage: cannot write to {folder}: {reason(error)}") from None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, since safetensors and pyarrow keep only that of the system's error."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def copy(source: AnyPath, target: AnyPath) -> None:
     """A file or a folder."""
     with atomic(target) as draft:
         _transfer(source, draft)
+
+
+def move(source: Path, target: AnyPath) -> None:
+    """A file, or a folder to where there is none."""
+    if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.stat().st_dev == target.parent.stat().st_dev:
+            if target.is_file():
+                copy_permissions(target, source)
+            source.replace(target)
+            return
+    copy(source, target)
+    remove(source)
+
+
+def checksum(path: AnyPath) -> int:
+    def read() -> int:
+        found = 0
+        with path.open("rb") as file:
+            while block := file.read(_COPY_BYTES):
+                found = zlib.crc32(block, found)
+        return found
+
+    return patiently(path, read)
 
 
 def _transfer(source: Any, target: AnyPath) -> None:
@@ -73,7 +140,7 @@ def _transfer(source: Any, target: AnyPath) -> None:
 def _upload(source: Path, target: RemotePath) -> None:
     """pyarrow cannot abort an upload: it stores whatever was written. So none goes straight over an older file."""
     _check_lease(target)
-    first = target.parent / f"{UNFINISHED}{uuid.uuid4().hex[:8]}" if target.exists() else target
+    first = target.parent / _draft_name() if target.exists() else target
     try:
         _pour(source, target.filesystem.open_output_stream(first.inner, compression=None))
         if first != target:
@@ -143,9 +210,9 @@ def remove(path: AnyPath) -> None:
             delete = path.filesystem.delete_dir if path.is_dir() else path.filesystem.delete_file
             with suppress(FileNotFoundError):  # A try whose answer was lost may have done it.
                 path.patiently(lambda: delete(path.inner))
-    elif path.is_dir():
+    elif path.is_dir() and not path.is_symlink():
         # Renamed first, so that a kill leaves no half of a folder under its real name.
-        shutil.rmtree(path.rename(path.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:8]}")))
+        shutil.rmtree(path.rename(path.with_name(_draft_name())))
     else:
         path.unlink(missing_ok=True)
 
@@ -153,7 +220,8 @@ def remove(path: AnyPath) -> None:
 def remove_unfinished(folder: AnyPath) -> None:
     """Clear away what a killed process was writing below `folder`."""
     for path in list(folder.rglob(f"{UNFINISHED}*")) if isinstance(folder, Path) else ():
-        remove(path)
+        if is_draft(path.name):
+            remove(path)
 
 
 def write_bytes(path: AnyPath, content: bytes) -> None:

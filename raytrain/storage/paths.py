@@ -163,6 +163,13 @@ def folders_in(folder: AnyPath) -> Sequence[AnyPath]:
     return sorted(path for path in folder.glob("*") if path.is_dir())
 
 
+def entries_in(folder: AnyPath) -> Sequence[AnyPath]:
+    """Its files and folders. In remote storage, a folder with no file is only a leftover marker, and is not listed."""
+    if isinstance(folder, RemotePath):
+        return sorted({folder / file.relative_to(folder).parts[0] for file in files_below(folder) if file != folder})
+    return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
 def patiently(path: AnyPath, call: Callable[[], _T]) -> _T:
     """For work on a stream, which must start over if an outage breaks it."""
     return path.patiently(call) if isinstance(path, RemotePath) else call()

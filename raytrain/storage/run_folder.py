@@ -1,17 +1,21 @@
 """The folder of a run: what lies where, and whether a job may continue it."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import NotRequired, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from raytrain.credentials import find_credentials
 from raytrain.errors import DamagedFile, UserError
 from raytrain.job import Job, keys_with
 from raytrain.job_file import read_mapping
 from raytrain.keys import Trait, flatten, is_within
+from raytrain.results import RunResult
 from raytrain.storage.files import (
     copy,
     downloaded,
@@ -23,11 +27,13 @@ from raytrain.storage.files import (
     writing_to,
 )
 from raytrain.storage.lease import locked
-from raytrain.storage.paths import AnyPath, files_below, locate, stamp
+from raytrain.storage.paths import AnyPath, files_below, locate, location, stamp
 
 FORMAT = 1
 EXPORT_RECORD = "raytrain.json"
 """In an export: what `predict` and `evaluate` need to read rows as training did."""
+MODEL_FILES = ("model.name", *keys_with(Trait.FILE))
+"""The keys, beside those of the data, that may name a file or a folder."""
 _CONTENT = "the content of data."
 _T = TypeVar("_T")
 
@@ -45,6 +51,10 @@ class _Identity(TypedDict):
 
     command: str
     data: dict[str, str]
+    working_folder: NotRequired[str]
+    """Where the relative paths in `job.yaml` start."""
+    folder: NotRequired[str]
+    """Where the run was when its command last ran."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,9 @@ class RunFolder:
     findings = _Entry("findings.json")
     job = _Entry("job.yaml")
     result = _Entry("result.json")
+    earlier_result = _Entry("earlier-result.json")
+    """Of a sweep that has been given more to do, until it has finished again."""
+    labels = _Entry("labels.json")
     report = _Entry("report.html")
     tensorboard = _Entry("tensorboard")
     trackers = _Entry("trackers.json")
@@ -92,12 +105,35 @@ class RunFolder:
     def has_work(self) -> bool:
         return self.result.exists() or self.sweep.exists() or bool(files_below(self.checkpoints))
 
+    @property
+    def is_finished(self) -> bool:
+        return self.result.exists() and not self.earlier_result.exists()
+
     def trial(self, number: int) -> "RunFolder":
         return RunFolder(self.trials / f"{number:03d}")
 
     def read_job(self) -> Job:
         with downloaded(self.job) as local:
             return Job.build(read_mapping(local, model=Job)[0], {})
+
+    def read_result(self) -> RunResult:
+        """With this folder's own model, also if the run was copied or moved here."""
+        result = read_record(self.result, RunResult)
+        result["model"] = location(self.model.absolute())
+        return result
+
+    def working_folders(self) -> list[Path]:
+        """Where the relative paths in its job may start, the likeliest first."""
+        stored, storage = read_record(self.identity, _Identity).get("working_folder"), locate(self.read_job().storage)
+        # A project is often moved or copied whole. Earlier releases stored no working folder.
+        here, first = (_above(place, storage) for place in (self.path, self.first_place()))
+        return list(dict.fromkeys(filter(None, [here, Path(stored) if stored else first, Path.cwd()])))
+
+    def first_place(self) -> AnyPath | None:
+        """Where the run was when its command last ran. Earlier releases stored that only in the result."""
+        if stored := read_record(self.identity, _Identity).get("folder"):
+            return locate(stored)
+        return locate(read_record(self.result, RunResult)["model"]).parent if self.result.exists() else None
 
     @contextmanager
     def locked(self, patience: float = 0) -> Iterator["RunFolder"]:
@@ -119,8 +155,24 @@ class RunFolder:
         if not self.identity.exists():
             raise UserError(f"{self.path} holds files that raytrain did not write; choose another name")
         stored = read_record(self.identity, _Identity)
-        before, now = _recipe(stored["command"], self.read_job(), stored["data"]), _recipe(command, job, digests)
-        return {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+        earlier = self.read_job()
+        before, now = _recipe(stored["command"], earlier, stored["data"]), _recipe(command, job, digests)
+        # An earlier release took credentials, which the job must now leave out.
+        secrets = list(find_credentials(earlier.model_dump()))
+        return {
+            key: (before.get(key), now.get(key))
+            for key in before | now
+            if before.get(key) != now.get(key)
+            and not any(is_within(secret, [key]) or is_within(key, [secret]) for secret in secrets)
+            and not (key in MODEL_FILES and self._is_same_file(before.get(key), now.get(key)))
+        }
+
+    def _is_same_file(self, before: object, now: object) -> bool:
+        """As named from another folder."""
+        if not (isinstance(before, str) and isinstance(now, str) and Path(now).expanduser().exists()):
+            return False
+        earlier = (folder / Path(before).expanduser() for folder in self.working_folders())
+        return next((each.samefile(Path(now).expanduser()) for each in earlier if each.exists()), False)
 
     def begin(self, command: str, job: Job, digests: Mapping[str, str]) -> None:
         """Record the job, unless the folder holds the work of a different one. A new budget reopens a sweep."""
@@ -133,8 +185,11 @@ class RunFolder:
                     f"{self.path} holds a different run:{changes}\n"
                     "To start afresh, give it another name with name=NEW, or delete that folder."
                 )
-            remove(self.result)
-        write_record(self.identity, {"command": command, "data": digests})
+            if self.is_finished:
+                copy(self.result, self.earlier_result)
+        places = {"working_folder": str(Path.cwd()), "folder": str(self.path)}
+        printable = {name: place for name, place in places.items() if place.isprintable()}  # JSON holds only Unicode.
+        write_record(self.identity, {"command": command, "data": digests, **printable})
         write_text(self.job, job.to_yaml())
 
     def copy_findings(self, *files: AnyPath) -> None:
@@ -149,18 +204,27 @@ def write_record(path: AnyPath, record: Mapping[str, object]) -> None:
 
 
 def read_record(path: AnyPath, kind: type[_T], newest: int = FORMAT) -> _T:
-    """A JSON file of raytrain's own. `kind` is a `TypedDict` or a pydantic model."""
+    """A JSON file of raytrain's own. `kind` is a `TypedDict` or a pydantic model, whose context is `path`."""
     stored = read_json(path)
     if not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
         raise DamagedFile(str(path), "it does not name its format")
     if stored["format"] > newest:
         raise UserError(f"{path} has format {stored['format']}, from a newer raytrain; upgrade to open it")
     try:
-        checked = TypeAdapter(kind).validate_python(stored)
+        checked = TypeAdapter(kind).validate_python(stored, context=path)
     except ValidationError as error:
         first = error.errors()[0]
         raise DamagedFile(str(path), f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     return cast(_T, stored) if isinstance(checked, dict) else checked  # As stored, with its keys in their order.
+
+
+def _above(run: AnyPath | None, storage: AnyPath) -> Path | None:
+    """The folder from which a relative `storage` leads to the run."""
+    if not (isinstance(run, Path) and isinstance(storage, Path)):
+        return None
+    parts = Path(os.path.normpath(run.absolute())).parent.parts
+    depth = len(parts) - len(storage.parts)
+    return Path(*parts[:depth]) if depth > 0 and parts[depth:] == storage.parts else None
 
 
 def _describe_change(key: str, before: object, now: object) -> str:

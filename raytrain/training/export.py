@@ -1,17 +1,17 @@
 """After the last step: export the chosen checkpoint, and test what was exported."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 from torch import nn
 
-from raytrain.job import Job, dump_keys_with
-from raytrain.keys import Trait
+from raytrain.job import Job
 from raytrain.models.mapped import mapping_weights
 from raytrain.results import Progress, RunResult, Scores
 from raytrain.storage.checkpoints import Checkpoint, Checkpoints
+from raytrain.storage.exports import updating
 from raytrain.storage.files import atomic, downloaded, json_line, read_json_lines
 from raytrain.storage.paths import locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, FORMAT, RunFolder, write_record
@@ -22,7 +22,7 @@ from raytrain.training.failures import explaining_full_disk
 from raytrain.training.forgetting import measure_changes
 from raytrain.training.lora import check_base, merged_weights
 from raytrain.training.run import Run
-from raytrain.training.shareable import without_paths
+from raytrain.training.shareable import Withheld, exported_job, write_withheld
 from raytrain.training.tensors import StoredTensors, Tensors, spilled
 from raytrain.training.thresholds import with_threshold
 from raytrain.training.world import World
@@ -32,14 +32,14 @@ def export_model(run: Run, world: World, progress: Progress, trained_in: RunFold
     """Write the chosen checkpoint as an ordinary model. For a sweep, `trained_in` is the winner's folder."""
     world.wait_for_all()
     if world.leads and exported_step(run.folder) != progress.chosen_step:
-        has_adapter = run.job.train.lora.export == "adapter"
-        with (
-            explaining_full_disk(run.folder),
-            atomic(run.folder.model) as draft,
-            atomic(run.folder.adapter) if has_adapter else nullcontext() as adapter,
-        ):
+        model, adapter = run.folder.model.name, run.folder.adapter.name
+        with explaining_full_disk(run.folder), updating(run.folder, [model, adapter]) as draft:
             checkpoint = Checkpoints(trained_in).with_verified_weights(progress.chosen_step)
-            write_model(with_threshold(run, progress.best).task, run.labels, checkpoint, draft, adapter)
+            task, has_adapter = with_threshold(run, progress.best).task, run.job.train.lora.export == "adapter"
+            withheld = write_model(
+                task, run.labels, checkpoint, draft / model, draft / adapter if has_adapter else None
+            )
+            write_withheld(draft, withheld)
     world.wait_for_all()
 
 
@@ -49,7 +49,9 @@ def exported_step(folder: RunFolder) -> int | None:
     return results[-1]["model_step"] if results and (folder.model / EXPORT_RECORD).exists() else None
 
 
-def write_model(task: Task, labels: object, checkpoint: Checkpoint, folder: Path, adapter: Path | None = None) -> None:
+def write_model(
+    task: Task, labels: object, checkpoint: Checkpoint, folder: Path, adapter: Path | None = None
+) -> list[Withheld]:
     """Neither folder exists yet. The weights go from file to file, so the model need not fit in memory."""
     stored = StoredTensors(checkpoint, "model")
     with ExitStack() as stack:
@@ -59,10 +61,11 @@ def write_model(task: Task, labels: object, checkpoint: Checkpoint, folder: Path
             merged = _merged(task, labels, weights, stored.base, adapter)
             weights = stack.enter_context(spilled(merged, folder))
         task.export(weights, labels, folder)
-    job = dump_keys_with(Trait.EXPORTED, task.job)
-    if not task.job.has_own_task:  # A user's task may load files by the paths in its job.
-        job = without_paths(job, task)
-    write_record(folder / EXPORT_RECORD, {"job": job, "labels": labels, "fixed_schema": task.has_fixed_schema})
+    job, withheld = exported_job(task, _with_loadable_base(task) if task.job.has_own_task else task.job)
+    record = {"job": job, "labels": labels, "fixed_schema": task.has_fixed_schema}
+    has_local_start = any(each.place == ["model", "name"] for each in withheld)
+    write_record(folder / EXPORT_RECORD, record | ({"had_local_start": True} if has_local_start else {}))
+    return withheld
 
 
 def _merged(task: Task, labels: object, weights: Tensors, base: str | None, adapter: Path | None) -> Iterator[Tensors]:
@@ -72,7 +75,7 @@ def _merged(task: Task, labels: object, weights: Tensors, base: str | None, adap
 
 
 def _with_loadable_base(task: Task) -> Job:
-    """An adapter names its base, and peft can open neither a run nor a checkpoint."""
+    """Neither peft nor a user's task can open a run or a checkpoint."""
     job = task.job
     if not task.model_folder or (locate(job.model.name, job.storage_options) / "config.json").exists():
         return job

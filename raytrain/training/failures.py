@@ -1,11 +1,10 @@
 """Saying which rows a failure came with, and what to do about running out of memory or disk."""
 
-import errno
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,20 @@ import torch
 from safetensors import SafetensorError
 
 from raytrain.data.store import Ids, SplitReader
-from raytrain.errors import TrainingError
+from raytrain.errors import DamagedFile, LeaseLost, TrainingError
 from raytrain.job import Job
+from raytrain.storage.files import CannotWrite, is_disk_full
 from raytrain.storage.run_folder import RunFolder
 from raytrain.training.batches import dealer_for
 from raytrain.training.run import Run
 from raytrain.training.world import World
 
 _ROWS_NAMED = 32
+_STEPS_LOOKED_AT = 100
+
+
+class MachineFault(TrainingError):
+    """It says nothing about the job, and the same command resumes the run once it is mended."""
 
 
 @dataclass(eq=False)
@@ -82,7 +87,7 @@ def _out_of_memory(run: Run, world: World, when: str, split: str, ids: Ids) -> T
             f"out of memory {when}: the row {name_rows(run, split, ids)}, of {lengths[0]:,} tokens, does not fit even "
             f"alone. {_remedies(run.job, world, of_a_row=True)}"
         )
-    tokens = int(lengths.max() * len(ids) if run.task.pads else lengths.sum())
+    tokens = _tokens(run, lengths)
     max_tokens = dealer_for(run.task, world).max_tokens // 2
     while max_tokens >= tokens:  # Or the same micro-batch would come again.
         max_tokens //= 2
@@ -115,11 +120,35 @@ def less_memory(job: Job, *, on_gpu: bool = False, of_a_row: bool = False) -> st
 def explaining_full_disk(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:  # safetensors keeps only the text of the system's error.
-        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+    except (OSError, SafetensorError) as error:
+        if not is_disk_full(error):
             raise
         disk = "its disk" if isinstance(folder.path, Path) else f"the disk of {tempfile.gettempdir()}, on the way,"
-        raise TrainingError(
+        raise MachineFault(
             f"cannot write to {folder.path}: {disk} is full. The last checkpoint is intact; "
             "make room, and repeat the command to resume."
         ) from error
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether a disk, the storage or the network failed, also if that was raised as another error."""
+    if isinstance(error, MachineFault | CannotWrite | LeaseLost | DamagedFile | OSError | SafetensorError):
+        return True
+    cause = error.__cause__ or error.__context__
+    return is_disk_full(error) or (cause is not None and is_machine_fault(cause))
+
+
+def smaller_micro_batches(run: Run, world: World, step: int, factor: int) -> int | None:
+    """A `train.max_tokens` for micro-batches so many times smaller than the largest after `step`.
+
+    None if each has only one row.
+    """
+    dealer, reader, sizes = dealer_for(run.task, world), SplitReader(run.corpus, "train"), [0]
+    for ids in map(run.plan.rows_of, range(min(step + 1, run.steps), run.steps + 1)[:_STEPS_LOOKED_AT]):
+        micro_batches = chain.from_iterable(dealer.deal(ids, reader.lengths(ids)))
+        sizes += [_tokens(run, reader.lengths(rows)) for rows in micro_batches if len(rows) > 1]
+    return max(max(sizes) // factor, 1) if max(sizes) else None
+
+
+def _tokens(run: Run, lengths: Ids) -> int:
+    return int(lengths.max() * len(lengths) if run.task.pads else lengths.sum())

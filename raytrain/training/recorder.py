@@ -150,6 +150,8 @@ class Recorder:
         self.checkpoints = Checkpoints(run.folder)
         if world.leads:
             remove_unfinished(run.folder.checkpoints)
+            with explaining_full_disk(run.folder):  # Without them, a checkpoint's outputs would mean nothing.
+                write_record(run.folder.labels, {"labels": run.labels})
             for warning in self.checkpoints.set_damaged_aside():
                 report(Notice(warning))
             self.checkpoints.keep_only(*self.checkpoints.steps())  # Not what a kill left half written.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from raytrain.credentials import without_credentials
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.results import Extension, Restart, RunResult, Scores, Start, StoredFindings, TrialSummary
@@ -57,9 +58,9 @@ class Records:
         leader = trials[first.number - 1] if (first := sweep.leader()) else None
         start = (folder.trial(first.number) if first else folder).start
         return cls(
-            folder.read_job(),
+            _shown_job(folder),
             read_record(folder.findings, StoredFindings),
-            read_record(folder.result, RunResult) if folder.result.exists() else None,
+            folder.read_result() if folder.result.exists() else None,
             read_record(folder.mistakes, dict[str, object]) if folder.mistakes.exists() else None,
             read_json_lines(folder.restarts),
             trials or None,
@@ -68,3 +69,11 @@ class Records:
             read_record(start, Start) if start.exists() else None,
             read_json_lines(folder.extensions),
         )
+
+
+def _shown_job(folder: RunFolder) -> Job:
+    """Where the run is now, and without the credentials that an earlier release took."""
+    job, storage = folder.read_job(), folder.path.absolute().parent
+    moved = {} if folder.first_place() in (None, folder.path.absolute()) else {"storage": str(storage)}
+    job = job.replace(moved | {"task_options": without_credentials(job.task_options, "task_options")})
+    return job.model_copy(update={"name": folder.path.absolute().name})
