@@ -120,7 +120,9 @@ def test_a_list_of_one_is_that_one(tmp_path, encoder):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "damaged or cut short"),
         ("a.jsonl.gz", gzip.compress(b""), "the file is empty"),
         ("a.parquet", as_parquet(ROWS)[:-9], "cannot be read as Parquet"),
-        ("a.xlsx", b"PK\x03\x04...", "a zip archive or a spreadsheet"),
+        ("a.xlsx", b"PK\x03\x04...", "cannot be read as an .xlsx workbook"),
+        ("a.zip", b"PK\x03\x04...", "a zip archive or a spreadsheet"),
+        ("a.xls", b"\xd0\xcf\x11\xe0...", "save it as .xlsx"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )

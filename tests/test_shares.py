@@ -92,3 +92,15 @@ def test_a_misread_corpus_in_the_cache_serves_only_the_run_that_began_on_it(tmp_
     begin(misread)
     assert make_run(job).corpus.splits["train"].rows == 110
     assert raytrain.check(job)["data"]["train"]["rows"] == 100
+
+
+def test_a_run_keeps_its_corpus_where_a_later_reader_would_add_a_workbook_or_refuse(tmp_path, encoder, monkeypatch):
+    write_jsonl(tmp_path / "data" / "a.jsonl", ROWS)
+    job = make_job(tmp_path, encoder(), {"task": "classification", "data.train": str(tmp_path / "data")})
+    with monkeypatch.context() as earlier:
+        earlier.setattr("raytrain.data.cache._READER", 3)
+        begin(begun := make_run(job))
+    (tmp_path / "data" / "b.xlsx").write_text("damaged")
+    assert make_run(job).corpus.folder == begun.corpus.folder
+    with pytest.raises(raytrain.UserError, match=r"b\.xlsx"):
+        raytrain.check(job)

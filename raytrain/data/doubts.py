@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from raytrain.data.formats.conll import TAG
-from raytrain.data.records import Record, as_list, flags_of, spelling, value_at
+from raytrain.data.preferences import better_and_worse
+from raytrain.data.records import Record, as_list, flags_of, spelling, value_at, words_of
 from raytrain.data.store import Findings
 from raytrain.errors import folded
-from raytrain.job import SPAN_TASKS, Job
+from raytrain.job import SPAN_TASKS, TEXT_TASKS, Job
 
 _SEPARATORS = ",;|#"
 _WEAK_SEPARATORS = " +/&"
@@ -19,6 +20,9 @@ _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean):?\s*", re.IGNOR
 _SCIENTIFIC = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?e[-+][0-9]+")
 _EMPTY = ("nan", "null", "n/a", "#n/a", "<na>", "?", "-", "unlabeled", "unlabelled")
 _ALL_MINUS_ONE = "every label is -1; if that means no label, set data.no_label=-1"
+_LABELS = {*"label labels gold true target class category answer".split()}
+_TEXT_ANSWERS = {*"answer response completion output reply target chosen".split()}
+_SPAN_ANSWERS = ("entities", "spans", "ner", "ner_tags", "relations", "json_structures", "classifications")
 _FEW_ROWS, _FEW_SHARE = 10, 0.05
 
 
@@ -92,6 +96,25 @@ def doubts_about_rows(signs: Signs, job: Job, split: str) -> Iterator[Doubt]:
     for name in _optional_fields(job):
         if counts["row"] and not counts[f"has {name}"]:
             yield Doubt(f"no row has the field '{name}', which data.fields names", stops=True)
+
+
+def doubts_about_fields(findings: Findings, job: Job) -> Iterator[Doubt]:
+    """Most fields that are not read, such as an id, are no cause for doubt."""
+    fields, unread = job.data.fields, findings.unread_fields
+    role, answer = ("target", fields.target) if job.task in TEXT_TASKS else ("label", fields.label)
+    key = f"data.fields.{role}"
+    if pair := better_and_worse([*unread, answer, *as_list(fields.text), fields.source]):
+        if pair[0] in unread and (job.task in TEXT_TASKS or answer == pair[1]):
+            advice = f"set {key}={pair[0]}" if answer != role else "remove the row's other answer"
+            yield Doubt(f"'{pair[0]}' seems to hold the better answer, and is not read; to learn it, {advice}")
+    elif job.task in SPAN_TASKS:
+        if answer == role and (name := next((name for name in _SPAN_ANSWERS if name in unread), None)):
+            yield Doubt(f"'{name}' seems to hold answers, and is not read; a row's answers go in one layout")
+    elif (findings.unlabelled or job.task == "causal_lm") and (answer == role or findings.unlabelled):
+        usual = _TEXT_ANSWERS if job.task in TEXT_TASKS else _LABELS
+        # Rows that are only predicted, or that a language model takes for plain text, need no answer.
+        if name := next((name for name in unread if {*words_of(name)} <= usual and name), None):
+            yield Doubt(f"'{name}' may hold the answer, and is not read; {key} names the answer's field")
 
 
 def is_few(count: int, rows: int) -> bool:

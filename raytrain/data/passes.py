@@ -17,16 +17,19 @@ from raytrain.data.duplicates import hash_input, write_hashes
 from raytrain.data.formats.jsonl import ByteRange, decode_line, read_lines
 from raytrain.data.formats.spool import read_spool
 from raytrain.data.formats.text import Fault
+from raytrain.data.preferences import with_chosen
 from raytrain.data.records import Record, spelling, value_at, with_label_read
 from raytrain.data.shares import Member, Shares
 from raytrain.data.store import TRUNCATED, Findings, Shard, place, read_rows, write_lengths, write_rows
 from raytrain.data.tools import from_tool
+from raytrain.data.unread import UnreadFields, Watched
 from raytrain.errors import LabelNotInText, NeedsKey, RowError, RowLeftOut
 from raytrain.job import Job
 from raytrain.storage.files import write_json_lines
 from raytrain.storage.paths import AnyPath
 
 _MOST_REJECTED_BYTES = 2**20
+_MOST_FIELDS_NAMED = 1000
 
 
 class Measure(NamedTuple):
@@ -91,12 +94,14 @@ class Scanned(NamedTuple):
     signs: Counter[str]
     first_lines: dict[str, int]
     """Of each sign."""
+    unread_fields: Counter[str]
 
 
 def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
     """Validate a byte range. Its good rows become a shard, and its bad ones are listed beside it."""
     records, lines, rows, rejections = [], [], [], []
     digest, signs, first_lines = hashlib.sha256(), Counter[str](), dict[str, int]()
+    unread, unread_in = Counter[str](), None if task.job.has_own_task else UnreadFields(task.job)
     line = not_in_text = needs_key = 0
     role = "train" if part.shares else part.split
     lists_rejections = role == part.split  # Or a file that serves several splits would have them listed for each.
@@ -104,11 +109,12 @@ def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
         if not given:
             continue
         try:
-            record, stored = _read(given, task.job, role)
+            decoded, record, stored = _read(given, task.job, role)
+            watched = Watched(record)
             for sign in signs_in(record, task.job) if lists_rejections else ():
                 signs[sign] += 1
                 first_lines.setdefault(sign, line)
-            row = task.parse(record)
+            row = task.parse(watched if unread_in else record)
             task.check_row(row, role)
             if part.shares and part.shares.split_of(_unit(task, record, row)) != part.split:
                 continue
@@ -122,12 +128,16 @@ def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
         records.append(stored)
         lines.append(line)
         digest.update(stored)
+        for name in unread_in.of(decoded, watched) if unread_in else ():
+            unread[name] += 1
     write_rows(shard, records, lines)
     write_json_lines(shard.with_suffix(".labels"), [task.gather_labels(rows)])
     write_json_lines(shard.with_suffix(".rejected"), rejections)
     left_out = Counter(bad["reason"] for bad in rejections if not bad["fault"])
     counts = len(rejections), len(rejections) - left_out.total(), not_in_text, bool(needs_key)
-    return Scanned(len(rows), 0 if part.is_spool else line, digest.hexdigest(), *counts, left_out, signs, first_lines)
+    unread = Counter(dict(unread.most_common(_MOST_FIELDS_NAMED)))
+    lines_read = 0 if part.is_spool else line
+    return Scanned(len(rows), lines_read, digest.hexdigest(), *counts, left_out, signs, first_lines, unread)
 
 
 def survey(task: RowFormat, part: Part) -> list[Member]:
@@ -135,7 +145,7 @@ def survey(task: RowFormat, part: Part) -> list[Member]:
     members: list[Member] = []
     for _, given in _numbered(part):
         with suppress(RowError):  # `scan` lists it.
-            record, _ = _read(given, task.job, "train")
+            _, record, _ = _read(given, task.job, "train")
             task.check_row(row := task.parse(record), "train")
             label = record.get(task.job.data.fields.label)
             members.append((_unit(task, record, row), [*map(spelling, label if isinstance(label, list) else [label])]))
@@ -146,13 +156,14 @@ def _numbered(part: Part) -> Iterator[tuple[int, bytes | Fault]]:
     return read_spool(part.lines) if part.is_spool else enumerate(read_lines(part.lines), 1)
 
 
-def _read(given: bytes | Fault, job: Job, split: str) -> tuple[Record, bytes]:
-    """The record as the task is to parse it, and as it is stored."""
+def _read(given: bytes | Fault, job: Job, split: str) -> tuple[Record, Record, bytes]:
+    """The record as its file has it, as the task is to parse it, and as it is stored."""
     if isinstance(given, Fault):
         raise (RowLeftOut if given.is_left_out else RowError)(given.reason)
     decoded, stored = decode_line(given)
-    record = with_label_read(decoded if job.has_own_task else from_tool(decoded, job), job, split)
-    return record, stored if record is decoded else orjson.dumps(record)
+    record = decoded if job.has_own_task else from_tool(decoded, job)
+    record = with_label_read(with_chosen(record, job) if job.task == "causal_lm" else record, job, split)
+    return decoded, record, stored if record is decoded else orjson.dumps(record)
 
 
 def _unit(task: RowFormat, record: Record, row: object) -> int:

@@ -9,13 +9,14 @@ from typing import Protocol, TypeVar
 import orjson
 
 from raytrain.data.cache import CacheEntry, Files, digest_of, digests_of_run
-from raytrain.data.doubts import Signs, doubts_about_labels, doubts_about_rows
+from raytrain.data.doubts import Doubt, Signs, doubts_about_fields, doubts_about_labels, doubts_about_rows
 from raytrain.data.duplicates import count_duplicates
 from raytrain.data.formats.jsonl import split_file
 from raytrain.data.formats.spool import format_of, write_spool
+from raytrain.data.formats.text import Notes
 from raytrain.data.passes import Part, RowFormat, Scanned, measure, scan, survey
 from raytrain.data.shares import Shares, deal, is_stratified, needs_dealing
-from raytrain.data.sources import split_files
+from raytrain.data.sources import files_passed_over, split_files, split_sources
 from raytrain.data.store import (
     LOST_LABELS,
     NOT_IN_TEXT,
@@ -54,6 +55,14 @@ def prepare(
     A run that has begun keeps its rows and splits. With `reread`, it does not keep what an earlier release misread.
     """
     files = split_files(job)
+    corpus = _cached_or_new(job, task, files, cache, parallel_map, reread=reread)
+    _name_unread_files(corpus, job, files)
+    return corpus
+
+
+def _cached_or_new(
+    job: Job, task: RowFormat, files: Files, cache: AnyPath, parallel_map: Starmap, *, reread: bool
+) -> Corpus:
     entry, begun = CacheEntry.of(job, task.signature(), files, cache, RANGE_BYTES), digests_of_run(job)
     if begun and not reread and (corpus := entry.of_run(job, begun)):
         return corpus
@@ -73,7 +82,22 @@ def prepare(
 def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: object) -> Corpus:
     """All but the training split, for a model that was trained with these `labels`."""
     files = {split: own for split, own in split_files(job).items() if split != "train"}
-    return Corpus(folder, _Preparation(job, task, folder, files, starmap).run(labels))
+    preparation = _Preparation(job, task, folder, files, starmap)
+    corpus = Corpus(folder, preparation.run(labels))
+    if reasons := [
+        reason for split in files for notes in preparation.notes_on(split).values() for reason in notes.refusals
+    ]:
+        raise UserError("\n".join(dict.fromkeys(reasons)))
+    _name_unread_files(corpus, job, files)
+    return corpus
+
+
+def _name_unread_files(corpus: Corpus, job: Job, files: Files) -> None:
+    """Each time anew, since such a file can come and go while the corpus stays the same."""
+    read = [file for own in files.values() for _, file in own]
+    for name, sources in split_sources(job.data).items():
+        if name in corpus.splits and name not in job.data.shares:
+            corpus.splits[name].findings.unread_files += map(source_name, files_passed_over(sources, read, job))
 
 
 def _refuse(split: str, reasons: Sequence[str]) -> None:
@@ -89,6 +113,13 @@ class _Preparation:
         self._files = files
         self._parallel_map = parallel_map
         self._rejections = Rejections(folder, job.data)
+        self._notes: dict[str, Notes] = {}
+
+    def notes_on(self, split: str) -> dict[AnyPath, Notes]:
+        """What the readers noted of its files. Those of a share are told with the training split."""
+        if split in self._job.data.shares and "train" in self._files:
+            return {}
+        return {file: self._notes[str(file)] for _, file in self._files[split] if str(file) in self._notes}
 
     def run(self, trained: object = None) -> dict[str, Split]:
         spools = self._write_spools()
@@ -111,6 +142,9 @@ class _Preparation:
             for spool in spools.values():
                 remove(spool)
         doubts = {name: list(doubts_about_rows(_signs(own), self._job, name)) for name, own in scanned.items()}
+        for name in scanned:
+            for notes in self.notes_on(name).values():
+                doubts[name] += [Doubt(text, stops=True) for text in notes.refusals]
         for name, own in scanned.items():  # Such a doubt explains the bad rows, which must then not be skipped.
             if any(result.faults for _, result in own):
                 _refuse(name, [doubt.text for doubt in doubts[name] if doubt.stops])
@@ -125,6 +159,7 @@ class _Preparation:
         for name, split in splits.items():
             training = splits.get("train", split).findings.labels
             doubts[name] += doubts_about_labels(split.findings, training, self._job, name)
+            doubts[name] += doubts_about_fields(split.findings, self._job)
             split.findings.doubts = [doubt.text for doubt in doubts[name]]
             split.refusals = [doubt.text for doubt in doubts[name] if doubt.stops]
         count_duplicates(self._folder, splits)
@@ -157,12 +192,8 @@ class _Preparation:
         spools = {str(file): self._folder / f"{index}.spool" for index, file in enumerate(spooled)}
         sizes = sorted(stamp(file).size for file in spooled)
         run = self._map_for(sum(sizes[:-1]))  # One file is one task, however large.
-        list(
-            run(
-                write_spool,
-                [(file.absolute() if run is not starmap else file, self._job, spools[str(file)]) for file in spooled],
-            )
-        )
+        calls = [(file.absolute() if run is not starmap else file, self._job, spools[str(file)]) for file in spooled]
+        self._notes = dict(zip(spools, run(write_spool, calls), strict=True))
         return spools
 
     def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
@@ -178,6 +209,8 @@ class _Preparation:
         kept = _first_rows(shards, self._job.data.limit if name == "train" else None)
         self._require_rows(name, kept)
         labels = (orjson.loads((self._folder / shard.name).with_suffix(".labels").read_bytes()) for shard in shards)
+        notes = self.notes_on(name)
+        unread = [*(result.unread_fields for _, result in scanned), *(own.unread_columns for own in notes.values())]
         return Split(
             shards=kept,
             labels=self._task.merge_labels(labels, training),
@@ -187,6 +220,12 @@ class _Preparation:
                 lost_labels=+Counter({NOT_IN_TEXT: sum(result.not_in_text for _, result in scanned)}),
                 left_out=sum((result.left_out for _, result in scanned), Counter()),
                 past_limit=sum(shard.rows for shard in shards) - sum(shard.rows for shard in kept),
+                unread_fields=sum(unread, Counter()),
+                unread_files=[
+                    f"the sheet '{title}' of {source_name(file)}"
+                    for file, own in notes.items()
+                    for title in own.unread_sheets
+                ],
             ),
         )
 

@@ -2,6 +2,7 @@
 
 import re
 
+from raytrain.data.numbers import parse_number, two_readings
 from raytrain.errors import NeedsKey, RowError, RowLeftOut
 from raytrain.job import TEXT_TASKS, Data, Job
 
@@ -12,6 +13,8 @@ EXTRACTION_VALUES = (
     *("output", "schema", "entities", "spans", "relations", "json_structures", "classifications"),
     *("tokens", "tokenized_text", "words", "tags", "ner_tags", "ner", "labels"),
 )
+MORE_TAGS = "more_tags"
+"""A list of further lists of tags for the same tokens, whose entities may lie within the others."""
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = (
     ("prompt", "completion"),
@@ -21,6 +24,8 @@ PROMPT_FIELDS = (
 )
 """What causal_lm reads without being told, as a prompt and its completion."""
 ADDED_TO_INSTRUCTION = ("input", "context")
+ASSISTANT_ROLES = ("assistant", "gpt", "model", "bot")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _WHOLE = re.compile(r"([-+]?[0-9]{1,40})(\.0*)?")
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -36,6 +41,16 @@ def value_at(record: Record, field: str) -> object:
         else:
             value = value.get(part) if isinstance(value, dict) else None
     return value
+
+
+def has(record: Record, field: str) -> bool:
+    """Whether the field has a value. Unlike a lookup, this does not count as reading it."""
+    return dict.get(record, field) is not None
+
+
+def words_of(name: str) -> list[str]:
+    """Of a field's name, however they are joined."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def as_list(names: str | list[str]) -> list[str]:
@@ -93,7 +108,26 @@ def with_label_read(record: Record, job: Job, split: str) -> Record:
         label = _choice_index(label, data, value_at(record, data.fields.choices))
     elif label is not None and (job.task == "classification" or job.has_own_task):
         label = _classes(label, job)
+    elif isinstance(label, str) and job.task == "regression":
+        label = _target(label, data.decimal)
     return record if label == given and (field in record or given is None) else record | {field: label}
+
+
+def _target(label: str, mark: str | None) -> str:
+    """Without the key, a table's reader has already rewritten all that its column settles."""
+    if not (number := parse_number(label)):
+        return label  # The task says what is wrong with it.
+    if mark:
+        if mark not in number.readings:
+            raise RowError(f"'{label[:40]}' is not a number with data.decimal={mark}")
+        return number.readings[mark]
+    if number.readings.get(".") == label.strip():
+        return label
+    if number.is_ambiguous:
+        raise NeedsKey(two_readings(label))
+    raise NeedsKey(
+        f"the number '{label[:40]}' is written as text; set data.decimal={min(number.readings, key='.,'.index)}"
+    )
 
 
 def _classes(label: object, job: Job) -> object:

@@ -2,11 +2,12 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
+from raytrain.data.formats.parallel import with_targets
 from raytrain.errors import UserError
 from raytrain.job import Data, Job
 from raytrain.storage.paths import AnyPath, files_below, locate, reason
@@ -14,7 +15,7 @@ from raytrain.storage.paths import AnyPath, files_below, locate, reason
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".conll", ".bio", ".iob", ".iob2")
 _WORKBOOK = ".xlsx"
-DATA_ENDINGS = tuple(kind + packing for kind in _FORMATS for packing in ("", *COMPRESSED))
+DATA_ENDINGS = (*(kind + packing for kind in _FORMATS for packing in ("", *COMPRESSED)), _WORKBOOK)
 HUB = "hf://"
 _HUB_URI = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/convert/\w+|[^/]+))?(/(?P<path>.*))?")
 _SPLIT_NAMES = {"train": ("train",), "test": ("test",), "validation": ("val", "valid", "validation", "dev", "eval")}
@@ -71,17 +72,31 @@ def _downloaded(source: str, key: str) -> Path:
 
 def split_files(job: Job) -> dict[str, list[tuple[int, AnyPath]]]:
     """Each split's files, each after the number of the entry that names it."""
-    data = job.data
+    return {
+        split: [(entry, file) for entry, name in enumerate(names) for file in find_files(name, f"data.{split}", job)]
+        for split, names in split_sources(job.data).items()
+    }
+
+
+def split_sources(data: Data) -> dict[str, list[str]]:
     if isinstance(data.validation, dict):
         validation = {split: data.validation[name] for name, split in named_validation_splits(data).items()}
     else:
         validation = {"validation": data.train if isinstance(data.validation, float) else data.validation or []}
     test = data.train if isinstance(data.test, float) else data.test
-    return {
-        split: [(entry, file) for entry, name in enumerate(names) for file in find_files(name, f"data.{split}", job)]
-        for split, names in {"train": data.train, **validation, "test": test}.items()
-        if names
-    }
+    return {split: names for split, names in {"train": data.train, **validation, "test": test}.items() if names}
+
+
+def files_passed_over(sources: Sequence[str], read: Iterable[AnyPath], job: Job) -> list[AnyPath]:
+    """What lies in the folders among `sources` beside the files that are read. A hidden folder stands for its files."""
+    known, found = {str(file.absolute()) for file in with_targets(list(read), job.data)}, dict[AnyPath, None]()
+    for folder in (locate(source, job.storage_options) for source in sources if not source.startswith(HUB)):
+        for file in files_below(folder) if folder.is_dir() else ():
+            if str(file.absolute()) not in known:
+                parts = file.relative_to(folder).parts
+                depth = next((depth for depth, part in enumerate(parts, 1) if _is_hidden(part)), len(parts))
+                found[folder / "/".join(parts[:depth])] = None
+    return list(found)
 
 
 def named_validation_splits(data: Data) -> dict[str, str]:

@@ -60,6 +60,10 @@ class Findings(BaseModel):
     """Warnings that the labels may not be meant as they were read."""
     left_out: Counter[str] = Counter()
     """The rejected rows that are not bad, by reason."""
+    unread_fields: Counter[str] = Counter()
+    """How many rows have a value in each field that the task does not read."""
+    unread_files: list[str] = []
+    """The other sheets of workbooks, and the other files in folders. Only the sheets are stored."""
     needs: Counter[str] = Counter()
     """The greatest of the rows' `Measure.needs`."""
 

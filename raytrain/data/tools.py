@@ -24,6 +24,16 @@ def from_tool(record: Record, job: Job) -> Record:
     return record if names is None or names is record.get(field) else record | {field: names}
 
 
+def fields_of_tool(record: Record, job: Job) -> set[str]:
+    """Those that `from_tool` reads, and hands on under another name or not at all."""
+    if is_label_studio(record):
+        return {"data", "annotations"}
+    names = {"answer"} if verdict_of(record) else set()
+    if job.task == "classification" and record.get(job.data.fields.label) is None:
+        names |= {"cats", "accept"} if names else {"cats"}
+    return names
+
+
 def verdict_of(record: Record) -> str | None:
     """What the person at Prodigy made of the row."""
     answer = record.get("answer")

@@ -6,12 +6,11 @@ from typing import Literal, NamedTuple
 
 from raytrain.data.store import DUPLICATE, LOST_LABELS, REJECTED, SHARED, TRUNCATED
 from raytrain.errors import counted
-from raytrain.results import (
-    SplitSummary,
-)
+from raytrain.results import SplitSummary
 from raytrain.storage.paths import AnyPath
 
 _LABELS_SHOWN = 12
+_NAMES_SHOWN = 50
 _FEW_ROWS_TO_SELECT = 30
 _Splits = Mapping[str, SplitSummary]
 _LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
@@ -34,7 +33,11 @@ def warnings_about(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
 
 
 def split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str]:
+    told = set[str]()
     for name, split in data.items():
+        for line in _not_read(split):
+            yield from () if line in told else [f"{name}: {line}"]  # Splits mostly have the same fields.
+            told.add(line)
         if split["rejected"]:
             advice = f"; see {folder / REJECTED}" if folder else ""
             yield f"Warning: {name}: {counted(split['rejected'], 'row')} left out{advice}"
@@ -50,6 +53,14 @@ def split_warnings(data: _Splits, folder: AnyPath | None = None) -> Iterator[str
         if shared := split["shared_with_train"]:
             yield f"Warning: {name}: {_also_in_train(shared)}, such as {split['examples'][SHARED][0]}"
     yield from thin_validation(data)
+
+
+def _not_read(split: SplitSummary) -> Iterator[str]:
+    fields = [repr(name) if name else "a column without a name" for name in split.get("unread_fields", ())]
+    for kind, names in (("fields", fields), ("files", split.get("unread_files", []))):
+        more = f", and {len(names) - _NAMES_SHOWN:,} more, which check --json lists" * (len(names) > _NAMES_SHOWN)
+        if names:
+            yield f"{kind} that are not read: {', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
 def _also_in_train(count: int) -> str:
@@ -87,6 +98,7 @@ def describe_split(name: str, split: SplitSummary, remedies: Mapping[str, str]) 
         yield Finding("fact", f"the model can give only {learnable}, so recall is at most {recall:g}%")
     for reason, count in islice(split.get("left_out", {}).items(), _LABELS_SHOWN):
         yield Finding("fact", f"{count:,} left out: {reason}")
+    yield from (Finding("fact", line) for line in _not_read(split))
     yield from (Finding("warning", doubt) for doubt in split.get("doubts", ()))
     for reason, count in split["lost_labels"].items():
         yield from found(count, f"{counted(count, 'label')} {reason}", reason)

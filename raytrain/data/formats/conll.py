@@ -1,12 +1,13 @@
 """One token to a line. CoNLL has a blank line between sentences, and a table has a column that names them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
 from raytrain.data.formats.jsonl import MOST_LINE_BYTES, TOO_LONG, decode_line
-from raytrain.data.formats.text import Fault, Rows, lines_of
+from raytrain.data.formats.text import Fault, Notes, Rows, lines_of
+from raytrain.data.records import MORE_TAGS
 from raytrain.errors import RowError, UserError
 from raytrain.job import Data
 from raytrain.storage.paths import AnyPath
@@ -15,6 +16,8 @@ TAG = re.compile(r"O|[BIESLUM][-_].+")
 _BARE_TAG = re.compile(r"\S+")
 _NUMBER = re.compile(r"\d+([-.]\d*)?")
 _COMMENT = re.compile(r"# \S+ .*|#\s.*=.*")
+_NO_TAG = ("_", "-")
+_PHRASES = {*"NP VP PP ADVP ADJP SBAR PRT CONJP INTJ LST UCP NC VC PC".split()}
 _SENTENCES_SAMPLED = 200
 
 
@@ -24,30 +27,52 @@ class _Line(NamedTuple):
     cells: list[str]
 
 
-def read_conll(path: AnyPath, data: Data) -> Rows:
+def read_conll(path: AnyPath, data: Data, notes: Notes) -> Rows:
     sample = _sample(path, data)
-    if not data.conll_columns and (other := _other_columns(sample)):
+    if not data.conll_columns and (guess := _guess(path, sample)):
         raise UserError(
-            f"{path}:{sample[0][0].number}: {other[1]}; say which columns have the token and the tag, "
-            f"as in data.conll_columns=[{other[0][0]},{other[0][1]}]"
+            f"{path}:{sample[0][0].number}: {guess[1]}; say which columns have the token and the tag, "
+            f"as in {_key(guess[0])}"
         )
-    token, tag = (column - 1 for column in data.conll_columns or (1, 0))
-    tags = _column(sample, tag)
-    is_bare = (data.conll_columns or _are_tags(tags)) and {*filter(TAG.fullmatch, tags)} == {"O"} != {*tags}
-    form, least = _BARE_TAG if is_bare else TAG, max(token, tag, 1) + 1
+    token, tag, *more = (column - 1 for column in data.conll_columns or (1, 0))
+    forms = {index: _form_of(_column(sample, index), is_named=bool(data.conll_columns)) for index in (tag, *more)}
+    least, width = max(token, tag, *more, 1) + 1, _width(sample)
+    unread = [
+        f"column {index + 1}{' (entity tags)' * _are_entities(values)}"
+        for index, values in enumerate(_columns(sample))
+        if index not in (token, tag % width, *more)
+    ]
     for sentence in _sentences(path, data):
-        if bad := next(
-            (line for line in sentence if len(line.cells) < least or not form.fullmatch(line.cells[tag])), None
-        ):
+        for line in () if data.conll_columns else sentence:
+            if len(line.cells) > width > 1 and all(map(TAG.fullmatch, line.cells[width - 1 :])):
+                raise UserError(f"{path}:{line.number}: the line has several tags; {_key([1, width])} reads the first")
+        if bad := next((line for line in sentence if len(line.cells) < least or not _has_tags(line, forms)), None):
             cause = "a token and a tag such as O or B-person should be on the line; data.conll_columns says where"
             yield bad.number, Fault(cause, bad.text)
-        else:
-            yield sentence[0].number, {"tokens": _column([sentence], token), "tags": _column([sentence], tag)}
+            continue
+        row: dict[str, object] = {"tokens": _column([sentence], token), "tags": _column([sentence], tag)}
+        notes.unread_columns.update(unread)
+        if more:
+            row[MORE_TAGS] = [_column([sentence], index) for index in more]
+        yield sentence[0].number, row
 
 
 def guess_columns(path: AnyPath, data: Data) -> tuple[list[int], str] | None:
     """`data.conll_columns` and the reason for it, if the file needs it."""
-    return _other_columns(_sample(path, data))
+    return _guess(path, _sample(path, data))
+
+
+def _key(columns: Sequence[int]) -> str:
+    return f"data.conll_columns=[{','.join(map(str, columns))}]"
+
+
+def _form_of(tags: Sequence[str], *, is_named: bool) -> re.Pattern[str]:
+    is_bare = (is_named or _are_tags(tags)) and {*filter(TAG.fullmatch, tags)} == {"O"} != {*tags}
+    return _BARE_TAG if is_bare else TAG
+
+
+def _has_tags(line: _Line, forms: Mapping[int, re.Pattern[str]]) -> bool:
+    return all(form.fullmatch(line.cells[index]) for index, form in forms.items())
 
 
 def _sample(path: AnyPath, data: Data) -> list[list[_Line]]:
@@ -85,27 +110,61 @@ def _are_ids(sample: Sequence[Sequence[_Line]], index: int) -> bool:
     return are_numbers or (bool(long) and all(len({*_column([sentence], index)}) == 1 for sentence in long))
 
 
-def _other_columns(sample: Sequence[Sequence[_Line]]) -> tuple[list[int], str] | None:
+def are_chunks(tags: Iterable[object]) -> bool:
+    """Whether they mark phrases, as the third column of CoNLL-2003 does."""
+    types = {str(tag)[2:] for tag in tags} - {""}
+    return len(types & _PHRASES) > len(types) / 2
+
+
+def _are_entities(values: Sequence[str]) -> bool:
+    marked = [value for value in values if value not in _NO_TAG]
+    return bool(marked) and (_are_tags(values) or all(map(TAG.fullmatch, marked))) and not are_chunks(marked)
+
+
+def _width(sample: Sequence[Sequence[_Line]]) -> int:
+    """Of the usual line."""
     widths = sorted(len(line.cells) for sentence in sample for line in sentence)
-    columns = [_column(sample, index) for index in range(widths[len(widths) // 2] if widths else 0)]
+    return widths[len(widths) // 2] if widths else 0
+
+
+def _columns(sample: Sequence[Sequence[_Line]]) -> list[list[str]]:
+    width = _width(sample)
+    usual = [line for sentence in sample for line in sentence if len(line.cells) == width]
+    return [_column([usual], index) for index in range(width)]
+
+
+def _guess(path: AnyPath, sample: Sequence[Sequence[_Line]]) -> tuple[list[int], str] | None:
+    """None if the first column has the tokens and the last the only entities. Raises if there is no telling."""
+    columns = _columns(sample)
     tagged = [index for index, values in enumerate(columns) if _are_tags(values)]
     numbers = [index for index in range(len(columns)) if _are_ids(sample, index)]
     token = next((index for index in range(len(columns)) if index not in (*tagged, *numbers)), None)
     if token is None or not tagged:
         return None
-    tag = tagged[-1]
-    if tag - 1 in tagged:  # GermEval's last column has only the spans that lie within others.
-        outer, inner = ({value[2:] for value in columns[index]} for index in (tag - 1, tag))
-        tag -= bool(token and inner <= outer and columns[tag].count("O") > columns[tag - 1].count("O"))
+    found = [index for index, values in enumerate(columns) if index != token and _are_entities(values)] or tagged[-1:]
+    tag = found[0]
+    if len(found) > 1 and not (token and len(found) == 2 and _lie_within(columns[found[1]], columns[tag])):
+        numbered = [index + 1 for index in found]
+        raise UserError(
+            f"{path}:{sample[0][0].number}: columns {' and '.join(map(str, numbered))} have tags; "
+            f"name the token's column and one of them, as in {_key([token + 1, tag + 1])}, "
+            f"or all for nested entities, as in {_key([token + 1, *numbered])}"
+        )
     if token:
-        return [
-            token + 1,
-            tag + 1,
-        ], f"the first column holds {'numbers or ids' if 0 in numbers else 'tags'}, not the tokens"
-    return ([1, tag + 1], "the last column does not hold the tags") if tag < len(columns) - 1 else None
+        held = "numbers or ids" if 0 in numbers else "tags"
+        nested = f", and column {found[1] + 1} only entities within others" if found[1:] else ""
+        return [token + 1, tag + 1], f"the first column holds {held}, not the tokens{nested}"
+    return ([1, tag + 1], "the last column does not hold the entities' tags") if tag < len(columns) - 1 else None
 
 
-def as_sentences(path: AnyPath, rows: Rows, names: Sequence[str]) -> Rows:
+def _lie_within(inner: Sequence[str], outer: Sequence[str]) -> bool:
+    """As in GermEval, whose numbered tokens have the usual tags and then those of the spans within others."""
+    return inner.count("O") > outer.count("O") and all(
+        tag == "O" or around != "O" for tag, around in zip(inner, outer, strict=False)
+    )
+
+
+def as_sentences(path: AnyPath, rows: Rows, names: Sequence[str], notes: Notes) -> Rows:
     """Rows of one token each, joined while their sentence's id stays the same or is empty."""
     current, first = None, 0
     tokens, tags = list[str](), list[object]()
@@ -114,10 +173,12 @@ def as_sentences(path: AnyPath, rows: Rows, names: Sequence[str]) -> Rows:
             yield number, row
             continue
         try:
-            sentence, token, tag = _token(row, names)
+            record = _token(row, names)
         except RowError as error:  # Skipping it would leave a hole in a sentence.
             raise UserError(f"{path}:{number}: {error}") from None
+        sentence, token, tag = map(record.get, names)
         if sentence not in (None, "", current):
+            notes.unread_columns.update(record.keys() - {*names})
             if tokens:
                 yield first, {"tokens": tokens, "tags": tags}
             current, first, tokens, tags = sentence, number, [], []
@@ -129,10 +190,10 @@ def as_sentences(path: AnyPath, rows: Rows, names: Sequence[str]) -> Rows:
         yield first, {"tokens": tokens, "tags": tags}
 
 
-def _token(row: str | dict[str, object] | Fault, names: Sequence[str]) -> list[object]:
+def _token(row: str | dict[str, object] | Fault, names: Sequence[str]) -> dict[str, object]:
     if isinstance(row, Fault):
         raise RowError(row.reason)
     record = decode_line(row.encode(errors="surrogatepass"))[0] if isinstance(row, str) else row
     if missing := [name for name in names[1:] if record.get(name) in (None, "")]:
         raise RowError(f"the field '{missing[0]}' is missing or empty; data.token_columns names it")
-    return [record.get(name) for name in names]
+    return record

@@ -9,14 +9,26 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from raytrain.data.formats.conll import as_sentences, read_conll
+from raytrain.data.formats.delimited import Delimited
 from raytrain.data.formats.json_array import read_json
 from raytrain.data.formats.jsonl import MOST_LINE_BYTES, TOO_LONG, ByteRange, read_lines
 from raytrain.data.formats.parallel import read_parallel
 from raytrain.data.formats.parquet import read_parquet
-from raytrain.data.formats.table import read_table
-from raytrain.data.formats.text import HEAD_BYTES, Fault, Packing, Rows, is_parquet, lines_of, open_text, packing_of
+from raytrain.data.formats.table import find_header, read_table, wanted_columns
+from raytrain.data.formats.text import (
+    HEAD_BYTES,
+    Fault,
+    Notes,
+    Packing,
+    Rows,
+    is_parquet,
+    lines_of,
+    open_text,
+    packing_of,
+)
+from raytrain.data.formats.workbook import Sheet, open_sheet
 from raytrain.data.records import columns_read
-from raytrain.data.sources import COMPRESSED
+from raytrain.data.sources import COMPRESSED, is_workbook
 from raytrain.errors import UserError
 from raytrain.job import SPAN_TASKS, Job
 from raytrain.storage.files import atomic
@@ -35,6 +47,8 @@ def format_of(path: AnyPath, job: Job, *, may_be_texts: bool = False) -> str:
     ending = PurePath(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
     if data.parallel:
         return "parallel"
+    if data.format == "xlsx" or (not data.format and is_workbook(path)):
+        return "xlsx"
     if data.format == "parquet" or (not data.format and (ending == ".parquet" or is_parquet(path))):
         return "parquet"
     with open_text(path, data.encoding) as file:
@@ -74,20 +88,24 @@ def _kind_of(path: AnyPath, ending: str, head: str, job: Job) -> str:
     return "conll" if may_be_conll and (job.data.conll_columns or _TAGGED_LINE.search(head)) else "csv"
 
 
-def read_rows(path: AnyPath, job: Job, kind: str | None = None) -> Rows:
-    """`kind` is what `format_of` gave."""
-    data = job.data
+def read_rows(path: AnyPath, job: Job, kind: str | None = None, notes: Notes | None = None) -> Rows:
+    """`kind` is what `format_of` gave. `notes` are complete once the last row is read."""
+    data, notes = job.data, notes or Notes()
     match kind or format_of(path, job):
         case "parallel":
             return read_parallel(path, data)
         case "conll":
-            return read_conll(path, data)
+            return read_conll(path, data, notes)
         case "parquet":
             rows = read_parquet(path, None if job.has_own_task or data.preset else columns_read(job))
         case "json":
             rows = read_json(path, data.encoding)
         case "table":
-            rows = read_table(path, job)
+            rows = read_table(
+                Delimited(path, data, data.fields.label if job.task == "classification" else None), job, notes
+            )
+        case "xlsx":
+            rows = read_table(open_sheet(path, data, notes, lambda sheet: _fields_in(sheet, job)), job, notes)
         case "text":
             return (
                 (number, Fault("with data.format=text, a line has no label", line))
@@ -95,7 +113,12 @@ def read_rows(path: AnyPath, job: Job, kind: str | None = None) -> Rows:
             )
         case _:
             rows = texts_of(path, job)
-    return as_sentences(path, rows, data.token_columns) if data.token_columns else rows
+    return as_sentences(path, rows, data.token_columns, notes) if data.token_columns else rows
+
+
+def _fields_in(sheet: Sheet, job: Job) -> int:
+    """Up to two, an input and an answer, so that one more optional column does not choose among sheets."""
+    return min(len(wanted_columns(job).intersection(find_header(sheet, job).names)), 2)
 
 
 def texts_of(path: AnyPath, job: Job) -> Iterator[tuple[int, str]]:
@@ -103,10 +126,12 @@ def texts_of(path: AnyPath, job: Job) -> Iterator[tuple[int, str]]:
     return ((number, text) for number, line in lines if (text := line.strip()))
 
 
-def write_spool(path: AnyPath, job: Job, spool: AnyPath) -> None:
+def write_spool(path: AnyPath, job: Job, spool: AnyPath) -> Notes:
+    notes = Notes()
     with atomic(spool) as draft, draft.open("wb") as file:
-        for number, row in read_rows(path, job):
+        for number, row in read_rows(path, job, notes=notes):
             file.write(b"%d %b%b\n" % (number, b"!" if isinstance(row, Fault) else b" ", as_line(row)))
+    return notes
 
 
 def as_line(row: str | dict[str, object] | Fault) -> bytes:

@@ -2,8 +2,10 @@
 
 import codecs
 import io
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
@@ -14,7 +16,12 @@ from raytrain.storage.paths import AnyPath, reason
 
 HEAD_BYTES = 2**16
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_ARCHIVES = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"BZh91": "bzip2", b"\xfd7zXZ": "xz"}
+_UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as .xlsx (data.format=xlsx if it is one)",
+    b"\xd0\xcf\x11\xe0": "of an old Office format, such as .xls; save it as .xlsx or CSV",
+    b"BZh91": "bzip2; unpack it",
+    b"\xfd7zXZ": "xz; unpack it",
+}
 
 
 class Fault(NamedTuple):
@@ -28,6 +35,17 @@ class Fault(NamedTuple):
 
 Rows = Iterator[tuple[int, str | dict[str, object] | Fault]]
 """Each row after its line number, as JSON text or decoded."""
+
+
+@dataclass
+class Notes:
+    """What a reader finds out about a file, beside its rows."""
+
+    unread_columns: Counter[str] = field(default_factory=Counter)
+    """Those that are left out of the rows, with the number of rows that have each."""
+    unread_sheets: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    """Why the labels cannot be learnt or scored. The rows can still be predicted."""
 
 
 class Packing(NamedTuple):
@@ -44,9 +62,9 @@ def is_parquet(path: AnyPath) -> bool:
 def packing_of(path: AnyPath, encoding: str | None) -> Packing:
     with _bytes_of(path, None) as file:
         head = file.read(8)
-    for magic, name in _ARCHIVES.items():
+    for magic, name in _UNREADABLE.items():
         if head.startswith(magic):
-            raise UserError(f"{path}: the file is {name}; unpack it, or save it as JSONL or CSV")
+            raise UserError(f"{path}: the file is {name}")
     compression = next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
     with _bytes_of(path, compression) as file:
         head = file.read(4)

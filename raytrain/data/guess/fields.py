@@ -6,17 +6,22 @@ from itertools import groupby
 from statistics import fmean
 
 from raytrain.data.doubts import is_few, is_scale, separator_in
-from raytrain.data.formats.conll import TAG
+from raytrain.data.formats.conll import TAG, are_chunks
+from raytrain.data.guess import names as naming
 from raytrain.data.guess.sample import Guess, Guesses
-from raytrain.data.records import CHAT_FIELDS, PROMPT_FIELDS, Record, flags_of, spelling, value_at
+from raytrain.data.numbers import Column, parse_number
+from raytrain.data.preferences import better_and_worse
+from raytrain.data.records import CHAT_FIELDS, PROMPT_FIELDS, Record, as_list, flags_of, spelling, value_at
 from raytrain.data.tools import from_tool, is_label_studio, verdict_of
 from raytrain.errors import RowError, UserError
 from raytrain.job import SPAN_TASKS, TEXT_TASKS, Job
 
 _MOST_WHOLE_CLASSES = 200
-_LABELS = "label labels target class category intent sentiment score rating answer answerkey tags output".split()
+_MOST_RATINGS = 11
+_REPLIES = ("response", "completion", "output", "reply", "conversation")
+_YEARS = range(1400, 2101)
 _NOT_INPUTS = re.compile(
-    r"(.*[_. ])?(id|idx|index|url|uuid|annotator|lead_time|comments)|label_.*|unnamed.*|_.*|(meta|config)\..*|",
+    r"(.*[_. ])?(id|idx|index|url|uuid|annotator|lead_time)|label_.*|unnamed.*|_.*|(meta|config)\..*|",
     re.IGNORECASE,
 )
 _DATE_WORD = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}+"
@@ -35,9 +40,13 @@ _Columns = dict[str, list[object]]
 
 def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[str, Guesses]:
     """`given` is the task, if the user named it."""
+    if given in (None, *TEXT_TASKS) and (found := _preference_keys(rows, reader, given or "causal_lm")):
+        return given or "causal_lm", found
     if given in (None, "causal_lm") and (keys := _language_keys(rows, reader, is_given=bool(given))) is not None:
         return "causal_lm", keys
     if given in (None, *SPAN_TASKS):
+        if reader.data.token_columns:
+            return "extraction", {}
         if names := _token_columns(rows):
             return "extraction", {"data.token_columns": Guess(names, "one token a row: sentence, token, tag")}
         if given or has_spans(rows):
@@ -46,8 +55,9 @@ def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[
     columns = _columns(rows)
     if "func_name" in columns:
         return "seq2seq", {"data.preset": Guess("code_to_name", "reads the rows as they are published")}
-    named = [name for wanted in _LABELS for name in columns if name.lower().rpartition(".")[2] == wanted]
     fields = reader.data.fields
+    told = {*as_list(fields.text), fields.text_pair, fields.source} - {"text", "text_pair", "source"}
+    named = naming.answers_among([name for name in columns if name not in told])
     named = [name for name in (fields.label, fields.target) if name in columns and name != "target"] or named
     flags = [name for name, values in columns.items() if flags_of(values)]
     if len(flags) > 1 and not named and (texts := _texts(columns, flags)):
@@ -56,7 +66,10 @@ def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[
             "data.label_names": Guess(flags, "those columns"),
         }
     varied = [name for name in reversed(columns) if _distinct(columns[name]) > 1 and not _are_times(columns[name])]
-    label = next(iter(named), None) or min(varied, key=lambda name: _distinct(columns[name]), default="")
+    varied = [name for name in varied if name not in told]
+    inputs = naming.inputs_among([name for name in _texts(columns, ()) if not _are_classes(columns[name])])
+    others = naming.likely_answers_among(varied)[:1] or [name for name in varied if name not in inputs] or inputs[1:]
+    label = next(iter(named), None) or min(others, key=lambda name: _distinct(columns[name]), default="")
     if not label or not (texts := _texts(columns, [label])):
         raise UserError(
             f"DATA: cannot tell which is the text and which the answer among the fields {list(rows[0])[:12]}; "
@@ -66,14 +79,50 @@ def guess_task(rows: Sequence[Record], reader: Job, given: str | None) -> tuple[
         name for name in _holding(columns, list) if re.fullmatch(r"(choices|options|endings)(\.text)?", name.lower())
     ]
     if lists and any(_picks(value_at(row, label), value_at(row, lists[0])) for row in rows):
-        roles = {"question" if name.lower() == "question" else "context": name for name in reversed(texts)}
+        texts = naming.inputs_among(texts) or texts
+        roles = {"question" if naming.says(name, ("question", "stem")) else "context": name for name in reversed(texts)}
         return "multiple_choice", _fields(choices=lists[0], label=label, **roles) | _first_choice(rows, label, lists[0])
     lengths = {name: fmean(len(str(value)) for value in columns[name]) for name in texts}
     long = [name for name in texts if lengths[name] > max(lengths.values()) / 2]
     sentences = [name for name in long if len([*filter(None, columns[name])]) == len(rows)] or long
-    if (task := given or _task_for(columns[label])) in TEXT_TASKS:
-        return task, _fields(source=sentences[0], target=label) | (_AS_CHATS if task == "causal_lm" else {})
-    return task, _fields(**dict(zip(("text", "text_pair"), sentences, strict=False)), label=label)
+    inputs = [name for name in naming.inputs_among(texts) if name in sentences or not _are_classes(columns[name])]
+    if (task := given or _task_for(label, columns[label])) in TEXT_TASKS:
+        return task, _fields(source=(inputs or sentences)[0], target=label) | (_AS_CHATS if task == "causal_lm" else {})
+    read = naming.pair_among(texts) or inputs[:2] or sentences
+    return task, _fields(**dict(zip(("text", "text_pair"), read, strict=False)), label=label)
+
+
+def _preference_keys(rows: Sequence[Record], reader: Job, task: str) -> Guesses:
+    """Empty unless the rows have a better and a worse answer."""
+    fields = reader.data.fields
+    columns = _columns(rows)
+    wholes = {name: [row[name] for row in rows if row.get(name) is not None] for name in rows[0]}
+    chats = [name for name, values in wholes.items() if any(_is_chat(each) or _is_chat([each]) for each in values)]
+    texts = [name for name in wholes if name in chats or name in _texts(columns, ())]
+    if fields.target != "target" or fields.label != "label":
+        return {}
+    if not (pair := better_and_worse(texts)):
+        two = naming.numbered_pair([name for name in texts if naming.says(name, _REPLIES)])
+        if two and (len(texts) > 2 or chats):
+            raise UserError(
+                f"DATA: this is preference data, but no name tells whether '{two[0]}' or '{two[1]}' is the better "
+                "answer; put that one in a field 'chosen' and the other in 'rejected', or name the field to learn "
+                "with data.fields.target or data.fields.label"
+            )
+        return {}
+    asked = [name for name in texts if name not in pair and not better_and_worse([name, *pair[:1]])]
+    asked = [name for name in asked if name not in chats or wholes[name] != wholes[pair[0]]]
+    whole_chats = pair[0] in chats and all(isinstance(each, list) and each[1:] for each in wholes[pair[0]])
+    varied = [name for name in asked if not _are_classes(wholes[name]) and name not in ("system", "source")]
+    inputs = [*(name for name in asked if name in chats), *naming.inputs_among(varied), *varied[: not whole_chats]]
+    why = f"preference data: '{pair[0]}' is learnt, and '{pair[1]}' is not read"
+    if task != "causal_lm" and (chats or not inputs):
+        raise UserError("DATA: this is preference data whose answers are whole chats, which only task=causal_lm reads")
+    if not inputs:
+        return {"data.fields": Guess({"text": pair[0]}, why)}
+    source = "instruction" if "instruction" in inputs and inputs[0] == "input" else inputs[0]
+    as_chats = _AS_CHATS if task == "causal_lm" and source not in chats and not whole_chats else {}
+    return {"data.fields": Guess({"source": source, "target": pair[0]}, why)} | as_chats
 
 
 def _language_keys(rows: Sequence[Record], reader: Job, *, is_given: bool) -> Guesses | None:
@@ -87,10 +136,10 @@ def _language_keys(rows: Sequence[Record], reader: Job, *, is_given: bool) -> Gu
     if chats:
         return {} if set(chats) & set(CHAT_FIELDS) else _fields(text=chats[0])
     texts = _texts(columns, ())
-    if is_given and texts and not set(_LABELS) & columns.keys() and (len(texts) == 1 or "text" in texts):
+    if is_given and texts and not set(naming.LABELS) & columns.keys() and (len(texts) == 1 or "text" in texts):
         return _fields(text="text" if "text" in texts else texts[0])
     others = [name for name in columns if name != "text"]
-    is_bare = "text" in texts and all(_distinct(columns[name]) == 1 and name not in _LABELS for name in others)
+    is_bare = "text" in texts and all(_distinct(columns[name]) == 1 and name not in naming.LABELS for name in others)
     return {} if is_bare and len(rows) > 1 and not has_spans(rows) else None
 
 
@@ -124,7 +173,8 @@ def _answered(rows: Sequence[Record], reader: Job) -> list[Record]:
 def _columns(rows: Sequence[Record]) -> _Columns:
     columns: _Columns = {}
     for name, value in (each for row in rows for each in _flattened(row)):
-        if value is not None and not _NOT_INPUTS.fullmatch(name):
+        is_remarks = name.lower() == "comments" and isinstance(value, list)  # As doccano exports them.
+        if value is not None and not (is_remarks or _NOT_INPUTS.fullmatch(name)):
             columns.setdefault(name, []).append(value)
     return columns
 
@@ -135,7 +185,21 @@ def _flattened(row: Record, prefix: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _texts(columns: _Columns, answers: Sequence[str]) -> list[str]:
-    return [name for name in _holding(columns, str) if name not in answers and not _match(_NOT_WORDS, columns[name])]
+    return [name for name in _holding(columns, str) if name not in answers and _are_words(columns[name])]
+
+
+def _are_words(values: Sequence[object]) -> bool:
+    return not (_match(_NOT_WORDS, values) or _are_numbers(values))
+
+
+def _are_numbers(values: Sequence[object]) -> bool:
+    filled = [text for text in map(spelling, values) if text]
+    return bool(filled) and fmean(parse_number(text) is not None for text in filled) > 0.9
+
+
+def _are_classes(values: Sequence[object]) -> bool:
+    """A few short values that recur, as in a field `source` that names each row's site."""
+    return _distinct(values) <= len(values) / 2 and fmean(len(str(value).split()) for value in values) < 3
 
 
 def _match(form: re.Pattern[str], values: Sequence[object]) -> bool:
@@ -143,7 +207,7 @@ def _match(form: re.Pattern[str], values: Sequence[object]) -> bool:
 
 
 def _are_times(values: Sequence[object]) -> bool:
-    return _match(_NOT_WORDS, values) and _number(values[0]) is None
+    return _match(_NOT_WORDS, values) and not _are_numbers(values)
 
 
 def _span_field(row: Record) -> str | None:
@@ -187,6 +251,7 @@ def _extraction_fields(rows: Sequence[Record]) -> Guesses:
         names["label"] = marks
     if not columns.keys() & {"text", "input", "tokens", "tokenized_text", "words"}:
         texts = [name for name in (*_texts(columns, ()), *_holding(columns, list)) if name not in (marks, *usual)]
+        texts = naming.inputs_among(texts)[:1] or texts
         names["text"] = max(texts, key=lambda name: len(str(columns[name])), default="text")
     return _fields(**names)
 
@@ -200,6 +265,12 @@ def _token_columns(rows: Sequence[Record]) -> list[str] | None:
     if not (tags and tokens) or any(" " in str(rows[0].get(name)) for name in ("text", "sentence")):
         return None
     token = max(tokens, key=lambda name: ("word" in name.lower() or "token" in name.lower(), _distinct(columns[name])))
+    tags = [name for name in tags if not are_chunks(columns[name])] or tags
+    if len(tags := naming.answers_among(tags)[:1] or tags) > 1:
+        raise UserError(
+            f"DATA: each row seems to be one token, but {' and '.join(map(repr, tags))} have tags; name the fields "
+            f"of the sentence, the token and the tag, as in data.token_columns=[id,{token},{tags[0]}]"
+        )
     runs = {name: [key for key, _ in groupby(filter(None, map(spelling, own)))] for name, own in columns.items()}
     ids = [name for name, own in runs.items() if 0 < len(own) == len(set(own)) <= len(rows) / 2]
     if not (ids := [name for name in ids if name not in (token, *tags)]):
@@ -224,13 +295,43 @@ def _first_choice(rows: Sequence[Record], label: str, choices: str) -> Guesses:
     return {}
 
 
-def _task_for(answers: Sequence[object]) -> str:
-    numbers = list(map(_number, answers))
-    if fmean(number is not None for number in numbers) > 0.9 and all(str(each).count(",") < 2 for each in answers):
-        is_real = _distinct(answers) > _MOST_WHOLE_CLASSES or any(number % 1 for number in numbers if number)
-        return "regression" if is_real else "classification"
+def _task_for(name: str, answers: Sequence[object]) -> str:
+    if _are_numbers(answers):
+        return "classification" if _are_class_numbers(name, [*map(spelling, answers)]) else "regression"
     are_phrases = fmean(isinstance(answer, str) and " " in answer for answer in answers) > 0.5
     return "seq2seq" if are_phrases and _distinct(answers) > 0.8 * len(answers) else "classification"
+
+
+def _are_class_numbers(name: str, answers: Sequence[str]) -> bool:
+    """Classes are numbered closely, mostly from 0 or 1. Prices, years and counts are not, or their name tells."""
+    written = [text for text in answers if text != "-1" and parse_number(text)]
+    if not all(text.removeprefix("-").isdecimal() for text in written):
+        return False
+    numbers = set(map(int, written))
+    if naming.says(name, naming.CLASSES) or numbers <= {0, 1}:
+        return True
+    if naming.says(name, naming.QUANTITIES) or name.lower().startswith(("n_", "number", "no_of", "#")):
+        return False
+    if max(map(abs, numbers)) < _MOST_RATINGS:
+        return True
+    if naming.says(name, ("score", "rating", "value")) or all(number in _YEARS for number in numbers):
+        return False
+    span = max(numbers) - min(numbers) + 1
+    if min(numbers) in (0, 1):
+        return len(numbers) >= min(span, len(written)) / 2 and span <= _MOST_WHOLE_CLASSES
+    return span <= 2 * len(numbers) and len(numbers) <= min(len(written) / 5, 2 * _MOST_RATINGS)
+
+
+def guess_decimal(labels: Sequence[object], *, is_table: bool) -> Guesses:
+    """For a regression's targets. A table needs no key where its own cells show the mark, but its test set might."""
+    texts = [label.strip() for label in labels if isinstance(label, str)]
+    column = Column.of(enumerate(texts))
+    if column.ambiguous and (column.mark == "," or (column.mark and "," in column.ambiguous[1])):
+        return {"data.decimal": Guess(column.mark, f"the decimal mark, which settles {column.ambiguous[1]}")}
+    are_plain = all(number.readings.get(".") == text for text in texts if (number := parse_number(text)))
+    if is_table or are_plain or (column.ambiguous and not column.mark):
+        return {}
+    return {"data.decimal": Guess(column.mark or ".", "the decimal mark of the numbers that are written as text")}
 
 
 def guess_labels(task: str, splits: Sequence[Sequence[object]]) -> Guesses:
@@ -261,10 +362,3 @@ def _holding(columns: _Columns, kind: type) -> list[str]:
 
 def _distinct(values: Sequence[object]) -> int:
     return len(set(map(str, values)))
-
-
-def _number(value: object) -> float | None:
-    try:
-        return float(str(value).replace(",", "."))
-    except ValueError:
-        return None

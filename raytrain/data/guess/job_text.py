@@ -3,20 +3,22 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from raytrain.data.formats.parquet import class_names
 from raytrain.data.formats.text import is_parquet
-from raytrain.data.guess.fields import guess_labels, guess_task, has_spans
+from raytrain.data.guess.fields import guess_decimal, guess_labels, guess_task, has_spans
 from raytrain.data.guess.sample import Guess, Guesses, Sample, sample_of
 from raytrain.data.records import as_list, value_at
-from raytrain.data.sources import HUB, find_files, name_of, split_named_by
+from raytrain.data.sources import HUB, files_passed_over, find_files, name_of, split_named_by
 from raytrain.errors import UserError
 from raytrain.job import SPAN_TASKS, TEXT_TASKS, Data, Job
 from raytrain.keys import Values, assign
 from raytrain.storage.paths import AnyPath
 
 _FILES_COMPARED = 8
+_FILES_NAMED = 50
 _MODELS = {
     "extraction": "fastino/gliner2-base-v1",
     "seq2seq": "google-t5/t5-small",
@@ -59,11 +61,12 @@ def guess_job(source: str, given: Values) -> str:
     lines = [
         f"# Guessed from the first {len(rows)} rows. `raytrain check` tries it on all of them.",
         *(() if "data.token_columns" in keys else _other_kinds(splits["train"], task, reader)),
+        *_left_out(files_passed_over([source], chain.from_iterable(splits.values()), reader)),
         f"name: {_yaml(_name_for(splits['train'][0], source, task))} # the run's folder; the same name resumes it",
         f"task: {task} # {_TASKS}",
         "model:",
         f"  name: {model} # a hub id or a folder",
-        "  max_length: 512 # tokens in a row; longer texts are cut, with a warning",
+        "  # max_length, the most tokens in a row, is taken from the data, unless you give it.",
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
         *(f"{section}:\n  {key}: {_yaml(value)} # {why}" for section, key, (value, why) in of_task),
@@ -89,6 +92,11 @@ def _guess_keys(file: AnyPath, samples: Mapping[str, Sample], reader: Job, given
     if task in ("classification", "regression", "multiple_choice") and "data.one_hot" not in keys:
         has_label = [[row for row in each.rows if label.partition(".")[0] in row] for each in samples.values()]
         keys |= guess_labels(task, [[value_at(row, label) for row in rows] for rows in has_label])
+    if task == "regression" and not named and is_parquet(file) and class_names(file, label):
+        task = "classification"
+    if task == "regression":
+        labels = [value_at(row, label) for row in samples["train"].rows]
+        keys |= guess_decimal(labels, is_table=samples["train"].is_table)
     if is_parquet(file):
         why = "as the Parquet file notes them"
         if task == "classification" and (names := class_names(file, label)):
@@ -116,6 +124,13 @@ def _other_kinds(files: Sequence[AnyPath], task: str, reader: Job) -> Iterator[s
     for file in files[1:_FILES_COMPARED]:
         if (rows := sample_of(file, reader).rows) and has_spans(rows) != (task in SPAN_TASKS):
             yield f"# Warning: {_yaml(str(file))} seems to hold the rows of another task."
+
+
+def _left_out(files: Sequence[AnyPath]) -> Iterator[str]:
+    """The job names its files one by one, so `check` cannot tell of these."""
+    yield from (f"# Not read: {_yaml(str(file))}" for file in files[:_FILES_NAMED])
+    if len(files) > _FILES_NAMED:
+        yield f"# Nor are {len(files) - _FILES_NAMED:,} more files."
 
 
 def _yaml(value: object) -> str:

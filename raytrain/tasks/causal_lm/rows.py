@@ -2,7 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from raytrain.data.records import ADDED_TO_INSTRUCTION, CHAT_FIELDS, PROMPT_FIELDS, as_list, value_at
+from raytrain.data.records import (
+    ADDED_TO_INSTRUCTION,
+    ASSISTANT_ROLES,
+    CHAT_FIELDS,
+    PROMPT_FIELDS,
+    as_list,
+    has,
+    value_at,
+)
 from raytrain.errors import RowError
 from raytrain.job import Fields
 from raytrain.tasks.fields import Record, brief, composed, read_optional_text, read_text
@@ -11,7 +19,7 @@ Message = dict[str, Any]
 STORED = "raytrain_text_window"
 """The only key of a window that is stored in a row's place."""
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
-_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES |= {"human": "user"} | dict.fromkeys(ASSISTANT_ROLES, "assistant")
 
 
 class Text(NamedTuple):
@@ -57,22 +65,22 @@ def read_row(record: Record, fields: Fields) -> Row:
         return _pair(record, fields.source, fields.target)
     if fields.text != "text":
         return _text(record, fields.text)
-    if name := next((name for name in CHAT_FIELDS if record.get(name) is not None), None):
+    if name := next((name for name in CHAT_FIELDS if has(record, name)), None):
         return _chat(record, _messages(record[name], name))
     pairs = [(fields.source, fields.target), *PROMPT_FIELDS]
     if fields.target != "target":
         pairs = [(prompt, fields.target) for prompt, _ in pairs]
-    given = [pair for pair in pairs if record.get(pair[0]) is not None]
-    if answered := [pair for pair in given if value_at(record, pair[1]) is not None]:
-        return _pair(record, *answered[0])
+    given = [pair for pair in pairs if has(record, pair[0])]
+    if answered := next((pair for pair in given if value_at(record, pair[1]) is not None), None):
+        return _pair(record, *answered)
     # A corpus may note the `source` of each text.
-    if record.get("text") is not None and all(prompt == "source" for prompt, _ in given):
+    if has(record, "text") and all(prompt == "source" for prompt, _ in given):
         return _text(record, "text")
     if given:
         return _pair(record, *given[-1])
-    has = ", ".join(map(repr, list(record)[:8])) or "none"
+    names = ", ".join(map(repr, list(record)[:8])) or "none"
     raise RowError(
-        f"the row has no 'messages', 'prompt' or 'text' (it has {has}); "
+        f"the row has no 'messages', 'prompt' or 'text' (it has {names}); "
         "data.fields.source and data.fields.target name a prompt and its completion, and data.fields.text the others"
     )
 

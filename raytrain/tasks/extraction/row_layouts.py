@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from raytrain.data.records import value_at
+from raytrain.data.records import MORE_TAGS, has, value_at
 from raytrain.errors import NeedsKey, RowError
 from raytrain.tasks.fields import Record, brief, read_text, unwrapped
 
@@ -38,10 +38,9 @@ class _Span(NamedTuple):
 def text_and_output(record: Record, tag_names: Sequence[str] | None) -> tuple[str, object, object]:
     """The key of the text, the text, and the output. Whoever parses them checks their types."""
     text_key = "input" if "input" in record else "text"
-    text = unwrapped(record.get(text_key))
     if key := _first(record, ("output", "schema")):
         output = record[key]
-    elif (key := _first(record, TOKENS)) and (text is None or not _first(record, ("entities", "spans"))):
+    elif (key := _first(record, TOKENS)) and (not has(record, text_key) or not _first(record, ("entities", "spans"))):
         return key, *_from_tokens(record, key, tag_names)
     elif any(name in record for name in (*_SPANS, *_OUTPUT)):
         flat = {name: record[name] for name in _OUTPUT if name in record}
@@ -54,6 +53,7 @@ def text_and_output(record: Record, tag_names: Sequence[str] | None) -> tuple[st
             "a row needs 'input' and 'output', a 'text' with 'entities', or 'tokens' with 'tags'; "
             f"this one has {', '.join(map(repr, list(record)[:8])) or 'nothing'}"
         )
+    text = unwrapped(record[text_key])
     if isinstance(text, str) and isinstance(output, dict) and isinstance(output.get("entities"), list):
         output = output | _from_spans(list(map(_read_span, output["entities"])), output.get("relations"))
     return text_key, text, output
@@ -69,7 +69,7 @@ def text_to_predict(record: Record, field: str) -> str:
 
 
 def _first(record: Record, keys: Sequence[str]) -> str | None:
-    return next((key for key in keys if record.get(key) is not None), None)
+    return next((key for key in keys if has(record, key)), None)
 
 
 def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> tuple[str, Record]:
@@ -83,9 +83,9 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
     if not isinstance(marks, list):
         raise RowError(f"a row with '{key}' needs a list of 'tags', or of spans as 'ner'")
     if marks and not isinstance(marks[0], list | dict):
-        if len(marks) != len(tokens):
-            raise RowError(f"the row has {len(tokens)} tokens, but {len(marks)} tags")
-        spans = list(tagged_spans([_tag_name(tag, tag_names) for tag in marks]))
+        more = record.get(MORE_TAGS)
+        layers = [_tagged(tags, len(tokens), tag_names) for tags in (marks, *(more if isinstance(more, list) else ()))]
+        spans = list(dict.fromkeys(span for layer in layers for span in layer))
     else:  # GLiNER's lists name their last token, and SpERT's objects the one after it.
         spans = [span._replace(end=span.end + isinstance(mark, list)) for mark in marks for span in [_read_span(mark)]]
     for span in spans:
@@ -93,6 +93,12 @@ def _from_tokens(record: Record, key: str, tag_names: Sequence[str] | None) -> t
             raise RowError(f"a span of {brief(span.name)} from token {span.start} is outside the {len(tokens)} tokens")
     spans = [_Span(starts[each.start], starts[each.end - 1] + len(tokens[each.end - 1]), each.name) for each in spans]
     return text, _from_spans(spans, record.get("relations"))
+
+
+def _tagged(tags: object, tokens: int, names: Sequence[str] | None) -> Iterator[_Span]:
+    if not isinstance(tags, list) or len(tags) != tokens:
+        raise RowError(f"the row has {tokens} tokens, but {len(tags) if isinstance(tags, list) else 'no list of'} tags")
+    return tagged_spans([_tag_name(tag, names) for tag in tags])
 
 
 def joined(tokens: Sequence[str]) -> tuple[str, list[int]]:

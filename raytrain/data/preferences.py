@@ -1,0 +1,97 @@
+"""Rows with a better and a worse answer. A language model learns the better one."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from raytrain.data.formats.cells import decode_cell
+from raytrain.data.records import ASSISTANT_ROLES, CHAT_FIELDS, PROMPT_FIELDS, Record, value_at, words_of
+from raytrain.job import Job
+
+_BETTER = {*"chosen choosen preferred accepted winner winning better best good positive pos j w".split()}
+_WORSE = {
+    *"rejected reject dispreferred unpreferred nonpreferred loser losing worse worst bad negative neg k l".split()
+}
+_NOUNS = {*"response resp answer completion output text reply summary message messages conversation y".split()}
+_COMPLETIONS = {"source": "target", **dict(reversed(PROMPT_FIELDS))}
+"""By the field of their prompt."""
+
+
+def _side(name: str) -> str:
+    """The name without its noun, which a single letter needs, as in `response_j`."""
+    side = "".join(word for word in words_of(name) if word not in _NOUNS)
+    return side if len(name) > 1 else ""
+
+
+def better_and_worse(names: Iterable[str]) -> tuple[str, str] | None:
+    """The two fields of preference data, such as `chosen` and `rejected`."""
+    return _better_and_worse(tuple(names))
+
+
+@lru_cache(256)
+def _better_and_worse(names: tuple[str, ...]) -> tuple[str, str] | None:
+    better, worse = (next((name for name in names if _side(name) in words), None) for words in (_BETTER, _WORSE))
+    return (better, worse) if better and worse else None
+
+
+def with_chosen(record: Record, job: Job) -> Record:
+    """With the chosen answer where causal_lm reads it. The same record if it is there, or the row has another."""
+    return record | changes if (changes := _changes(record, job)) else record
+
+
+def answer_field(record: Record, job: Job) -> str | None:
+    """The field that `with_chosen` takes the answer from, or whose turns the row's chat repeats."""
+    field = _chosen_field(record, job)
+    is_repeated = field in record and any(record.get(name) == record[field] for name in CHAT_FIELDS)
+    return field if is_repeated or _changes(record, job) else None
+
+
+def _chosen_field(record: Record, job: Job) -> str:
+    fields = job.data.fields
+    if fields.text != "text":
+        return ""
+    return fields.target if fields.target != "target" else (better_and_worse(record) or ("",))[0]
+
+
+def _changes(record: Record, job: Job) -> Record:
+    fields, field = job.data.fields, _chosen_field(record, job)
+    if not field or not isinstance(chosen := value_at(record, field), str | list | dict):
+        return {}
+    turns = _turns(chosen)
+    names = [fields.source] if fields.source != "source" else [*CHAT_FIELDS, *reversed(_COMPLETIONS)]
+    asked = next((name for name in names if value_at(record, name) is not None), None)
+    if asked == "source" and turns and turns[1:]:  # A corpus may note the `source` of each chat.
+        asked = None
+    if asked is None:  # The answer includes what was asked.
+        return {} if record.get("text") is not None else {"messages": turns} if turns else {"text": chosen}
+    prompt = value_at(record, asked)
+    before = _turns(prompt)
+    if asked in CHAT_FIELDS and fields.source == "source":
+        if not before or _is_answer(before[-1]):
+            return {}
+        turns = turns or [{"role": "assistant", "content": chosen}]
+        return {asked: turns if turns[: len(before)] == before else before + turns}
+    is_named = (fields.source, fields.target) != ("source", "target")
+    answered = fields.target if is_named else _COMPLETIONS[asked]
+    others = [answered, *(name for own, name in PROMPT_FIELDS if own == asked and not is_named)]
+    if answered != field and any(value_at(record, name) is not None for name in others):
+        return {}
+    answer: object = chosen
+    if turns and turns[1:] and not _is_answer(turns[0]):  # The whole chat, which begins with the prompt.
+        prompt, answer = turns[:-1], turns[-1:]
+    elif turns and before:
+        prompt, answer = before, turns
+    elif turns:
+        answer = turns[0].get("content", turns[0].get("value")) if len(turns) == 1 else turns
+    return {name: value for name, value in ((asked, prompt), (answered, answer)) if value != value_at(record, name)}
+
+
+def _turns(value: object) -> list[Record] | None:
+    """None unless it is a message or a list of them, perhaps in a table's cell."""
+    value = decode_cell(value) if isinstance(value, str) else value
+    turns: list[Any] = value if isinstance(value, list) else [value]
+    return turns if turns and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in turns) else None
+
+
+def _is_answer(turn: Record) -> bool:
+    return str(turn.get("role", turn.get("from"))).strip().lower() in ASSISTANT_ROLES
