@@ -1,4 +1,4 @@
-"""Runs and a sweep that the first release left unfinished, resumed on one real Ray."""
+"""Runs and sweeps that earlier releases left unfinished, resumed on one real Ray."""
 
 from pathlib import Path
 
@@ -8,29 +8,30 @@ import raytrain
 from tests.release import stored, surface
 from tests.release.stored import assert_holds
 
-EXPECTED = stored.read("expected.json")
-RESULT_KEYS = stored.read("surface.json")["result_keys"]
+EXPECTED = {version: stored.read("expected.json", version) for version in stored.FORMATS}
+of_format_2 = pytest.mark.parametrize("version", [2], ids=["format2"])
+
+
+@pytest.fixture
+def version():
+    return 1
 
 
 @pytest.fixture(autouse=True)
-def unpacked(cluster, tmp_path, monkeypatch):
+def unpacked(cluster, version, tmp_path, monkeypatch):
     """After Ray has started, since its workers import the user's task from the folder that it started in."""
-    stored.unpack(tmp_path)
+    stored.unpack(tmp_path, version)
     monkeypatch.chdir(tmp_path)
 
 
-def resume(command, name, kind):
+def resume(command, name, kind, version=1, job_file=None):
     """Holds the result and every step to those of the release, left undisturbed."""
-    folder, expected = Path("unfinished", name), EXPECTED[name]
-    before = {path: stored.read_lines(path) for path in folder.rglob("metrics.jsonl")}
-    result = command(raytrain.Job.load(folder / "job.yaml"))
+    folder, expected = Path("unfinished", name), EXPECTED[version][name]
+    with stored.going_on(folder, expected):
+        result = command(raytrain.Job.load(job_file or folder / "job.yaml"))
 
-    assert before
-    for path, lines in before.items():  # With their timings, which would differ had any step been trained again.
-        assert stored.read_lines(path)[: len(lines)] == lines != []
-    assert_holds({each: stored.steps_of(folder / each) for each in expected["steps"]}, expected["steps"], "the steps")
     assert_holds(result, expected["result"])
-    assert not set(RESULT_KEYS[kind]) - set(surface.result_keys(result))
+    assert not set(stored.read("surface.json", version)["result_keys"][kind]) - set(surface.result_keys(result))
     assert stored.read_json(folder / "result.json") == result
     assert Path(result["model"]) == (folder / "model").absolute()
     assert (folder / "report.html").exists()
@@ -42,7 +43,7 @@ def test_a_run_goes_on_to_the_losses_of_the_release(name, has_corpus):
     if name == "zero":
         pytest.importorskip("deepspeed")
     if has_corpus:
-        stored.adopt_corpus(EXPECTED[name]["corpus"], "unfinished")
+        stored.adopt_corpus(EXPECTED[1][name]["corpus"], "unfinished")
     assert stored.steps_of(f"unfinished/{name}")[-1]["step"] == 5
     assert resume(raytrain.train, name, "run")["steps"] == 10
     assert len(list(Path("unfinished/.prepared").glob("*/manifest.json"))) == 1
@@ -53,6 +54,24 @@ def test_a_sweep_goes_on_to_the_trials_and_the_winner_of_the_release():
     assert [trial["status"] for trial in trials] == ["finished", "stopped", "running"]
     result = resume(raytrain.tune, "sweep", "sweep")
     assert (len(result["trials"]), result["best"]["number"]) == (4, 3)
+    again, released = (raytrain.Job.load(f"{storage}/sweep/best.yaml") for storage in ("unfinished", "finished"))
+    assert again.train == released.train
+
+
+@of_format_2
+def test_a_short_job_file_goes_on_with_the_lengths_that_its_run_began_with(version):
+    """`test_release_resumed.py` has the other runs of this format, which need no Ray."""
+    assert stored.steps_of("unfinished/extraction")[-1]["step"] == 95
+    assert resume(raytrain.train, "extraction", "run", version, "jobs/extraction.yaml")["steps"] == 100
+
+
+@of_format_2
+def test_a_search_of_rates_goes_on_to_the_trials_and_the_winner_of_the_release(version):
+    trials = stored.read_json("unfinished/sweep/sweep.json")["trials"]
+    assert [(trial["status"], len(trial["curve"])) for trial in trials] == [("running", 1)] * 3
+    result = resume(raytrain.tune, "sweep", "sweep", version, "jobs/sweep.yaml")
+    assert sorted(trial["status"] for trial in result["trials"]) == ["finished", "finished", "stopped", "stopped"]
+    assert raytrain.Job.load("unfinished/sweep/job.yaml").tune.search == "rates"
     again, released = (raytrain.Job.load(f"{storage}/sweep/best.yaml") for storage in ("unfinished", "finished"))
     assert again.train == released.train
 

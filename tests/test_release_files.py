@@ -1,4 +1,4 @@
-"""What the first release stored, opened without Ray."""
+"""What earlier releases stored, opened without Ray."""
 
 import html
 import shutil
@@ -10,13 +10,26 @@ import raytrain
 from tests.release import stored
 from tests.release.stored import assert_holds
 
-EXPECTED = stored.read("expected.json")
-each_run = pytest.mark.parametrize("name", EXPECTED)
+EXPECTED = {version: stored.read("expected.json", version) for version in stored.FORMATS}
+RUNS = [(version, name) for version, runs in EXPECTED.items() for name in runs]
+UNFINISHED = [(1, "ddp", "."), (1, "zero", "."), (1, "own", "."), (1, "sweep", "trials/001")]
+UNFINISHED += [(2, name, ".") for name in EXPECTED[2] if name != "sweep"]
+each_run = pytest.mark.parametrize(("version", "name"), RUNS)
+
+
+@pytest.fixture
+def version():
+    return 1
+
+
+@pytest.fixture
+def expected(version, name):
+    return EXPECTED[version][name]
 
 
 @pytest.fixture(autouse=True)
-def unpacked(tmp_path, monkeypatch):
-    stored.unpack(tmp_path)
+def unpacked(version, tmp_path, monkeypatch):
+    stored.unpack(tmp_path, version)
     monkeypatch.chdir(tmp_path)
 
 
@@ -27,18 +40,18 @@ def job_of(name):
 
 
 @each_run
-def test_an_export_predicts_as_it_did_with_no_run_or_starting_model_beside_it(name):
+def test_an_export_predicts_as_it_did_with_no_run_or_starting_model_beside_it(name, expected):
     Path("finished", name, "model").rename("export")
     for folder in ("finished", "unfinished", "models"):
         shutil.rmtree(folder)
-    found = raytrain.predict("export", EXPECTED[name]["corpus"]["files"]["test"])
-    assert_holds(found, EXPECTED[name]["predictions"])
+    found = raytrain.predict("export", expected["corpus"]["files"]["test"])
+    assert_holds(found, expected["predictions"])
 
 
 @each_run
-def test_a_run_scores_as_it_did(name):
-    found = raytrain.evaluate(f"finished/{name}", EXPECTED[name]["corpus"]["files"]["test"])
-    assert_holds(found, EXPECTED[name]["evaluation"])
+def test_a_run_scores_as_it_did(name, expected):
+    found = raytrain.evaluate(f"finished/{name}", expected["corpus"]["files"]["test"])
+    assert_holds(found, expected["evaluation"])
 
 
 @each_run
@@ -49,14 +62,25 @@ def test_a_finished_job_is_known_again_from_data_that_is_prepared_anew(name):
     assert stored.read_json(f"finished/{name}/result.json") == result
 
 
+@pytest.mark.parametrize(("version", "name"), [(2, name) for name in EXPECTED[2]])
+def test_a_finished_job_is_known_again_from_its_short_job_file(name):
+    """That file leaves to the run what a later release may choose otherwise."""
+    if name == "zero":
+        pytest.importorskip("deepspeed")
+    result = stored.read_json(f"finished/{name}/result.json")
+    command = raytrain.tune if name == "sweep" else raytrain.train
+    assert_holds(command(raytrain.Job.load(f"jobs/{name}.yaml", ["storage=finished"])), result)
+    assert stored.read_json(f"finished/{name}/result.json") == result
+
+
 @each_run
-def test_a_prepared_corpus_is_used_as_it_is(name):
-    manifest = stored.adopt_corpus(EXPECTED[name]["corpus"], "finished") / "manifest.json"
+def test_a_prepared_corpus_is_used_as_it_is(name, expected):
+    manifest = stored.adopt_corpus(expected["corpus"], "finished") / "manifest.json"
     written = manifest.stat().st_mtime_ns
     command = raytrain.tune if name == "sweep" else raytrain.train
-    assert_holds(command(job_of(name))["data"], EXPECTED[name]["result"]["data"])
+    assert_holds(command(job_of(name))["data"], expected["result"]["data"])
     assert list(Path("finished/.prepared").glob("*/manifest.json")) == [manifest]
-    assert_holds(raytrain.check(job_of(name))["data"], EXPECTED[name]["result"]["data"])
+    assert_holds(raytrain.check(job_of(name))["data"], expected["result"]["data"])
     assert manifest.stat().st_mtime_ns == written
 
 
@@ -76,16 +100,23 @@ def page_of(folder):
 
 
 @each_run
-def test_a_finished_run_is_reported_with_its_scores(name):
-    page, result = page_of(f"finished/{name}"), EXPECTED[name]["result"]
+def test_a_finished_run_is_reported_with_its_scores(name, expected):
+    page, result = page_of(f"finished/{name}"), expected["result"]
     assert ">finished<" in page
     assert f">{result['test'][result['metric']]:.4f}<" in page
     assert f">{result['test']['loss']:.4f}<" in page
 
 
-@pytest.mark.parametrize(("name", "leader"), [("ddp", "."), ("zero", "."), ("own", "."), ("sweep", "trials/001")])
+@pytest.mark.parametrize(("version", "name", "leader"), UNFINISHED)
 def test_an_unfinished_run_is_reported_with_its_last_validation(name, leader):
     page = page_of(f"unfinished/{name}")
     last = [line for line in stored.steps_of(f"unfinished/{name}/{leader}") if "validation" in line][-1]
     assert ">not finished<" in page
     assert f">{last['validation']['loss']:.4f}<" in page
+
+
+@pytest.mark.parametrize("version", [2])
+def test_an_unfinished_search_of_rates_is_reported_with_the_score_of_each_trial():
+    page, trials = page_of("unfinished/sweep"), stored.read_json("unfinished/sweep/sweep.json")["trials"]
+    assert ">not finished<" in page
+    assert [f">{trial['curve'][-1]['score']:.4f}<" in page for trial in trials] == [True] * 3

@@ -1,4 +1,4 @@
-"""All that the first release made public is still there, unchanged. Adding to it is allowed.
+"""All that any release made public is still there, unchanged. Adding to it is allowed.
 
 `surface.json` has the keys of `result.json` too. `test_release.py` checks them, since only a run on Ray writes them.
 """
@@ -11,24 +11,31 @@ import pytest
 
 from tests.release import stored, surface
 
-RELEASED = stored.read("surface.json")
+SURFACES = {version: stored.read("surface.json", version) for version in stored.FORMATS}
+# Each starts a process, so those that releases share are run once.
+ENDINGS = dict.fromkeys(ending for each in SURFACES.values() for ending in each["exit_status"].items())
+
+
+@pytest.fixture(params=SURFACES, ids="format{}".format)
+def released(request):
+    return SURFACES[request.param]
 
 
 @pytest.mark.parametrize("module", surface.MODULES)
-def test_names_and_signatures(module):
-    released = RELEASED["modules"][module]
-    assert list(surface.breaks(released, surface.describe_module(module, released["names"]))) == []
+def test_names_and_signatures(released, module):
+    before = released["modules"][module]
+    assert list(surface.breaks(before, surface.describe_module(module, before["names"]))) == []
 
 
-def test_job_keys_and_their_defaults():
-    assert list(surface.breaks(RELEASED["job"], surface.job_keys())) == []
+def test_job_keys_and_their_defaults(released):
+    assert list(surface.breaks(released["job"], surface.job_keys())) == []
 
 
-def test_commands_and_flags():
-    assert list(surface.breaks(RELEASED["commands"], surface.commands())) == []
+def test_commands_and_flags(released):
+    assert list(surface.breaks(released["commands"], surface.commands())) == []
 
 
-@pytest.mark.parametrize(("line", "status"), RELEASED["exit_status"].items())
+@pytest.mark.parametrize(("line", "status"), ENDINGS)
 def test_exit_status(line, status):
     assert surface.exit_status(line) == status
 
@@ -63,6 +70,6 @@ CHANGES = {
 
 @pytest.mark.parametrize(("path", "change", "is_break"), CHANGES.values(), ids=CHANGES)
 def test_a_break_is_told_from_an_addition(path, change, is_break):
-    changed = copy.deepcopy(RELEASED)
+    changed = copy.deepcopy(SURFACES[1])
     change(reduce(getitem, path, changed))
-    assert any(surface.breaks(RELEASED, changed)) == is_break
+    assert any(surface.breaks(SURFACES[1], changed)) == is_break

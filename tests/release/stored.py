@@ -1,14 +1,15 @@
-"""What the first release stored, and what it made of it. `make_fixtures.py` tells how both came about."""
+"""What each release stored, and what it made of it. `make_fixtures.py` tells how both came about."""
 
 import hashlib
 import json
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import orjson
 import pytest
 
-FOLDER = Path(__file__).parent / "format1"
+FORMATS = (1, 2)
 ROOT_MARK = b"@ROOT@"
 """Stands for the folder that the archive is unpacked in, wherever the release wrote an absolute path."""
 
@@ -17,13 +18,17 @@ def read_json(path):
     return json.loads(Path(path).read_bytes())
 
 
-def read(name):
-    return read_json(FOLDER / name)
+def _file(name, version):
+    return Path(__file__).parent / f"format{version}" / name
 
 
-def unpack(folder):
+def read(name, version=1):
+    return read_json(_file(name, version))
+
+
+def unpack(folder, version=1):
     """The stored jobs name their files relative to `folder`, so they are run from there."""
-    with tarfile.open(FOLDER / "stored.tar.xz") as archive:
+    with tarfile.open(_file("stored.tar.xz", version)) as archive:
         for member in archive:
             path = folder / member.name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +64,17 @@ def steps_of(folder):
     names = ("step", "loss", "grad_norm", "encoder_lr", "head_lr", "rows_per_step", "validation")
     lines = read_lines(Path(folder, "metrics.jsonl"))
     return [{name: line[name] for name in names if name in line} for line in lines]
+
+
+@contextmanager
+def going_on(folder, expected):
+    """Holds every step of the run or sweep that is resumed meanwhile to those of the release, left undisturbed."""
+    before = {path: read_lines(path) for path in folder.rglob("metrics.jsonl")}
+    assert before
+    yield
+    for path, lines in before.items():  # With their timings, which would differ had any step been trained again.
+        assert read_lines(path)[: len(lines)] == lines != [], path
+    assert_holds({each: steps_of(folder / each) for each in expected["steps"]}, expected["steps"], "the steps")
 
 
 def assert_holds(found, expected, where="the result"):

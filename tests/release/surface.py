@@ -53,14 +53,7 @@ ENDINGS = (
 
 
 def public_names(module_name):
-    """What the module exports or defines, and not what it only imports for its own use."""
-    module = importlib.import_module(module_name)
-    own = [
-        name
-        for name, value in vars(module).items()
-        if not name.startswith("_") and (name.isupper() or getattr(value, "__module__", None) == module_name)
-    ]
-    return sorted({*module.__all__, *own})
+    return sorted(importlib.import_module(module_name).__all__)
 
 
 def describe_module(module_name, names):
