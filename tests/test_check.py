@@ -34,7 +34,7 @@ def test_check_tells_what_is_lost_and_what_mends_it_in_an_ascii_locale(tmp_path,
         "train: 3 rows, 1 left out",
         "can give only 2 of the rows' 4 answers, so recall is at most 50%",
         "1 label not in the text",
-        "1 label wider than extraction.max_width: raise extraction.max_width",
+        "1 label wider than extraction.max_width",
         "train.jsonl:2: entities.person: Zo\\xeb is here",
         "1 row with the input of another",
         "1 input is also in train",
@@ -174,3 +174,10 @@ def test_init_finds_the_splits_in_a_folder(tmp_path, encoder):
 def test_init_tells_of_files_for_another_task(tmp_path, folder, mixed):
     done = CliRunner().invoke(_app, ["init", str(folder), "--output", str(tmp_path / "job.yaml")])
     assert (done.exit_code, "another task" in done.stdout) == (0, mixed)
+
+
+def test_a_few_documents_with_many_entities_are_enough_to_validate_on(tmp_path, encoder):
+    names = [f"n{number}" for number in range(25)]
+    rows = [row(f"{number} {' '.join(names)}", entities={"person": names}) for number in range(10)]
+    job = make_job(tmp_path, encoder(), {}, train=ROWS[3:], validation=rows)
+    assert "too few rows" not in "".join(describe_check(raytrain.check(job)))

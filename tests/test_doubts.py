@@ -102,8 +102,8 @@ def test_the_first_choice_has_the_label_that_the_job_says(tmp_path, encoder, fir
     assert [row.label for row in parsed(run)] == [2, 0]
 
 
-def test_a_total_below_a_table_is_doubted(tmp_path, encoder):
-    run = read(tmp_path, encoder(), "a.csv", "text,label\na,1\nb,2\nTotal,3", {"task": "regression"})
+def test_a_total_that_is_not_the_sum_of_its_table_is_doubted(tmp_path, encoder):
+    run = read(tmp_path, encoder(), "a.csv", "text,label\na,1\nb,2\nTotal,9", {"task": "regression"})
     assert "a.csv:4: the row looks like a spreadsheet's total" in run.corpus.summary()["train"]["doubts"][0]
 
 

@@ -204,3 +204,10 @@ def test_unspaced_text_gets_the_character_splitter_and_the_export_keeps_it(tmp_p
     assert read_json(run.folder.model / "config.json")["word_splitter"] == "char"
     spaced = make_run(run.job.replace({"extraction.word_splitter": "whitespace"}))
     assert spaced.corpus.summary()["train"]["lost_labels"] == {"not on word boundaries": 2}
+
+
+def test_blank_lines_may_end_one_of_two_parallel_files(tmp_path, t5):
+    (tmp_path / "a.de").write_text("Eine Katze\n")
+    values = {"task": "seq2seq", "data.parallel": [".en", ".de"]}
+    rows, _, _ = read(tmp_path, t5, "a.en", "A cat\n\n \n", **values)
+    assert [(each.source, each.target) for each in rows] == [("A cat", "Eine Katze")]

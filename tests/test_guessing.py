@@ -53,6 +53,7 @@ def test_two_answers_whose_names_do_not_tell_the_better_are_not_guessed_between(
     [
         ("label", [101000, 265000, 864000], "regression"),
         ("label", [199, 299, 499], "regression"),
+        ("label", [199, 299, 499, "on request"], "regression"),
         ("label", [1998, 1999, 2000], "regression"),
         ("label", range(18, 80), "regression"),
         ("price", ["$101,000", "$96,000"], "regression"),

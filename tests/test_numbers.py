@@ -54,7 +54,7 @@ def test_one_that_does_not_stops_the_job_until_the_key_says(tmp_path, encoder, d
         (["2,5", "2.5", "1.530"], {}, "a.csv:4: '1.530' can be read in two ways"),
         (["$5", "6", "7 €"], {}, "a.csv:4: '7 €' has another unit than '.5' on line 2"),
         (["5%", "6"], {}, "another unit"),
-        (["1,5", "2.5"], {"data.decimal": ","}, "a.csv:3: '2.5' is not a number with data.decimal=,"),
+        (["1,5", "2.5"], {"data.decimal": ","}, "a.csv:3: '2.5' is not a number with data.decimal="),
         (["1", "1.2.3"], {}, "a.csv:3: 'label' should be a finite number"),
     ],
 )
@@ -65,7 +65,7 @@ def test_numbers_that_disagree_are_refused(tmp_path, encoder, cells, values, mes
 
 def test_numbers_as_text_in_json_take_the_key(tmp_path, encoder):
     content = as_jsonl([{"text": "a", "label": "1.530,50"}, {"text": "b", "label": 1.125}])
-    with pytest.raises(UserError, match=r"a.jsonl:1: .*set data.decimal=,"):
+    with pytest.raises(UserError, match=r"a.jsonl:1: .*set data.decimal=.','"):
         targets(tmp_path, encoder(), content, name="a.jsonl")
     assert targets(tmp_path, encoder(), content, {"data.decimal": ","}, "a.jsonl") == [1530.5, 1.125]
 
@@ -78,3 +78,10 @@ def test_such_a_column_is_not_scored_but_its_rows_are_predicted(tmp_path, encode
     with pytest.raises(UserError, match=r"b.csv:3: .*two ways"):
         prepare_for_scoring(job, run.task.for_job(job), tmp_path / "scored", run.labels)
     assert len(list(read_inputs([tmp_path / "b.csv"], Job(task="regression", data={"train": "-"}), tmp_path))) == 2
+
+
+def test_a_spreadsheet_s_totals_are_left_out(tmp_path, encoder):
+    content = "id,text,label\n1,a,2\n2,b,3\nSubtotal,,5\n3,total,4\n4,c,\uff11\uff0e5\nTotal:,,10.5"
+    run = read(tmp_path, encoder(), "a.csv", content, REGRESSION)
+    assert [row.label for row in parsed(run)] == [2, 3, 4, 1.5]
+    assert run.corpus.summary()["train"]["left_out"] == {"the row totals those above it": 2}

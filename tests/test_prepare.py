@@ -137,15 +137,13 @@ def test_labels_that_cannot_be_learnt_are_counted_and_placed(tmp_path, encoder):
         row("a " * 80 + "Oslo", entities={"x": ["Oslo", "a"]}),
     ]
     run = make_run(make_job(tmp_path, encoder(), {"model.max_length": 40, "extraction.max_width": 3}, train=rows))
-    assert run.corpus.summary()["train"]["truncated"] == 1
-    assert sum(run.corpus.summary()["train"]["lost_labels"].values()) == 3
+    assert run.corpus.summary()["train"]["windowed"] == 1
+    assert sum(run.corpus.summary()["train"]["lost_labels"].values()) == 2
     assert [(loss["at"][-1], loss["reason"]) for loss in read_jsonl(run.corpus.folder / "losses.jsonl")] == [
         ("1", "not on word boundaries"),
         ("2", "wider than extraction.max_width"),
-        ("3", "text cut by model.max_length"),
-        ("3", "cut by model.max_length"),
     ]
-    assert SplitReader(run.corpus, "train").lengths(np.array([2])) == [40]
+    assert max(SplitReader(run.corpus, "train").lengths(np.arange(run.corpus.splits["train"].rows))) == 40
 
 
 def test_the_cache_serves_until_a_file_or_the_tokenising_changes(tmp_path, encoder):

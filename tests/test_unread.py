@@ -12,6 +12,7 @@ from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.text import Notes
 from raytrain.data.guess.job_text import guess_job
 from raytrain.data.preferences import with_chosen
+from raytrain.errors import RowError
 from raytrain.reporting.findings import describe_split, warnings_about
 from raytrain.tasks.causal_lm.rows import Chat, Pair, Text, read_row
 from raytrain.tasks.extraction.parse import parse_row
@@ -149,3 +150,11 @@ def test_a_language_model_learns_the_chosen_answer(tmp_path, record, expected, g
         assert found.answers == [1]
         found = [{"role": each["role"], "content": each["content"]} for each in found.messages]
     assert (job.task, found) == ("causal_lm", expected)
+
+
+def test_an_answer_is_not_learnt_without_its_question_nor_taken_for_a_message():
+    job = Job(task="causal_lm", model={"name": "some/model"}, data={"train": "-"})
+    with pytest.raises(RowError, match=r"data\.fields\.source"):
+        read_row(with_chosen({"problem": "6 times 7?", "chosen": "42", "rejected": "48"}, job), job.data.fields)
+    job, record = job.replace({"data.fields.target": "json"}), {"prompt": "a", "json": '{"from": "Oslo"}'}
+    assert with_chosen(record, job) is record

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from raytrain.data.formats.conll import TAG
+from raytrain.data.formats.table import TOTAL
 from raytrain.data.preferences import better_and_worse
 from raytrain.data.records import Record, as_list, flags_of, spelling, value_at, words_of
 from raytrain.data.store import Findings
@@ -16,7 +17,6 @@ _SEPARATORS = ",;|#"
 _WEAK_SEPARATORS = " +/&"
 """These also stand within the name of a single label."""
 _LIST = re.compile(r"[\[({](?=.*['\",\s]).*[\])}]|\[\]|\[['\"].*", re.DOTALL)
-_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean):?\s*", re.IGNORECASE)
 _SCIENTIFIC = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?e[-+][0-9]+")
 _EMPTY = ("nan", "null", "n/a", "#n/a", "<na>", "?", "-", "unlabeled", "unlabelled")
 _ALL_MINUS_ONE = "every label is -1; if that means no label, set data.no_label=-1"
@@ -51,7 +51,8 @@ def signs_in(record: Record, job: Job) -> list[str]:
         signs += ["not single", *(["vector"] if is_vector else ())]
     elif job.task == "regression":
         signs += ["minus one"] * (label in (-1, "-1", "-1.0"))
-        signs += ["total"] * bool(_TOTAL.fullmatch(str(value_at(record, as_list(fields.text)[0]))))
+        text = str(value_at(record, as_list(fields.text)[0]))
+        signs += ["total"] * any(TOTAL.fullmatch(str(each)) for each in ([text] if text.strip() else record.values()))
     return signs + [f"has {name}" for name in _optional_fields(job) if value_at(record, name) is not None]
 
 
@@ -113,7 +114,7 @@ def doubts_about_fields(findings: Findings, job: Job) -> Iterator[Doubt]:
     elif (findings.unlabelled or job.task == "causal_lm") and (answer == role or findings.unlabelled):
         usual = _TEXT_ANSWERS if job.task in TEXT_TASKS else _LABELS
         # Rows that are only predicted, or that a language model takes for plain text, need no answer.
-        if name := next((name for name in unread if {*words_of(name)} <= usual and name), None):
+        if name := next((name for name in unread if set() < {*words_of(name)} <= usual), None):
             yield Doubt(f"'{name}' may hold the answer, and is not read; {key} names the answer's field")
 
 

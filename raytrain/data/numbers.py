@@ -1,6 +1,7 @@
 """Numbers as people write them, such as `1.530,50`, `$101,000` and `1 530`."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Number(NamedTuple):
 
 
 def parse_number(text: str) -> Number | None:
-    text = text.strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):  # As accountants write a loss.
         text = f"-{text[1:-1].strip()}"
     if not (parts := _WRITTEN.fullmatch(text)) or (parts["before"] and parts["after"]):
@@ -99,5 +100,10 @@ class Column(NamedTuple):
 def two_readings(text: str) -> str:
     number = parse_number(text)
     assert number
-    point, comma = (Decimal(number.readings[mark]) for mark in ".,")
-    return f"'{text}' can be read in two ways; set data.decimal=. if it is {point}, or data.decimal=, if it is {comma}"
+    point, comma = (f"{float(number.readings[mark]):g}" for mark in ".,")
+    return f"'{text}' can be read in two ways; set {key_for('.')} if it is {point}, or {key_for(',')} if it is {comma}"
+
+
+def key_for(mark: str) -> str:
+    """As it is typed in a shell, where the value is YAML."""
+    return f"data.decimal=\"'{mark}'\""

@@ -57,15 +57,19 @@ def _changes(record: Record, job: Job) -> Record:
     fields, field = job.data.fields, _chosen_field(record, job)
     if not field or not isinstance(chosen := value_at(record, field), str | list | dict):
         return {}
-    turns = _turns(chosen)
+    pair = better_and_worse(record) or ()
+    # Any other answer that looks like a message is JSON to be learnt as it is.
+    turns = _turns(decode_cell(chosen) if field in pair and isinstance(chosen, str) else chosen)
+    is_whole_chat = bool(turns and turns[1:] and not _is_answer(turns[0]))
     names = [fields.source] if fields.source != "source" else [*CHAT_FIELDS, *reversed(_COMPLETIONS)]
     asked = next((name for name in names if value_at(record, name) is not None), None)
-    if asked == "source" and turns and turns[1:]:  # A corpus may note the `source` of each chat.
+    if asked == "source" and is_whole_chat:  # A corpus may note the `source` of each chat.
         asked = None
-    if asked is None:  # The answer includes what was asked.
-        return {} if record.get("text") is not None else {"messages": turns} if turns else {"text": chosen}
+    if asked is None:  # The answer may include what was asked.
+        is_alone = all(name in pair or not isinstance(value, str) for name, value in record.items())
+        return {"messages": turns} if is_whole_chat else {"text": chosen} if is_alone and not turns else {}
     prompt = value_at(record, asked)
-    before = _turns(prompt)
+    before = _turns(decode_cell(prompt) if turns and isinstance(prompt, str) else prompt)
     if asked in CHAT_FIELDS and fields.source == "source":
         if not before or _is_answer(before[-1]):
             return {}
@@ -77,7 +81,7 @@ def _changes(record: Record, job: Job) -> Record:
     if answered != field and any(value_at(record, name) is not None for name in others):
         return {}
     answer: object = chosen
-    if turns and turns[1:] and not _is_answer(turns[0]):  # The whole chat, which begins with the prompt.
+    if turns and is_whole_chat:  # It begins with the prompt.
         prompt, answer = turns[:-1], turns[-1:]
     elif turns and before:
         prompt, answer = before, turns
@@ -87,8 +91,7 @@ def _changes(record: Record, job: Job) -> Record:
 
 
 def _turns(value: object) -> list[Record] | None:
-    """None unless it is a message or a list of them, perhaps in a table's cell."""
-    value = decode_cell(value) if isinstance(value, str) else value
+    """None unless it is a message or a list of them."""
     turns: list[Any] = value if isinstance(value, list) else [value]
     return turns if turns and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in turns) else None
 

@@ -2,7 +2,7 @@
 
 import re
 
-from raytrain.data.numbers import parse_number, two_readings
+from raytrain.data.numbers import key_for, parse_number, two_readings
 from raytrain.errors import NeedsKey, RowError, RowLeftOut
 from raytrain.job import TEXT_TASKS, Data, Job
 
@@ -119,15 +119,13 @@ def _target(label: str, mark: str | None) -> str:
         return label  # The task says what is wrong with it.
     if mark:
         if mark not in number.readings:
-            raise RowError(f"'{label[:40]}' is not a number with data.decimal={mark}")
+            raise RowError(f"'{label[:40]}' is not a number with {key_for(mark)}")
         return number.readings[mark]
-    if number.readings.get(".") == label.strip():
+    if number.readings.get(".") == label.strip() or label.isdecimal():
         return label
     if number.is_ambiguous:
         raise NeedsKey(two_readings(label))
-    raise NeedsKey(
-        f"the number '{label[:40]}' is written as text; set data.decimal={min(number.readings, key='.,'.index)}"
-    )
+    raise NeedsKey(f"the number '{label[:40]}' is written as text; set {key_for(next(iter(number.readings)))}")
 
 
 def _classes(label: object, job: Job) -> object:

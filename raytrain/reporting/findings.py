@@ -12,6 +12,8 @@ from raytrain.storage.paths import AnyPath
 _LABELS_SHOWN = 12
 _NAMES_SHOWN = 50
 _FEW_ROWS_TO_SELECT = 30
+_FEW_LABELS_TO_SELECT = 200
+"""A few long documents may have enough answers between them."""
 _Splits = Mapping[str, SplitSummary]
 _LEADS = {"title": "", "fact": "  ", "warning": "  Warning: ", "example": "      "}
 
@@ -68,7 +70,8 @@ def _also_in_train(count: int) -> str:
 
 
 def thin_validation(data: _Splits) -> Iterator[str]:
-    if "validation" in data and (rows := data["validation"]["rows"]) < _FEW_ROWS_TO_SELECT:
+    split = data.get("validation")
+    if split and (rows := split["rows"]) < _FEW_ROWS_TO_SELECT and split["gold_labels"] < _FEW_LABELS_TO_SELECT:
         yield (
             f"Warning: validation has too few rows ({rows}) to choose the best checkpoint reliably; "
             f"give data.validation a share or a file with at least {_FEW_ROWS_TO_SELECT}"

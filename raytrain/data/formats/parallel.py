@@ -27,9 +27,11 @@ def _target_file(source: AnyPath, data: Data) -> AnyPath:
 def read_parallel(source: AnyPath, data: Data) -> Rows:
     target = _target_file(source, data)
     sources = targets = 0
+    is_uneven = False  # Blank lines at the end of one file do not count.
     for left, right in zip_longest(*(lines_of(file, data.encoding, newline="\n") for file in (source, target))):
         sources, targets = sources + (left is not None), targets + (right is not None)
+        is_uneven |= bool((left is None or right is None) and (left or right).strip())
         if left and right and (left + right).strip():
             yield sources, {data.fields.source: left.strip(), data.fields.target: right.strip()}
-    if sources != targets:
+    if is_uneven:
         raise UserError(f"data.parallel: {source} has {sources:,} lines, but {target} has {targets:,}")

@@ -1,6 +1,8 @@
 """Finding a table's header and reading its rows, whether it is a text file or a sheet."""
 
+import re
 from collections.abc import Iterator
+from math import isclose
 from typing import NamedTuple, Protocol
 
 from raytrain.data.formats.cells import decode_cell
@@ -12,6 +14,7 @@ from raytrain.job import SPAN_TASKS, Job
 from raytrain.storage.paths import AnyPath
 
 HEADER_WITHIN_LINES = 20
+TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|average|mean):?\s*", re.IGNORECASE)
 
 _Cells = Iterator[tuple[int, dict[str, str] | Fault]]
 
@@ -50,7 +53,10 @@ def read_table(table: Table, job: Job, notes: Notes) -> Rows:
     optional = {fields.context, fields.question, fields.target} & texts
     wanted, header = wanted_columns(job) - {"input"}, find_header(table, job)
     mark = _decimal_mark(table, header, job, notes) if job.task == "regression" else None
-    for line, row in read_cells(table, header):
+    rows = read_cells(table, header)
+    if job.task == "regression":
+        rows = _without_totals(rows, header, fields.label, data.decimal or mark)
+    for line, row in rows:
         if isinstance(row, Fault):
             yield line, row
             continue
@@ -91,6 +97,21 @@ def _decimal_mark(table: Table, header: Header, job: Job, notes: Notes) -> str |
     column = Column.of((line, cell) for line, cell in cells if not isinstance(cell, Numeric))
     notes.refusals += filter(None, [column.problem(table.path, job.data.decimal)])
     return column.mark
+
+
+def _without_totals(rows: _Cells, header: Header, field: str, mark: str | None) -> _Cells:
+    """Such a row says that it is one, and has the sum or the mean of the rows above it."""
+    whole, part = [0.0, 0], [0.0, 0]  # The sum and the count, of all rows and of those since the last total.
+    for line, row in rows:
+        if not isinstance(row, Fault) and (number := parse_number(cell := row.get(field, ""))):
+            value = float(number.read("." if isinstance(cell, Numeric) else mark) or "nan")
+            expected = (each for total, count in (whole, part) if count for each in (total, total / count))
+            if any(map(TOTAL.fullmatch, row.values())) and any(isclose(value, each, rel_tol=1e-3) for each in expected):
+                yield line, Fault("the row totals those above it", header.delimiter.join(row.values()), True)
+                part = [0.0, 0]
+                continue
+            whole, part = ([total + value, count + 1] for total, count in (whole, part))
+        yield line, row
 
 
 def read_cells(table: Table, header: Header) -> _Cells:

@@ -99,7 +99,7 @@ def _preference_keys(rows: Sequence[Record], reader: Job, task: str) -> Guesses:
     wholes = {name: [row[name] for row in rows if row.get(name) is not None] for name in rows[0]}
     chats = [name for name, values in wholes.items() if any(_is_chat(each) or _is_chat([each]) for each in values)]
     texts = [name for name in wholes if name in chats or name in _texts(columns, ())]
-    if fields.target != "target" or fields.label != "label":
+    if fields.target != "target" or fields.label != "label" or ("label" in columns and "chosen" not in columns):
         return {}
     if not (pair := better_and_worse(texts)):
         two = naming.numbered_pair([name for name in texts if naming.says(name, _REPLIES)])
@@ -193,8 +193,9 @@ def _are_words(values: Sequence[object]) -> bool:
 
 
 def _are_numbers(values: Sequence[object]) -> bool:
-    filled = [text for text in map(spelling, values) if text]
-    return bool(filled) and fmean(parse_number(text) is not None for text in filled) > 0.9
+    """A column of prices may have many an `n/a` or `on request`, but those recur."""
+    filled = {*map(spelling, values)} - {""}
+    return bool(filled) and fmean(parse_number(text) is not None for text in filled) > 0.6
 
 
 def _are_classes(values: Sequence[object]) -> bool:
