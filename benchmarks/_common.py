@@ -50,15 +50,13 @@ def write_job(job: Job) -> Path:
 
 def prepared(job: Job) -> "Run":
     """Without Ray. It imports late, since some commands that are timed import this module."""
-    from raytrain.data.prepare import prepare
+    from raytrain.commands.choices import prepared_run
     from raytrain.inference.locating import starting_model
     from raytrain.tasks.registry import create_task
-    from raytrain.training.run import Run
 
     task, folder = create_task(job), RunFolder.of(job)
     task.model_folder = starting_model(job, task.model_folder)
-    chosen = {key: value for key, value in task.chosen_values().items() if key in job.unstated()}
-    return Run(task, prepare(job, task, folder.cache), folder).with_values(chosen)
+    return prepared_run(task, folder)
 
 
 def run_python(*arguments: object) -> float:

@@ -130,8 +130,9 @@ class Model(_Section):
     name: Annotated[_Text, Trait.EXPORTED] = "fastino/gliner2-base-v1"
     """The model to start from: a hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain
     encoder gets new heads. For seq2seq, also `transformer` or `lstm`."""
-    max_length: Annotated[PositiveInt, Trait.EXPORTED | Trait.INFERENCE] = 512
-    """The most tokens in a row, including extraction's prompt. Longer texts are cut, and a warning counts them."""
+    max_length: Annotated[PositiveInt, Trait.EXPORTED | Trait.INFERENCE | Trait.CHOSEN] = 512
+    """The most tokens that the model reads at once, including extraction's prompt. If not given, it is 512, or as
+    much more as the rows need, up to the model's limit."""
     dropout: Annotated[_Share | None, Trait.SAME_CORPUS | Trait.SAME_LOSS] = None
     """Sets every dropout rate, also in the heads. By default, the model's own."""
     threshold: Annotated[
@@ -305,15 +306,18 @@ class Augment(_Section):
 class Extraction(_Section):
     counting_layer: Literal["count_lstm", "count_lstm_moe", "count_lstm_v2"] | None = None
     """gliner2's counting layer, for new heads; by default `count_lstm`. A checkpoint keeps its own."""
-    max_width: PositiveInt | None = None
-    """The longest mention, in words. By default the checkpoint's, or 8 for new heads."""
+    max_width: Annotated[PositiveInt | None, Trait.CHOSEN] = None
+    """The longest mention, in words. If not given, it is that of the data, up to 128, and at least the checkpoint's
+    or 8."""
     word_splitter: Literal["auto", "whitespace", "char"] = "auto"
     """How text is split into words. `auto` is `char` if most training rows are Chinese, Japanese or Thai, or if the
     starting model used it."""
-    windows: bool = False
-    """Cut a text longer than `model.max_length` into overlapping windows, so that all of it is read."""
-    window_overlap: Annotated[int, Field(ge=0)] = 32
-    """The words that two windows share; at most half a window."""
+    windows: Annotated[bool, Trait.CHOSEN] = False
+    """Train on all of a text longer than `model.max_length`, in overlapping windows. If not given, it is on. Scoring
+    and prediction always use windows."""
+    window_overlap: Annotated[int, Field(ge=0), Trait.CHOSEN] = 32
+    """The words that two windows share; at most half a window. If not given, it is 32, or enough for the data's
+    mentions, relations and structures."""
     tags: _Names | None = None
     """For rows whose tags are numbers, the tag that each number stands for, as in `[O, B-person, I-person]`.
     `token_classification` reads it too."""
@@ -325,8 +329,10 @@ class Extraction(_Section):
     absent_types: Annotated[int, Field(ge=0)] = 8
     """The most relation types that a training row lacks to add to its prompt as negatives. The same for structures."""
     relation_instances: Annotated[int, Field(ge=1, le=19), Trait.SAME_CORPUS | Trait.CHOSEN] = 1
-    """The model learns to look for at least this many relations of each type in a text. If not given, it is 3 for new
-    heads, and for a model that raytrain exported, the number that it was trained with."""
+    """The model learns to look for at least this many relations of each type in a text. If not given, it is the most
+    that the data has, and at least 3, for new heads and for a model that was trained so."""
+    structure_instances: Annotated[int, Field(ge=1, le=19), Trait.SAME_CORPUS | Trait.CHOSEN] = 1
+    """The same for structures, where the least is 1."""
     relation_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
     label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
@@ -335,7 +341,7 @@ class Extraction(_Section):
     """Give new heads a start and extra training losses from which they learn much sooner. If not given, it is on when
     `model.name` is a plain encoder."""
     like_gliner2: bool = False
-    """Train as gliner2 does: its sampling, targets and initial weights. The five keys above are then ignored."""
+    """Train as gliner2 does: its sampling, targets and initial weights. The six keys above are then ignored."""
     augment: Annotated[Augment, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Augment()
 
 
@@ -407,8 +413,8 @@ class Seq2Seq(_Section):
     """The number of beams in generation; 1 is greedy search."""
     length_penalty: Annotated[float, Trait.SAME_CORPUS] = 1.0
     """Beam search divides an output's log-probability by its length to this power."""
-    max_new_tokens: PositiveInt | Literal["auto"] = "auto"
-    """The longest output. `auto`: as long as the longest training target."""
+    max_new_tokens: Annotated[PositiveInt | Literal["auto"], Trait.CHOSEN] = "auto"
+    """The longest output. `auto`: as long as the longest target."""
     bleu_tokenizer: Annotated[Literal["13a", "intl", "zh", "char", "none"], Trait.SCORING] = "13a"
     """How sacrebleu splits the texts for BLEU."""
     width: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 256
@@ -435,8 +441,8 @@ class CausalLm(_Section):
     """The Jinja text of a chat template, in place of the model's own."""
     generate: Annotated[bool, Trait.SCORING] = False
     """In evaluation, also generate each row's last answer, and score it by exact match and ROUGE. This is slow."""
-    max_new_tokens: PositiveInt = 256
-    """The longest answer to generate, in tokens."""
+    max_new_tokens: Annotated[PositiveInt, Trait.CHOSEN] = 256
+    """The longest answer to generate, in tokens. If not given, it is 256, or enough for the data's answers."""
     router_loss: Annotated[_NonNegative | None, Trait.SAME_CORPUS] = None
     """For a mixture of experts, the weight of the loss that balances them. By default, as the model's config says."""
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 import torch
 
 from raytrain.commands import steps
+from raytrain.commands.choices import prepared_run
 from raytrain.commands.extend import extend
-from raytrain.data.prepare import prepare
 from raytrain.events import StepsTrained
 from raytrain.inference.locating import starting_model
 from raytrain.reporting.model_card import write_model_card
@@ -23,7 +23,6 @@ from raytrain.tasks.registry import create_task
 from raytrain.training.batches import feed_in_process
 from raytrain.training.export import evaluate_export, export_model
 from raytrain.training.loop import Stopped, Trainer
-from raytrain.training.run import Run
 from raytrain.training.world import World
 
 CPU = torch.device("cpu")
@@ -35,7 +34,7 @@ _PROCESSES.set_forkserver_preload(["tests.ranks"])
 def make_run(job):
     folder, task = RunFolder.of(job), create_task(job)
     task.model_folder = starting_model(job, task.model_folder)
-    return Run(task, prepare(job, task, folder.cache), folder)
+    return prepared_run(task, folder)
 
 
 def fit(run, world=ALONE, report=lambda event: None):

@@ -37,7 +37,8 @@ def test_it_learns_every_kind_and_loads_in_gliner2(tmp_path, checkpoint):
 
 def test_cut_texts_train_and_are_counted(tmp_path, checkpoint):
     rows = [{"input": "Ada met " + "a man and " * 300 + "Bo", "output": {"entities": {"person": ["Ada", "Bo"]}}}]
-    run = make_run(make_job(tmp_path, checkpoint(architecture="boundary"), SHORT, train=rows, test=rows))
+    values = SHORT | {"extraction.windows": False}
+    run = make_run(make_job(tmp_path, checkpoint(architecture="boundary"), values, train=rows, test=rows))
     assert run.corpus.splits["train"].findings.lost_labels == {"cut by model.max_length": 1}
     batch = run.task.collator(run.labels, training=True).collate([run.task.parse(rows[0])])
     assert run.job.model.max_length - 8 < batch.inputs.input_ids.shape[1] <= run.job.model.max_length

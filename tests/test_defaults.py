@@ -9,13 +9,15 @@ import pytest
 
 import raytrain
 from raytrain import Job
-from raytrain.commands.choices import with_choices
+from raytrain.commands.choices import prepared_run, with_choices
 from raytrain.reporting.learning import learning_warnings
+from raytrain.reporting.summary import summarise
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json, read_json_lines, write_json_lines
 from raytrain.storage.run_folder import RunFolder
+from raytrain.tasks.registry import create_task
 from tests.ranks import begun, finished, fit, fit_and_finish, make_run, on_ranks
-from tests.samples import MIXED, SHORT, approximately, example_rows, make_job
+from tests.samples import MIXED, SHORT, approximately, command, example_rows, make_job
 from tests.test_sequence import ROWS
 
 _RANDOM = Random(0)
@@ -104,7 +106,7 @@ def test_a_small_data_set_gets_more_epochs_only_for_a_fresh_head(tmp_path, encod
         ("accuracy", [0.2, 0.895, 0.9], None),
         ("accuracy", [0.2, 0.9], None),
         ("accuracy", [0.2, 0.8, 1.0], None),
-        ("accuracy", [0.2, 0.6, 0.72], "a guess would score about 0.70"),
+        ("accuracy", [0.2, 0.6, 0.71], "a guess would score about 0.70"),
         ("entity_f1", [0.0, 0.0, 0.01], "a guess would score about 0.00"),
     ],
 )
@@ -113,10 +115,51 @@ def test_a_run_that_has_learnt_too_little_says_so(tmp_path, metric, curve, said)
     write_json_lines(folder.metrics, ({"step": 10 * at, "validation": {metric: each}} for at, each in enumerate(curve)))
     data = {"validation": {"rows": 10, "label_counts": {"a": 7, "b": 3}}}
     result = {"metric": metric, "validation": {metric: curve[-1]}, "steps": steps, "model_step": steps, "data": data}
-    warnings = list(learning_warnings(result, folder))
+    warnings = list(learning_warnings(result | {"baseline": {metric: curve[0]}}, folder))
     assert [said in each for each in warnings] == [True] * bool(said)
     for warning in warnings:
         assert shlex.split(warning.partition("To train longer: ")[2])[2] == str(folder.job)
+
+
+@pytest.mark.parametrize(
+    ("scores", "warns"),
+    [({"accuracy": 1.0, "mcc": 1.0}, False), ({"accuracy": 0.96, "mcc": 0.6}, False), ({"accuracy": 0.97}, True)],
+    ids=["perfect", "finds the rare class", "only the common class"],
+)
+def test_a_score_on_unbalanced_classes_is_a_guess_only_if_it_tells_none_apart(tmp_path, scores, warns):
+    data = {"validation": {"rows": 100, "label_counts": {"a": 97, "b": 3}}}
+    result = {"metric": "accuracy", "validation": scores, "baseline": None, "steps": 9, "model_step": 9, "data": data}
+    assert ["a guess" in each for each in learning_warnings(result, RunFolder(tmp_path))] == [True] * warns
+
+
+def test_a_model_that_training_made_worse_is_not_called_best(tmp_path, encoder):
+    rows, values = ROWS["single"], {"task": "classification", "train.encoder_lr": 3e-3, "train.head_lr": 1e-2}
+    values |= {"train.max_steps": 30, "train.eval_every": 30}
+    first = finished(make_job(tmp_path / "first", encoder(), values, train=rows, validation=rows))
+    wrong = [each | {"label": "bca"["abc".index(each["label"])]} for each in rows]
+    second = finished(make_job(tmp_path / "second", str(first.path), values, train=wrong, validation=rows))
+    good, bad = ("\n".join(summarise(read_json(each.result), each)) for each in (first, second))
+    assert "Model (best checkpoint" in good
+    assert "worse" not in good
+    assert f"accuracy was {read_json(first.result)['validation']['accuracy']:.4f} before it" in bad
+    assert "Model (worse than the starting model" in bad
+
+
+def test_only_rows_with_a_label_are_counted_as_tested(tmp_path, encoder):
+    rows, values = ROWS["single"], {"task": "classification", "train.max_steps": 1}
+    folder = finished(make_job(tmp_path, encoder(), values, train=rows, test=[*rows[:4], {"text": "No label"}]))
+    assert any(line.startswith("Test (4 rows): accuracy") for line in summarise(read_json(folder.result), folder))
+    assert len(read_json_lines(folder.predictions)) == 5
+
+
+def test_a_threshold_is_not_ignored_in_silence(tmp_path, encoder):
+    values = {"task": "classification", "train.max_steps": 1, "model.threshold": 0.9}
+    for kind in ("multi", "single"):
+        job, said = make_job(tmp_path / kind, encoder(), values, train=ROWS[kind]), []
+        prepared_run(create_task(job), RunFolder.of(job), say=said.append)
+        assert ["model.threshold has no effect" in each for each in said] == [True] * (kind == "single")
+    refused = command("predict", finished(job).path, "--text", "a", "model.threshold=0.9")
+    assert (refused.exit_code, "model.threshold has no effect" in refused.stderr) == (2, True)
 
 
 def test_a_multiple_choice_model_that_guesses_says_so(tmp_path, encoder):

@@ -87,7 +87,7 @@ def test_the_export_has_the_tested_loss_in_transformers(tmp_path, encoder, kind)
 @pytest.mark.parametrize("values", [{}, {"train.lora.rank": 2}, {"train.freeze": "encoder"}], ids=str)
 def test_a_pipeline_predicts_the_same_also_for_rows_without_labels(tmp_path, encoder, values):
     run = make_run(job_for("single", tmp_path, encoder(), values, test=PAIRS))
-    assert fit_and_finish(run)["test"] == {"rows": len(PAIRS)}
+    assert fit_and_finish(run)["test"] == {"rows": 0}
     expected = pipeline("text-classification", str(run.folder.model))(PAIRS)
     predicted = read_jsonl(run.folder.predictions)
     assert [each["prediction"] for each in predicted] == [each["label"] for each in expected]

@@ -141,5 +141,6 @@ def test_the_first_releases_runs_sweeps_and_checkpoints_can_be_started_from(tmp_
         inside = f"/trials/{result['best']['number']:03d}" if name == "sweep" else ""
         for number, start in enumerate(["", f"{inside}/checkpoints/step-{result['model_step']:08d}"]):
             values = SHORT | ONE_STEP | {"model.name": f"finished/{name}{start}", "name": f"{name}-{number}"}
+            values |= {"extraction.max_width": 8}  # As it was trained, since the loss sums over the spans.
             baseline = fit(make_run(job.replace(values))).progress.baseline["validation"]
             assert baseline["loss"] == pytest.approx(result["validation"]["loss"], rel=1e-4)

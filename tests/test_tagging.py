@@ -145,7 +145,7 @@ def with_tags(run, record, tags_by_word):
     tags = torch.full([tagged.tokens], names.index("B-person"))
     tags[[word.first for word in tagged.words]] = torch.tensor([names.index(tag) for tag in tags_by_word])
     logits = torch.nn.functional.one_hot(tags, len(names)).float()
-    return run.task.evaluate(lambda inputs, predict: (0, logits), batch)[1]
+    return run.task.evaluate(lambda inputs, predict: (torch.zeros(()), logits), batch)[1]
 
 
 @pytest.mark.parametrize("max_length", [512, 6])

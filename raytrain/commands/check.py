@@ -39,7 +39,7 @@ def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> C
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
     with open_terminal(owns_process=owns_process) as terminal, Connection(job, folder, terminal) as cluster:
         run = with_choices(
-            "train", prepared_run(load_task(job, cluster), folder, cluster.starmap_for(job), reread=True)
+            "train", prepared_run(load_task(job, cluster), folder, cluster.starmap_for(job), terminal.say, reread=True)
         )
         task, corpus = run.task, run.corpus
         run.selection_metric()

@@ -102,7 +102,7 @@ def _predicting(
 
 
 def open_to_predict(model: str, schema: object, values: Values, terminal: Terminal, top_k: int | None) -> Trained:
-    trained = open_trained(model, {"extraction.windows": True, **values}, schema)
+    trained = open_trained(model, values, schema)
     if top_k is not None and not (type(top_k) is int and top_k > 0):
         raise UserError(f"--top-k: it should be a whole number above 0, not {top_k!r}")
     if top_k and (task := trained.task.job.task) in (*SPAN_TASKS, "regression", *TEXT_TASKS):

@@ -24,7 +24,7 @@ from raytrain.results import OutputRows
 from raytrain.storage.cache import cached
 from raytrain.storage.paths import AnyPath, locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
-from raytrain.tasks.contract import Task, TaskModel
+from raytrain.tasks.contract import NO_THRESHOLD, Task, TaskModel
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import dealer_for
 from raytrain.training.world import World
@@ -68,11 +68,16 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     if unread := [key for key in values if not has_trait(key, Trait.INFERENCE)]:
         raise UserError(f"{unread[0]}: this key has no effect on a trained model")
     task = create_task(job)
+    if "model.max_length" in job.unstated():  # A model from elsewhere may take less than the usual length.
+        task = task.with_values(
+            {key: value for key, value in task.chosen_values().items() if key == "model.max_length"}
+        )
     task.signature()
     labels = record.labels if record else task.labels_of_model()
-    if schema is None:
-        return Trained(task, labels, export, run, is_off_schema=False)
-    asked, is_its_own = task.with_schema(labels, schema)
+    asked, is_its_own = (labels, True) if schema is None else task.with_schema(labels, schema)
+    # An extraction model may yet be given a schema with each request.
+    if "model.threshold" in values and not (job.has_own_task or job.task == "extraction" or task.has_threshold(asked)):
+        raise UserError(NO_THRESHOLD)
     return Trained(task, asked, export, run, is_off_schema=bool(record and record.fixed_schema and not is_its_own))
 
 

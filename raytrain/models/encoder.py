@@ -205,10 +205,15 @@ def needs_padding(config: PreTrainedConfig) -> bool:
     return config.model_type not in _PACKED_FAMILIES or bool(getattr(config, "is_decoder", False))
 
 
-def check_max_length(config: PreTrainedConfig, max_length: int) -> None:
-    positions = getattr(config, "max_position_embeddings", None)
+def encoder_positions(config: PreTrainedConfig) -> int | None:
+    """How many tokens the encoder takes, if there is a limit."""
+    positions: int = getattr(config, "max_position_embeddings", None) or 0
     relative = not getattr(config, "position_biased_input", True)  # DeBERTa-v3 takes any length.
-    if positions and not relative and max_length > (limit := positions - _first_position(config)):
+    return positions - _first_position(config) if positions > 0 and not relative else None
+
+
+def check_max_length(config: PreTrainedConfig, max_length: int) -> None:
+    if (limit := encoder_positions(config)) and max_length > limit:
         raise UserError(f"model.max_length: {max_length} is more than the encoder's {limit} positions")
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from raytrain.models.packing import Packed
 from raytrain.models.torch_compat import flash_attention, onednn_product
@@ -21,6 +22,7 @@ _HALF = torch.bfloat16, torch.float16
 _LEVELS = 2**16
 _LEAST_ROWS, _LEAST_WEIGHTS = 64, 2**16
 _SIZES_PER_DOUBLING, _HALF_SIZES_PER_DOUBLING, _LEAST_STEP = 16, 4, 32
+_LONGEST_AT_ONCE, _QUERIES_IN_A_BLOCK = 1024, 256
 _SCORES_WORTH_A_TURN = 32_768
 """Roughly how many attention scores a CPU computes in the time that Python takes for one turn of a loop."""
 
@@ -188,6 +190,9 @@ def attend_row_by_row(
     mixed = []
     for lengths, *parts, rows in zip(turns, *(each.split(sizes) for each in tensors), strict=True):
         own_query, own_key, own_value = (states.transpose(0, 1) for states in parts)
+        if lengths[0] > _LONGEST_AT_ONCE:
+            mixed.append(_attend_in_blocks(own_query, own_key, own_value, dropout_rate, reach).transpose(0, 1))
+            continue
         scores = torch.bmm(own_query, own_key.transpose(1, 2))
         if len(lengths) > 1:
             scores = scores.masked_fill(rows[:, None] != rows, -torch.inf)
@@ -195,6 +200,23 @@ def attend_row_by_row(
             scores = scores.masked_fill(~_near(scores.shape[-1], reach, scores), -torch.inf)
         mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), own_value).transpose(0, 1))
     return torch.cat(mixed)
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout_rate: float, reach: int | None) -> Tensor:
+    """A long row, as [heads, tokens, head size]. All its scores would take gigabytes, so none are kept."""
+
+    def attend_block(own: slice, seen: slice, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scores = torch.bmm(query[:, own], key[:, seen].mT)
+        if reach is not None:
+            scores = scores.masked_fill((places[own, None] - places[seen]).abs() > reach, -torch.inf)
+        return torch.bmm(dropout(scores.softmax(-1), dropout_rate), value[:, seen])
+
+    places, blocks = torch.arange(query.shape[1]), []
+    for start in range(0, len(places), _QUERIES_IN_A_BLOCK):
+        own = slice(start, start + _QUERIES_IN_A_BLOCK)
+        seen = slice(None) if reach is None else slice(max(start - reach, 0), own.stop + reach)
+        blocks.append(checkpoint(attend_block, own, seen, query, key, value, use_reentrant=False))
+    return torch.cat(blocks, dim=1)
 
 
 def _turns(lengths: list[int], most_tokens: int) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Reading and checking what a starting model says of itself, without running any code that comes with it."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,3 +55,14 @@ def encoder_config(name: str, stored: dict[str, Any]) -> PreTrainedConfig:
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
     return hashlib.sha256(orjson.dumps(vocabulary, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
+def uncut(tokenizer: Any) -> Any:
+    """A copy to export, without the fixed padding and truncation that a stored `tokenizer.json` may carry."""
+    tokenizer = copy.deepcopy(tokenizer)
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.no_truncation()
+    for name in ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of"):
+        tokenizer.init_kwargs.pop(name, None)
+    return tokenizer

@@ -46,7 +46,7 @@ def share_members(wrapper: nn.Module, original: nn.Module, *kinds: Literal["modu
 
 def will_get_gradient(parameter: Tensor) -> bool:
     """In the backward pass that is running."""
-    return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node))
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

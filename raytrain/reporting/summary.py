@@ -9,7 +9,7 @@ import orjson
 from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import counted
 from raytrain.reporting.findings import describe_split, split_warnings, thin_validation
-from raytrain.reporting.learning import learning_warnings
+from raytrain.reporting.learning import fall_from_start, learning_warnings
 from raytrain.reporting.terminal import shortened
 from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
 from raytrain.results import (
@@ -103,15 +103,16 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
         yield f"{result['skipped_steps']:,} of {result['steps']:,} steps overflowed in fp16, and were skipped."
     for split, scores in scored_splits(result).items():
         figures = "  ".join(f"{name} {scores[name]:.4f}" for name in headlines(scores, result["metric"]))
-        yield f"{split} ({scores['rows']:,} rows): {figures or 'no labels to score'}"
+        yield f"{split} ({counted(scores['rows'], 'row')}): {figures}" if figures else f"{split}: no labels to score"
     if "fitted_threshold" in result:
         yield f"The model predicts what has a confidence above {result['fitted_threshold']:g}, chosen on validation."
     yield from (f"Warning: {text}" for text in learning_warnings(result, folder))
     yield from describe_changes(result.get("validation_changes", {}))
     if (earlier := _earlier_results(folder)) and earlier[-1]["model_step"] == result["model_step"]:
         yield "The added steps gave no better validation score, so the earlier model is kept."
-    which = "best" if result["validation"] else "last"
-    yield f"Model ({which} checkpoint, step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
+    which = "best checkpoint" if result["validation"] else "last checkpoint"
+    which = "worse than the starting model" if fall_from_start(result, folder) else which
+    yield f"Model ({which}, step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
     yield f"Report: {folder.report}"
 
 
@@ -152,7 +153,7 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             yield f"{name:{width}} {figures}" + _interval("  {:.3f} to {:.3f}", row["f1_interval"])
         yield ""
     of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
-    yield f"Scored on {counted(result['data']['rows'] - result['data'].get('unlabelled', 0), 'row')}{of}"
+    yield f"Scored on {counted(result['rows'], 'row')}{of}"
     yield from split_warnings({"data": result["data"]})
     for name in headlines(result, metric):
         yield f"{name} {result[name]:.4f}" + _interval(

@@ -29,6 +29,8 @@ from raytrain.tasks.outcome import Counts, Outcome, total
 RowT = TypeVar("RowT", default=Any)
 LabelsT = TypeVar("LabelsT", default=Any)
 """JSON for what the model takes from the whole corpus, such as its classes. None unless `merge_labels` gives it."""
+LONGER_TEXTS = "leave model.max_length to the run, or take a model that reads longer texts"
+NO_THRESHOLD = "model.threshold has no effect: it is for spans and multi-label classes, and this model gives one answer"
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,11 @@ class Batch:
     padding: int = 0
     references: Sequence[Any] = ()
     """For evaluation: what decoding and scoring need of each row."""
+    further_inputs: Sequence[Any] = ()
+    """For evaluation: the arguments of more passes, if a row is too long for one."""
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, inputs=move(self.inputs, device))
+        return replace(self, inputs=move(self.inputs, device), further_inputs=move([*self.further_inputs], device))
 
 
 def largest_stack(module: nn.Module) -> nn.ModuleList:
@@ -163,7 +167,7 @@ class TaskCore(ABC, Generic[RowT, LabelsT]):
 class Preparation(TaskCore[RowT, LabelsT]):
     """Optional: how rows are checked and cached, and the labels of the corpus."""
 
-    remedies: ClassVar[dict[str, str]] = {TRUNCATED: "raise model.max_length"}
+    remedies: ClassVar[dict[str, str]] = {TRUNCATED: LONGER_TEXTS}
     """What `check` advises for each reason that a label is lost for."""
 
     def signature(self) -> Any:
@@ -212,6 +216,14 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         """A task travels as its job, and loads its tokenizer again where it lands."""
         return type(self), (self.job,), {name: vars(self)[name] for name in ("model_folder", "warm_start_file")}
 
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """The task of the job with these keys changed, which may change its signature but not its starting model."""
+        if not values:
+            return self
+        twin = type(self)(self.job.replace(values))
+        twin.model_folder, twin.warm_start_file = self.model_folder, self.warm_start_file
+        return twin
+
     @cached_property
     def model_name(self) -> str:
         """The starting model, as `from_pretrained` takes it on this node."""
@@ -237,7 +249,10 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         return Rates(Train().encoder_lr, Train().head_lr)
 
     def chosen_values(self) -> Mapping[str, object]:
-        """What a new run takes for keys of this task that the job leaves to it."""
+        """What a new run takes for keys of this task that the job leaves to it.
+
+        A row's `Measure.needs` may then raise these values, and no others.
+        """
         return {}
 
     def least_steps(self) -> int:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
+from raytrain.models.encoder import encoder_positions
 from raytrain.models.loading import start_of
 from raytrain.models.mapped import from_pretrained, save_pretrained
-from raytrain.models.pretrained import ModelError, encoder_config, read_config
+from raytrain.models.pretrained import ModelError, encoder_config, read_config, uncut
 from raytrain.rates import STEPS_FOR_A_FRESH_HEAD, Rates, Shape, deep_head_rate, encoder_rate, linear_head_rate, settled
 from raytrain.results import Start
 from raytrain.tasks.contract import LabelsT, RowT, Task
+from raytrain.tasks.lengths import first_length
 
 
 class PretrainedTask(Task[RowT, LabelsT]):
@@ -37,6 +39,14 @@ class PretrainedTask(Task[RowT, LabelsT]):
             return AutoTokenizer.from_pretrained(self.model_name, **self._trust)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot load the tokenizer of '{self.job.model.name}': {error}") from None
+
+    @property
+    def positions(self) -> int | None:
+        """How many tokens the model takes, if there is a limit."""
+        return encoder_positions(self.config)
+
+    def chosen_values(self) -> Mapping[str, object]:
+        return first_length(self.positions)
 
     def default_rates(self, steps: int) -> Rates:
         shape = Shape.of(self.config)
@@ -72,4 +82,4 @@ class PretrainedTask(Task[RowT, LabelsT]):
         model.load_state_dict(weights, assign=True)
         save_pretrained(model, folder)
         limit = {"model_max_length": self.job.model.max_length}  # So that a pipeline cuts texts as training did.
-        AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust).save_pretrained(folder)
+        uncut(AutoTokenizer.from_pretrained(self.model_name, **limit, **self._trust)).save_pretrained(folder)

@@ -119,7 +119,7 @@ def score_split(
     all_rows, all_units, all_losses, all_counts = zip(*world.gather((rows, units, loss, counts)), strict=True)
     metrics = run.task.metrics(sum(all_counts, Counts()), run.corpus.splits[split].labels)
     mean_loss = {"loss": sum(all_losses) / sum(all_units)} if sum(all_units) else {}  # A test file may have no labels.
-    return {"rows": sum(all_rows), **mean_loss, **metrics}
+    return {"rows": sum(all_rows) - run.corpus.splits[split].findings.unlabelled, **mean_loss, **metrics}
 
 
 class Mistakes:

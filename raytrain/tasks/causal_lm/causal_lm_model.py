@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -18,13 +17,16 @@ from raytrain.models.torch_compat import share_members
 from raytrain.tasks.causal_lm.rows import STORED, Chat, Pair, Row, Text, Window, answer_of, question_of
 from raytrain.tasks.causal_lm.template import Template, Tokens
 from raytrain.tasks.contract import Batch, Collator, TaskModel, largest_stack
-from raytrain.tasks.fields import clip_text
+from raytrain.tasks.lengths import length_for, longest, rounded_up
+from raytrain.tasks.long_rows import passes_over
 
 CUT, REMOVED = "cut by model.max_length", "removed by model.max_length"
 TOO_LONG_TO_GENERATE = "longer than causal_lm.max_new_tokens"
 UNANSWERED = "that end in turns after the last answer, which are not trained"
-_NO_ROOM = "the prompt fills model.max_length, which removes the whole answer; raise model.max_length"
+_NO_ROOM = "the prompt fills model.max_length, which removes the whole answer"
 _SHOWN = 200
+_Sequence = tuple[list[int], Sequence[int]]
+"""Tokens, and the places of those that are predicted."""
 
 
 class Inputs(NamedTuple):
@@ -92,7 +94,8 @@ class CausalLmCollator(Collator[Row]):
     ) -> None:
         self._max_length, self._generates = job.model.max_length, job.causal_lm.generate
         self._most_new = most_new_tokens(job, config)
-        positions = positions_of(config)
+        self._job = job
+        self._positions = positions = positions_of(config)
         self._longest_prompt = min(self._max_length, positions - self._most_new) if positions else self._max_length
         self._vocabulary_size = getattr(config.get_text_config(), "vocab_size", None)
         self._packs = decoder.can_pack(config)
@@ -108,15 +111,17 @@ class CausalLmCollator(Collator[Row]):
         if len(ids) < 1 + bool(answers) or (answers and not answers[0].start):
             raise RowError("the text or prompt has no token")
         if not answers:
-            return Measure(min(len(ids), self._longest_prompt), truncated=len(ids) > self._longest_prompt)
+            is_cut = len(ids) > self._longest_prompt
+            needs = length_for(len(ids), self._positions) if is_cut else {}
+            return Measure(min(len(ids), self._longest_prompt), is_cut, needs=needs)
         if isinstance(row, Text | Window):
-            if not self._training or len(ids) <= limit:
-                return Measure(min(len(ids), limit), truncated=len(ids) > limit)
-            # A window begins with the last token of the one before, so that every token is trained.
-            windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
-            return Measure(len(ids), windows=[({STORED: window}, len(window)) for window in windows])
+            windows = [({STORED: window}, len(window)) for window in self._windows(ids)]
+            return Measure(len(ids), windows=windows if len(windows) > 1 else ())
+        needs = length_for(len(ids), self._positions) if len(ids) > limit else {}
+        if (longest_answer := max(map(len, answers))) > self._most_new + 1:
+            needs["causal_lm.max_new_tokens"] = min(rounded_up(longest_answer), longest(self._positions))
         if self._training and answers[0].start >= limit:
-            raise RowLeftOut(_NO_ROOM)
+            raise RowLeftOut(_NO_ROOM).needing(needs)
         lost = {answer: CUT if answer.start < limit else REMOVED for answer in answers if answer.stop > limit}
         generates = self._generates and not self._training
         if generates and len(answers[-1]) > self._most_new + 1:
@@ -129,29 +134,46 @@ class CausalLmCollator(Collator[Row]):
                 (why, self._template.spell(ids[each.start : each.stop])[:_SHOWN]) for each, why in lost.items()
             ],
             remarks=[UNANSWERED] * (isinstance(row, Chat) and row.answers[-1] < len(row.messages) - 1),
+            needs=needs,
         )
 
+    def _windows(self, ids: list[int]) -> list[list[int]]:
+        """Each begins with the last token of the one before, so that every token of a text is predicted."""
+        return [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
+
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
-        sequences, outputs, targets, start, tokens = [], list[int](), [], 0, 0
-        for ids, answers in map(self.tokens, rows):
-            ids = ids[: self._max_length]
-            trained = [place for answer in answers for place in answer if place < len(ids)]
-            sequences.append(ids[: max(len(ids) - 1, 1)] if self._packs else ids)  # The last token predicts nothing.
-            outputs += [start + place - 1 for place in trained]
-            targets.append([ids[place] for place in trained])
-            start, tokens = start + len(sequences[-1]), tokens + len(ids)
+        by_row = list(map(self._sequences, rows))
+        sequences = [each for own in by_row for each in own]
+        lengths = [len(ids) for ids, _ in sequences]
         prompts = [] if self._training else [self._prompt(row) for row in rows]
-        inputs = Inputs((share if self._packs else pack)(sequences, outputs), indices(np.concatenate(targets)), prompts)
-        padding = 0 if self._packs else len(rows) * max(map(len, sequences)) - tokens
-        return Batch(inputs, len(rows), len(outputs), tokens, padding, () if self._training else (rows, targets))
+        inputs = [self._inputs(sequences[each], prompts) for each in passes_over(lengths, self._job, len(rows))]
+        targets = [[ids[place] for ids, trained in own for place in trained] for own in by_row]
+        padding = 0 if self._packs else len(lengths) * max(lengths) - sum(lengths)
+        references = () if self._training else (rows, targets)
+        return Batch(inputs[0], len(rows), sum(map(len, targets)), sum(lengths), padding, references, inputs[1:])
+
+    def _sequences(self, row: Row) -> list[_Sequence]:
+        """Preparation has cut the training texts into windows. Any other is cut here, and scored whole."""
+        ids, answers = self.tokens(row)
+        if isinstance(row, Text) and not self._training:
+            return [(window, range(1, len(window))) for window in self._windows(ids)]
+        ids = ids[: self._max_length]
+        return [(ids, [place for answer in answers for place in answer if place < len(ids)])]
+
+    def _inputs(self, sequences: Sequence[_Sequence], prompts: list[list[int]]) -> Inputs:
+        read, outputs, targets, start = [], list[int](), list[int](), 0
+        for ids, trained in sequences:
+            read.append(ids[: max(len(ids) - 1, 1)] if self._packs else ids)  # The last token predicts nothing.
+            outputs += [start + place - 1 for place in trained]
+            targets += [ids[place] for place in trained]
+            start += len(read[-1])
+        return Inputs((share if self._packs else pack)(read, outputs), indices(targets), prompts)
 
     def tokens(self, row: Row) -> Tokens:
         """Not yet cut to `model.max_length`."""
         if isinstance(row, Window):
             return Tokens(row.token_ids, [range(1, len(row.token_ids))])
-        if isinstance(row, Text):
-            return self._template.tokens(row if self._training else Text(clip_text(row.text, self._max_length)))
-        return self._template.tokens(self._as_read(row))
+        return self._template.tokens(row if isinstance(row, Text) else self._as_read(row))
 
     def _prompt(self, row: Row) -> list[int]:
         """A long one loses its beginning, since the answer follows from its end."""

@@ -20,10 +20,11 @@ from transformers import (
 )
 
 from raytrain.errors import UserError
+from raytrain.job import CausalLm
 from raytrain.models import decoder
 from raytrain.models.kernels import configure_dropout
 from raytrain.models.mapped import save_pretrained
-from raytrain.models.pretrained import ModelError, read_config, refuse_own_code, vocabulary_digest
+from raytrain.models.pretrained import ModelError, read_config, refuse_own_code, uncut, vocabulary_digest
 from raytrain.rates import Rates, Shape, decoder_rate, settled
 from raytrain.tasks.causal_lm import answer_scores
 from raytrain.tasks.causal_lm.causal_lm_model import (
@@ -37,8 +38,9 @@ from raytrain.tasks.causal_lm.causal_lm_model import (
 )
 from raytrain.tasks.causal_lm.rows import Chat, Pair, Row, Text, Window, answer_of, check_row, question_of, read_row
 from raytrain.tasks.causal_lm.template import Template
-from raytrain.tasks.contract import Batch, Card, Task
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task
 from raytrain.tasks.fields import Record
+from raytrain.tasks.long_rows import outputs_of
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
 from raytrain.tasks.pretrained_task import PretrainedTask
 
@@ -55,9 +57,9 @@ class CausalLmLabels(TypedDict):
 class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
     auto_class = AutoModelForCausalLM
     remedies = Task.remedies | {
-        CUT: "raise model.max_length; an answer that is cut does not teach the model to stop",
-        REMOVED: "raise model.max_length",
-        TOO_LONG_TO_GENERATE: "raise causal_lm.max_new_tokens",
+        CUT: f"{LONGER_TEXTS}; an answer that is cut does not teach the model to stop",
+        REMOVED: LONGER_TEXTS,
+        TOO_LONG_TO_GENERATE: "leave that key to the run, or take a model that reads longer texts",
     }
 
     @cached_property
@@ -92,13 +94,20 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
     def pads(self) -> bool:
         return not decoder.can_pack(self._run_config)
 
+    @property
+    def positions(self) -> int | None:
+        return positions_of(self.config)
+
+    def chosen_values(self) -> Mapping[str, object]:
+        return {**super().chosen_values(), "causal_lm.max_new_tokens": CausalLm().max_new_tokens}
+
     def default_rates(self, steps: int) -> Rates:
         rate = decoder_rate(Shape.of(self.config.get_text_config()).width)
         chosen = settled(rate, rate, lora=bool(self.job.train.lora.rank)).encoder_lr
         return Rates(chosen, chosen)
 
     def signature(self) -> list[object]:
-        positions, wanted = positions_of(self._run_config), self.job.model.max_length
+        positions, wanted = self.positions, self.job.model.max_length
         if positions and wanted > positions:
             raise UserError(f"model.max_length: {wanted} is more than the model's {positions} positions")
         if wanted < 2:
@@ -195,8 +204,8 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
             return CausalLmModel(self.auto_class.from_config(self._run_config, dtype=torch.float32, **self._trust))
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
-        loss, *of_tokens = model(batch.inputs, "scores")
-        losses, best = (iter(each.tolist()) for each in of_tokens)
+        sums, *of_tokens = zip(*outputs_of(model, batch, wanted="scores"), strict=True)
+        loss, (losses, best) = torch.stack(sums).sum(), (iter(torch.cat(each).tolist()) for each in of_tokens)
         outcomes = [
             self._judge_tokens(row, gold, [*islice(losses, len(gold))], [*islice(best, len(gold))])
             for row, gold in zip(*batch.references, strict=True)
@@ -234,7 +243,7 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
         model = self.build_model(labels)
         model.load_weights(weights)
         save_pretrained(model.network, folder)
-        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer = uncut(self.tokenizer)
         if self.job.causal_lm.template or (self.template.is_plain and "chat" in labels["forms"]):
             tokenizer.chat_template = self.template.text
         tokenizer.save_pretrained(folder)

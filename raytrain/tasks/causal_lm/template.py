@@ -5,8 +5,10 @@ the chat again with a stand-in for it, and comparing the two texts.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -15,6 +17,7 @@ from raytrain.errors import RowError, UserError
 from raytrain.tasks.causal_lm.rows import Chat, Message, Pair, Text
 
 _STAND_IN = "\ue000answer\ue001"
+_ANSWERS_IN_AN_EXCERPT = 8
 _PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}:{{ '\\n' + message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
@@ -94,8 +97,33 @@ class Template:
             return self._lead + self._encode(row.prompt)
         return self._encode(self._render(row, asks=True))
 
-    def _pieces(self, chat: Chat) -> Iterator[str]:
-        """By turns, what is only read and an answer with its end."""
+    def _pieces(self, chat: Chat) -> Iterable[str]:
+        """By turns, what is only read and an answer with its end.
+
+        Each answer costs a rendering of its chat, so those of a long one are found in excerpts. That holds if the
+        excerpts' pieces add up to the chat's own text, which they do not under a template that numbers the turns.
+        """
+        if len(answers := chat.answers) > _ANSWERS_IN_AN_EXCERPT:
+            text = self._render(chat._replace(messages=chat.messages[: answers[-1] + 1]))
+            with suppress(RowError):  # The template may refuse an excerpt. What it says of the chat comes below.
+                pieces = list(self._pieces_of_excerpts(chat))
+                if text.startswith("".join(pieces).removesuffix(self._last_end).rstrip()):
+                    return pieces
+        return self._compared_pieces(chat)
+
+    def _pieces_of_excerpts(self, chat: Chat) -> Iterator[str]:
+        """Each has the chat's opening, an answer to either side, and the last question, which templates look for."""
+        messages, answers = chat.messages, chat.answers
+        last_question = max((place for place in range(answers[-1]) if messages[place]["role"] == "user"), default=0)
+        for first in range(0, len(answers), _ANSWERS_IN_AN_EXCERPT):
+            stop = min(first + _ANSWERS_IN_AN_EXCERPT, len(answers))
+            before, after = answers[max(first - 1, 0)], answers[min(stop, len(answers) - 1)]
+            ending = [messages[last_question], messages[answers[-1]]] if last_question > after else []
+            excerpt = chat._replace(messages=[*messages[: answers[0]], *messages[before : after + 1], *ending])
+            skipped = 2 * bool(first)
+            yield from islice(self._compared_pieces(excerpt), skipped, skipped + 2 * (stop - first))
+
+    def _compared_pieces(self, chat: Chat) -> Iterator[str]:
         answers = chat.answers
         messages = chat.messages[: answers[-1] + 1]
         text, done = self._render(chat._replace(messages=messages)), 0

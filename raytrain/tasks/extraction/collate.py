@@ -20,12 +20,16 @@ from torch import Tensor
 from raytrain.data.passes import Measure
 from raytrain.errors import RowError
 from raytrain.job import Job
+from raytrain.models.encoder import encoder_positions
 from raytrain.models.packing import Grid, Packed, indices, pack
-from raytrain.tasks.contract import Batch, Collator
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Collator
 from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
 from raytrain.tasks.extraction.guidance import Markers
+from raytrain.tasks.extraction.needs import needs_of
 from raytrain.tasks.extraction.questions import MAX_INSTANCES, Augmenter, Instance, Question, Row, Schema
 from raytrain.tasks.extraction.windows import Document, Example, cut, to_record
+from raytrain.tasks.lengths import length_for
+from raytrain.tasks.long_rows import passes_over
 
 Integers = NDArray[np.int64]
 _TILE_SIZES = 2 ** np.arange(3, 13)
@@ -164,9 +168,15 @@ def augments(job: Job, source: Source) -> bool:
     return (source.has_heads or job.extraction.like_gliner2) if enabled == "auto" else enabled
 
 
+def in_passes(examples: list[Example], job: Job, rows: int) -> list[list[Example]]:
+    return [examples[own] for own in passes_over([len(each.prompt.token_ids) for each in examples], job, rows)]
+
+
 class ExtractionCollator(Collator[Row]):
     def __init__(self, job: Job, source: Source, prompter: Prompter, schema: Schema, *, training: bool) -> None:
+        self._job = job
         self._settings = job.extraction
+        self._positions = encoder_positions(source.encoder_config)
         self._max_length = job.model.max_length
         self._prompter = prompter
         self._max_width = source.max_width
@@ -189,6 +199,7 @@ class ExtractionCollator(Collator[Row]):
             list(document.lost_labels(self._max_width)),
             list(_label_names(document.whole.questions)),
             windows=list(zip(pieces, sizes, strict=False)),
+            needs=needs_of(document, self._max_length, self._max_width, self._positions),
         )
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
@@ -198,19 +209,20 @@ class ExtractionCollator(Collator[Row]):
             examples = [self._for_training(row, random) for row, random in zip_longest(rows, randoms)]
         else:
             examples = [window.example for document in documents for window in document.windows]
-        inputs = self._inputs(examples, randoms, has_answers=any(row.labelled for row in rows))
         lengths = [len(example.prompt.token_ids) for example in examples]
+        passes = in_passes(examples, self._job, len(rows))
+        inputs = [self._inputs(own, randoms, has_answers=any(row.labelled for row in rows)) for own in passes]
         padding = len(lengths) * max(lengths) - sum(lengths) if self._pads else 0
-        return Batch(inputs, len(rows), len(rows), sum(lengths), padding, documents)
+        return Batch(inputs[0], len(rows), len(rows), sum(lengths), padding, documents, inputs[1:])
 
     def _document(self, row: Row) -> Document:
         whole = self._encode(row.text, self._questions(row))
         if not whole.words.tokens:
             raise RowError(
                 f"the schema prompt leaves no room for the text in model.max_length={self._max_length}; "
-                "raise it, or ask each row only for the entity types it lists with extraction.unlisted=unknown"
-            )
-        if whole.truncated and self._settings.windows:
+                f"{LONGER_TEXTS}, or ask each row only for the entity types it lists with extraction.unlisted=unknown"
+            ).needing(length_for(2 * self._max_length, self._positions))
+        if whole.truncated and (self._settings.windows or not self._training):
             return cut(whole, self._encode, self._settings.window_overlap, self._max_length)
         return Document.uncut(whole)
 
@@ -285,8 +297,11 @@ class ExtractionCollator(Collator[Row]):
 
         A new count head learns only the most usual count, so the spans' scores must say which instances there are.
         """
-        least = self._settings.relation_instances if question.kind == "relation" else 1
-        return min(max(len(question.instances), 0 if self._settings.like_gliner2 else least), MAX_INSTANCES)
+        settings = self._settings
+        least = {"relation": settings.relation_instances, "structure": settings.structure_instances}.get(
+            question.kind, 1
+        )
+        return min(max(len(question.instances), 0 if settings.like_gliner2 else least), MAX_INSTANCES)
 
     def _word_tokens(self, example: Example, start: int) -> list[range]:
         bounds = pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)])

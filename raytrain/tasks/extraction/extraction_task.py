@@ -13,7 +13,8 @@ from transformers import AutoModel
 
 from raytrain.data.store import NOT_IN_TEXT, TRUNCATED
 from raytrain.errors import RowError, UserError
-from raytrain.models.encoder import check_max_length
+from raytrain.job import Extraction
+from raytrain.models.encoder import check_max_length, encoder_positions
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.loading import start_of, with_labels
 from raytrain.models.pretrained import vocabulary_digest
@@ -29,18 +30,21 @@ from raytrain.rates import (
 from raytrain.results import Start
 from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
-from raytrain.tasks.contract import Batch, Card, Task, TaskModel
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task, TaskModel
 from raytrain.tasks.extraction import scoring, windows
 from raytrain.tasks.extraction.boundary import BoundaryCollator, BoundaryModel
-from raytrain.tasks.extraction.collate import ExtractionCollator, augments
+from raytrain.tasks.extraction.collate import ExtractionCollator, augments, in_passes
 from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction
+from raytrain.tasks.extraction.needs import WIDEST
 from raytrain.tasks.extraction.parse import parse_row
 from raytrain.tasks.extraction.portable import in_given_text, portable_schema, questions_of, read_input
 from raytrain.tasks.extraction.questions import Answer, Kind, Question, Row, Schema, StoredQuestion, summarise
 from raytrain.tasks.extraction.row_layouts import UNSPACED
-from raytrain.tasks.extraction.span_model import ExtractionModel, Scores, decode
+from raytrain.tasks.extraction.span_model import ExtractionModel, decode
 from raytrain.tasks.extraction.windows import STORED, Example, from_record
 from raytrain.tasks.fields import Record, listed
+from raytrain.tasks.lengths import first_length
+from raytrain.tasks.long_rows import outputs_of
 from raytrain.tasks.outcome import Counts, Outcome
 
 _RELATION_INSTANCES = 3
@@ -59,14 +63,14 @@ class ExtractionLabels(TypedDict):
 
 class ExtractionTask(Task[Row, ExtractionLabels]):
     remedies: ClassVar[dict[str, str]] = {
-        TRUNCATED: "set extraction.windows=true, or raise model.max_length",
-        windows.CUT: "set extraction.windows=true, or raise model.max_length",
+        TRUNCATED: "leave extraction.windows to the run",
+        windows.CUT: "leave extraction.windows to the run",
         NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
         windows.OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
         windows.AFTER_EMOJI: "if their offsets count an emoji as two, as JavaScript does, set data.offsets=utf-16",
-        windows.TOO_WIDE: "raise extraction.max_width",
-        windows.TOO_MANY: "split the rows, or set extraction.windows=true with a lower model.max_length",
-        windows.SPREAD: "raise extraction.window_overlap or model.max_length",
+        windows.TOO_WIDE: f"left to the run, that key covers {WIDEST} words; token_classification has no limit",
+        windows.TOO_MANY: "GLiNER2 finds no more in one window; split the rows, or lower model.max_length",
+        windows.SPREAD: f"its parts lie more than half a window apart; {LONGER_TEXTS}",
     }
 
     @cached_property
@@ -93,12 +97,23 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         return not (self._source.has_heads or self.job.extraction.like_gliner2 or self.job.has_own_task)
 
     def chosen_values(self) -> Mapping[str, object]:
-        if self._has_usual_fresh_heads:
-            return {"extraction.guided": True, "extraction.relation_instances": _RELATION_INSTANCES}
-        # With fewer than it was trained with, a model would unlearn all but the first relation of each type.
-        record = self._export_record()
-        trained_with = record["job"].get("extraction", {}) if record else {}
-        return {"extraction.guided": False, "extraction.relation_instances": trained_with.get("relation_instances", 1)}
+        lengths = {
+            **first_length(encoder_positions(self._source.encoder_config)),
+            "extraction.windows": True,
+            "extraction.window_overlap": Extraction().window_overlap,
+            "extraction.max_width": None,
+        }
+        return {**lengths, "extraction.guided": self._has_usual_fresh_heads, **self._least_instances()}
+
+    def _least_instances(self) -> dict[str, int]:
+        """Empty for a model whose count head tells how many there are."""
+        least = {"relation_instances": _RELATION_INSTANCES, "structure_instances": 1}
+        if not self._has_usual_fresh_heads:
+            record = self._export_record()
+            trained_with = record["job"].get("extraction", {}) if record else {}
+            # With fewer than it was trained with, a model would unlearn the rest.
+            least = {key: trained_with.get(key, 1) for key in least}
+        return {f"extraction.{key}": count for key, count in least.items() if max(least.values()) > 1}
 
     def _export_record(self) -> Any:
         """The starting model's, if raytrain exported it."""
@@ -120,6 +135,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
                     "counting_layer",
                     "drop_negative_spans",
                     "relation_instances",
+                    "structure_instances",
                     "relation_weight",
                     "label_weight",
                     "augment",
@@ -253,15 +269,28 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
     ) -> Iterator[tuple[Tensor, list[tuple[Example, list[Answer]]]]]:
         """For each threshold: the loss, and each row with its answers."""
         documents = batch.references
-        examples = [window.example for document in documents for window in document.windows]
-        scores: Scores | None = None if self._source.is_boundary else model(batch.inputs, predict=True)
-        for threshold in thresholds:
-            if scores is None:
-                loss, decoded = model(batch.inputs, examples=examples, threshold=threshold)
-            else:
-                loss, decoded = scores.loss, decode(examples, scores, self._source.max_width, threshold)
-            pending = iter(decoded)
-            yield loss, [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
+        losses, decoded = list[Tensor](), [list[list[Answer]]() for _ in thresholds]
+        for loss, own in self._decode_passes(model, batch, thresholds):
+            losses.append(loss)
+            for answers, more in zip(decoded, own, strict=True):
+                answers += more
+        for pending in map(iter, decoded):
+            merged = [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
+            yield torch.stack(losses).sum(), merged
+
+    def _decode_passes(
+        self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
+    ) -> Iterator[tuple[Tensor, Sequence[Iterable[list[Answer]]]]]:
+        """For each pass: its loss, and its windows' answers at each threshold."""
+        every = [window.example for document in batch.references for window in document.windows]
+        passes = in_passes(every, self.job, len(batch.references))
+        if self._source.is_boundary:
+            for inputs, examples in zip([batch.inputs, *batch.further_inputs], passes, strict=True):
+                found = [model(inputs, examples=examples, threshold=each) for each in thresholds]
+                yield found[0][0], [answers for _, answers in found]
+            return
+        for scores, examples in zip(outputs_of(model, batch, predict=True), passes, strict=True):
+            yield scores.loss, [decode(examples, scores, self._source.max_width, each) for each in thresholds]
 
     def metric_names(self, labels: ExtractionLabels) -> list[str]:
         return scoring.metric_names(_kinds(labels))

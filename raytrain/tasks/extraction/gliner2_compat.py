@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -27,7 +27,7 @@ from raytrain.errors import UserError
 from raytrain.job import Extraction
 from raytrain.models.encoder import needs_padding
 from raytrain.models.mapped import from_pretrained, maps_weights
-from raytrain.models.pretrained import ModelError, encoder_config, read_config
+from raytrain.models.pretrained import ModelError, encoder_config, read_config, uncut
 from raytrain.tasks.extraction.questions import Answer, Found, Kind, Question
 from raytrain.tasks.fields import Record
 
@@ -41,6 +41,7 @@ _MARKERS: dict[Kind, str] = {
     "relation": SchemaTransformer.R_TOKEN,
     "classification": SchemaTransformer.L_TOKEN,
 }
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
 # gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
 _ALL_GOLD_UNTIL, _LAST_GOLD_SHARE = 0.15, 0.25
@@ -183,7 +184,13 @@ class Source:
 
     def export(self, weights: Mapping[str, Tensor], word_splitter: str, folder: Path) -> None:
         model = self._holding(weights, {"use_flashdeberta": False})
+        model.config = copy.deepcopy(model.config)
         model.config.word_splitter = word_splitter
+        # The export has all of its encoder, so these only say where that came from, which may be a private path.
+        if not _HUB_ID.fullmatch(name := model.config.model_name):
+            model.config.model_name = PureWindowsPath(name).name  # It knows both kinds of slash.
+        model.config.name_or_path = model.encoder.config.name_or_path = ""
+        model.processor.tokenizer = uncut(model.processor.tokenizer)
         model.save_pretrained(str(folder))
 
 

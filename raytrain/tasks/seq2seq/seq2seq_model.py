@@ -25,6 +25,7 @@ from raytrain.models.torch_compat import share_members
 from raytrain.results import Start
 from raytrain.tasks.contract import Batch, Collator, TaskModel, largest_stack
 from raytrain.tasks.fields import clip_text
+from raytrain.tasks.lengths import length_for, longest
 from raytrain.tasks.seq2seq.source_code import cannot_parse, vary
 from raytrain.tasks.seq2seq.vocabulary import Side, Vocabulary
 
@@ -187,7 +188,10 @@ class Pair(NamedTuple):
 
 
 class PairCollator(Collator[Pair]):
-    def __init__(self, job: Job, vocabulary: Vocabulary, most_tokens: int, *, packs: bool, training: bool) -> None:
+    def __init__(
+        self, job: Job, vocabulary: Vocabulary, most_tokens: int, positions: int | None, *, packs: bool, training: bool
+    ) -> None:
+        self._positions = positions
         self._settings = job.seq2seq
         self._max_length = job.model.max_length
         self._vocabulary = vocabulary
@@ -206,6 +210,7 @@ class PairCollator(Collator[Pair]):
             "longer than seq2seq.max_new_tokens": len(target) > self._most_tokens,
             "with a token outside the vocabulary": self._vocabulary.unknown_id in target,
         }
+        fits = longer not in (len(source), len(target)) and len(target) <= self._most_tokens
         unparsed = self._training and cannot_parse(row.source, row.language, self._settings.augment)
         return Measure(
             tokens=min(len(source), self._max_length) + min(len(target), self._max_length),
@@ -213,6 +218,15 @@ class PairCollator(Collator[Pair]):
             labels=["target"] * bool(target),
             lost_labels=[(reason, (row.target or "")[:200]) for reason, applies in obstacles.items() if applies][:1],
             remarks=["not augmented, as they do not parse as JavaScript"] * unparsed,
+            needs={} if fits else self._needs(row),
+        )
+
+    def _needs(self, row: Pair) -> dict[str, int]:
+        limit = longest(self._positions)
+        source = len(self._encode(self._settings.prefix + row.source, "source", limit))
+        target = len(self._encode(row.target or "", "target", limit))
+        return length_for(max(source, target), self._positions) | (
+            {"seq2seq.max_new_tokens": target} if target > self._most_tokens else {}
         )
 
     def collate(self, rows: Sequence[Pair], randoms: Sequence[Random] = ()) -> Batch:

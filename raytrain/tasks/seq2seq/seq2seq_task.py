@@ -20,8 +20,9 @@ from raytrain.models.lstm import Lstm
 from raytrain.models.mapped import save_pretrained
 from raytrain.models.pretrained import ModelError, read_config, vocabulary_digest
 from raytrain.rates import Rates, Shape, scratch_rates, settled, translator_rate
-from raytrain.tasks.contract import Batch, Card, Task
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task
 from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
+from raytrain.tasks.lengths import first_length
 from raytrain.tasks.outcome import Counts, Outcome
 from raytrain.tasks.seq2seq import seq2seq_model, vocabulary
 from raytrain.tasks.seq2seq.seq2seq_model import Pair, PairCollator, Seq2SeqModel
@@ -61,8 +62,8 @@ class Seq2SeqLabels(TypedDict, total=False):
 
 class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     remedies = Task.remedies | {
-        "cut by model.max_length": "raise model.max_length",
-        "longer than seq2seq.max_new_tokens": "raise seq2seq.max_new_tokens",
+        "cut by model.max_length": LONGER_TEXTS,
+        "longer than seq2seq.max_new_tokens": "leave that key to the run",
         "with a token outside the vocabulary": "raise seq2seq.tokenizer.size, or use a model that knows the script",
     }
 
@@ -86,6 +87,13 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     @property
     def pads(self) -> bool:
         return not self._packs
+
+    @cached_property
+    def _positions(self) -> int | None:
+        return None if self._from_scratch else read_config(self.model_name).get("max_position_embeddings")
+
+    def chosen_values(self) -> Mapping[str, object]:
+        return {**first_length(self._positions), "seq2seq.max_new_tokens": "auto"}
 
     def default_rates(self, steps: int) -> Rates:
         if self._from_scratch:
@@ -173,9 +181,8 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
         return {"vocabulary": labels["digest"]} if self._from_scratch else {}
 
     def collator(self, labels: Seq2SeqLabels, *, training: bool) -> PairCollator:
-        return PairCollator(
-            self.job, self._vocabulary(labels), self._most_tokens(labels), packs=self._packs, training=training
-        )
+        tokens, most = self._vocabulary(labels), self._most_tokens(labels)
+        return PairCollator(self.job, tokens, most, self._positions, packs=self._packs, training=training)
 
     def build_model(self, labels: Seq2SeqLabels, export: Path | None = None) -> Seq2SeqModel:
         if self._from_scratch and not export:

@@ -21,6 +21,7 @@ from transformers import AutoTokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
 from raytrain.errors import UserError
 from raytrain.job import Job
+from raytrain.models.pretrained import uncut
 from raytrain.storage.paths import locate, reason
 
 Side = Literal["source", "target"]
@@ -80,9 +81,9 @@ class Tokenizers(Vocabulary):
         return str(self._sides["target"].decode(token_ids, skip_special_tokens=True)).strip()
 
     def save(self, folder: Path) -> None:
-        self._sides["source"].save_pretrained(folder)
+        uncut(self._sides["source"]).save_pretrained(folder)
         if self.has_two_sides:
-            self._sides["target"].save_pretrained(folder / TARGET_FOLDER)
+            uncut(self._sides["target"]).save_pretrained(folder / TARGET_FOLDER)
 
 
 class Pieces(Vocabulary):

@@ -24,6 +24,7 @@ from raytrain.results import Start
 from raytrain.tasks.contract import Batch, Card, Collator, LabelsT
 from raytrain.tasks.encoder_model import EncoderModel
 from raytrain.tasks.fields import Record, clip_text, read_optional_text, read_text
+from raytrain.tasks.lengths import length_for, longest
 from raytrain.tasks.outcome import Outcome
 from raytrain.tasks.pretrained_task import PretrainedTask
 
@@ -230,7 +231,14 @@ class _Collator(Collator[Row], Generic[LabelsT]):
             raise RowError("the text has no token")
         kept = [min(length, self._max_length) for length in lengths]
         remarks = ["with an empty text"] * (not "".join(text or "" for text in row.sequences[0]).strip())
-        return Measure(sum(kept), kept != lengths, task.lost_labels(row, self._labels), task.label_names(row), remarks)
+        lost, names = task.lost_labels(row, self._labels), task.label_names(row)
+        return Measure(
+            sum(kept), kept != lengths, lost, names, remarks, needs=self._needs(row) if kept != lengths else {}
+        )
+
+    def _needs(self, row: Row) -> dict[str, int]:
+        positions = self._task.positions
+        return length_for(max(map(len, self.encode([row], longest(positions))["input_ids"])), positions)
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
         task, encoded = self._task, self.encode(rows, self._max_length)

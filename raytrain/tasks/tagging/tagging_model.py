@@ -15,6 +15,7 @@ from raytrain.models.encoder import needs_padding, padded_inputs
 from raytrain.models.packing import Packed, indices, pack
 from raytrain.tasks.contract import Batch, Collator
 from raytrain.tasks.encoder_model import EncoderModel
+from raytrain.tasks.long_rows import passes_over
 from raytrain.tasks.tagging.entities import Entity, Text
 from raytrain.tasks.tagging.tokens import NO_TAG, Window, Word, tag_tokens, windows_of, words_of
 
@@ -68,6 +69,7 @@ class Tagged(NamedTuple):
 class TaggingCollator(Collator[Text | Window]):
     def __init__(self, job: Job, tokenizer: Any, tags: Sequence[str], *, pads: bool, training: bool) -> None:
         self._max_length, self._overlap = job.model.max_length, job.token_classification.window_overlap
+        self._job = job
         self._tokenizer = tokenizer
         self._tags = tags
         self._places = {tag: place for place, tag in enumerate(tags)}
@@ -93,13 +95,12 @@ class TaggingCollator(Collator[Text | Window]):
         windows = [window for each in tagged for window in each.windows]
         windows += [row for row in rows if isinstance(row, Window)]
         lengths = [len(window.token_ids) for window in windows]
-        starts = np.cumsum([0, *lengths[:-1]])
-        outputs = [start + each.first + np.arange(len(each.tags)) for start, each in zip(starts, windows, strict=True)]
-        tags = indices(np.concatenate([window.tags for window in windows]))
-        inputs = Inputs(pack([window.token_ids for window in windows], np.concatenate(outputs)), tags)
+        passes = [slice(None)] if self._training else passes_over(lengths, self._job, len(rows))
+        inputs = [_inputs(windows[each]) for each in passes]
+        units = sum(int((each.tags != NO_TAG).sum()) for each in inputs)
         padding = len(lengths) * max(lengths) - sum(lengths) if self._pads else 0
         references = () if self._training else (tagged, self._tags)
-        return Batch(inputs, len(rows), int((tags != NO_TAG).sum()), sum(lengths), padding, references)
+        return Batch(inputs[0], len(rows), units, sum(lengths), padding, references, inputs[1:])
 
     def tag(self, rows: Sequence[Text]) -> list[Tagged]:
         # Without `verbose`, transformers warns of each text that is longer than the model takes.
@@ -113,3 +114,10 @@ class TaggingCollator(Collator[Text | Window]):
         words = words_of(row, encoding.offsets[body.start : body.stop])
         tags, lost = tag_tokens(row.entities, words, len(body), self._places)
         return Tagged(row, words, windows_of(encoding.ids, body, tags, self._max_length, self._overlap), lost)
+
+
+def _inputs(windows: Sequence[Window]) -> Inputs:
+    starts = np.cumsum([0, *(len(window.token_ids) for window in windows[:-1])])
+    outputs = [start + each.first + np.arange(len(each.tags)) for start, each in zip(starts, windows, strict=True)]
+    tags = indices(np.concatenate([window.tags for window in windows]))
+    return Inputs(pack([window.token_ids for window in windows], np.concatenate(outputs)), tags)

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
@@ -19,6 +20,7 @@ from raytrain.tasks.contract import Batch, Card
 from raytrain.tasks.extraction.row_layouts import tagged_spans
 from raytrain.tasks.extraction.scoring import Comparison, count, mistake_in
 from raytrain.tasks.fields import Record, listed, offset_in
+from raytrain.tasks.long_rows import outputs_of
 from raytrain.tasks.outcome import Counts, Item, Outcome, per_label, precision_recall_f1
 from raytrain.tasks.pretrained_task import PretrainedTask
 from raytrain.tasks.tagging.entities import Entity, Text, read_labelled, read_unlabelled
@@ -125,9 +127,9 @@ class TaggingTask(PretrainedTask[Text | Window, TaggingLabels]):
         return config
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
-        loss, logits = model(batch.inputs, predict=True)
+        losses, logits = zip(*outputs_of(model, batch, predict=True), strict=True)
         types = _types(batch.references[1])
-        return loss, [_judge(row, found, types) for row, found in _decode(batch, logits)]
+        return torch.stack(losses).sum(), [_judge(*each, types) for each in _decode(batch, torch.cat(logits))]
 
     def metric_names(self, labels: TaggingLabels) -> list[str]:
         return list(precision_recall_f1({}, "entity_"))
