@@ -125,8 +125,11 @@ def is_dead_worker(failure: object) -> bool:
 
 
 def was_ended_for_memory(failure: object) -> bool:
-    """By Ray, which does so before the kernel would."""
-    return isinstance(getattr(failure, "health_check_failure", failure), ray.exceptions.OutOfMemoryError)
+    """By Ray, which does so before the kernel would. Train and Tune each wrap that error in one of their own."""
+    if isinstance(failure, ray.exceptions.OutOfMemoryError):
+        return True
+    inner = getattr(failure, "health_check_failure", None) or getattr(failure, "__cause__", None)
+    return inner is not None and was_ended_for_memory(inner)
 
 
 def fit_torch_trainer(

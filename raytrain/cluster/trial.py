@@ -11,11 +11,12 @@ import ray.tune
 from pydantic import BaseModel
 from ray.util.queue import Empty, Queue
 
+from raytrain.cluster.compat import was_ended_for_memory
 from raytrain.cluster.mailbox import Channel, on_this_node
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import feed_from_pool
 from raytrain.cluster.restarts import Loss
-from raytrain.cluster.workers import GroupLost, run_once_placed
+from raytrain.cluster.workers import GroupLost, announce_workers, run_once_placed
 from raytrain.errors import TrainingError, UserError
 from raytrain.keys import Values
 from raytrain.process import in_background
@@ -124,7 +125,9 @@ class TrialActor(ray.tune.Trainable):
         except Diverged as error:
             stage = Stage(failure=error.cause)
         except Exception as error:
-            if is_machine_fault(error):
+            if was_ended_for_memory(error):
+                stage = Stage(lost=Loss(cause="Ray ended one of its processes for lack of memory", kind="memory"))
+            elif is_machine_fault(error):
                 stage = Stage(fault=str(error))
             elif isinstance(error, TrainingError | UserError):
                 stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
@@ -203,6 +206,7 @@ def _on_each_worker(
 
     try:
         trainer = Trainer(run, world, channel.report, channel.should_stop)
+        announce_workers(world, channel, trainer.progress.step)
         with closing(_stages(trainer, feed_from_pool(run, world, placement, channel), run, rungs)) as stages:
             for stage in stages:
                 if stage.progress or stage.spent:

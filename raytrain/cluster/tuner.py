@@ -17,9 +17,9 @@ from raytrain.cluster.nodes import live_nodes, look_at_cluster
 from raytrain.cluster.placement import Placement, room_for_trials, runs_as_group
 from raytrain.cluster.restarts import Loss, Retries, out_of_memory, record_restart
 from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants
-from raytrain.cluster.workers import scratch_storage
+from raytrain.cluster.workers import Group, scratch_storage
 from raytrain.errors import LeaseLost, UserError
-from raytrain.events import Event, TrainingBegan, TrialEnded
+from raytrain.events import Event, TrainingBegan, TrialEnded, WorkersStarted
 from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable, as_csv, format_values
@@ -58,12 +58,14 @@ class TrialRunner(Searcher):
         self._say = say
         self._interruption = control.interruption
         self._fault: Exception | None = None
-        self._mailbox = Mailbox(self._see, table.see, tracking.see, control.see, wants_stop=self._wants_stop)
+        self._listeners = self._see, table.see, tracking.see, control.see
         self._numbers: dict[str, int] = {}
         self._handed_out: dict[int, float] = {}
         self._retries = defaultdict[int, Retries](Retries)
         self._announced = {trial.number for trial in sweep.state.trials if trial.status != "running"}
         self._user_error: str | None = None
+        self._has_lost = False
+        self._groups = defaultdict[int, Group](Group)
 
     def run_all(self, variants: Variants, placement: Placement, at_a_time: int) -> None:
         """With `tune.concurrency: auto`, more run at a time once the cluster has, or can get, room for them."""
@@ -71,13 +73,9 @@ class TrialRunner(Searcher):
         self._may_grow = self._run.job.tune.concurrency == "auto" and not placement.embedded
         # Trials that wait for their resources are what an autoscaler acts on.
         pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(min(self._sweep.most_at_a_time, 256))} if self._may_grow else {}
-        try:
-            with self._mailbox, environment(_TUNE_ENVIRONMENT | pending):
-                self._tuner(TrialSetting(variants, placement, self._mailbox.channel)).fit()
-        except Exception as error:  # Tune writes files of its own, to the same storage.
-            if not (self._fault or is_machine_fault(error)):
-                raise
-            self._fault = self._fault or error
+        with environment(_TUNE_ENVIRONMENT | pending):
+            while not self._run_tuner():
+                pass
         self._interruption.worth_waiting = False
         if isinstance(self._fault, LeaseLost):
             raise self._fault
@@ -89,6 +87,24 @@ class TrialRunner(Searcher):
             raise KeyboardInterrupt
         if self._user_error and all(trial.error for trial in self._sweep.state.trials):
             raise UserError(self._user_error)
+
+    def _run_tuner(self) -> bool:
+        """False if it must be run again. Tune gives up all its trials when Ray ends one for its memory."""
+        self._mailbox, self._has_lost = Mailbox(*self._listeners, wants_stop=self._wants_stop), False
+        try:
+            with self._mailbox:
+                self._tuner(TrialSetting(self._variants, self._placement, self._mailbox.channel)).fit()
+        except Exception as error:
+            if was_ended_for_memory(error) and (self._sweep.live or self._has_lost):
+                trial_ids = {number: trial_id for trial_id, number in self._numbers.items()}
+                for number in sorted(self._sweep.live):
+                    with self._halting_on_fault(trial_ids[number]):
+                        self._lose(trial_ids[number], Loss(cause=out_of_memory(self._run.job), kind="memory"))
+                return self._wants_stop()
+            if not (self._fault or is_machine_fault(error)):  # Tune writes files of its own, to the same storage.
+                raise
+            self._fault = self._fault or error
+        return True
 
     def _wants_stop(self) -> bool:
         return self._interruption.asked or bool(self._fault)
@@ -196,6 +212,8 @@ class TrialRunner(Searcher):
     def _see(self, event: Event) -> None:
         self._interruption.worth_waiting = True
         match event:
+            case WorkersStarted(trial=int(number)):
+                self._groups[number].reservation = event.reservation
             case TrainingBegan(trial=int(number)):
                 if (trial := self._sweep.state.trials[number - 1]).start_seconds is None:
                     trial.start_seconds = time.monotonic() - self._handed_out[number]
@@ -203,6 +221,8 @@ class TrialRunner(Searcher):
     def _lose(self, trial_id: str, loss: Loss) -> None:
         """The trial goes on from its checkpoint. If it is lost too often before the next, the sweep stops."""
         trial = self._sweep.state.trials[self._numbers[trial_id] - 1]
+        self._has_lost = True
+        self._groups.pop(trial.number, Group()).release()
         run = self._variants.of_trial(trial.number, trial.values, trial.max_tokens)
         try:
             restart = self._retries[trial.number].after(loss, run, self._placement)
@@ -220,6 +240,7 @@ class TrialRunner(Searcher):
                 continue
             self._announced.add(trial.number)
             self._table.ended(trial.summary())
+            self._tracking.begin_trial(trial.number, trial.values)  # It may have waited since before a resume.
             # Through the mailbox, so that it comes after the trial's last steps.
             self._mailbox.channel.for_trial(trial.number).report(TrialEnded(trial.summary()))
         self._show()

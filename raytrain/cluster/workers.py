@@ -63,7 +63,12 @@ class Group:
         self.cause = cause
         for controller in list(self.controllers):
             ray.kill(controller)
-        ray.util.remove_placement_group(self.reservation)
+        self.release()
+
+    def release(self) -> None:
+        """A controller that was killed has not given back its workers' room."""
+        if self.reservation:
+            ray.util.remove_placement_group(self.reservation)
 
 
 def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, group: Group | None = None) -> _T:

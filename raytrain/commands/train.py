@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from raytrain.cluster.compat import was_ended_for_memory
 from raytrain.cluster.connection import Connection
 from raytrain.cluster.mailbox import Channel, Mailbox
 from raytrain.cluster.placement import Placement, place
 from raytrain.cluster.ray_data import feed_from_pool
-from raytrain.cluster.restarts import Loss, Retries, record_restart
+from raytrain.cluster.restarts import Loss, Retries, out_of_memory, record_restart
 from raytrain.cluster.watch import GroupWatch
 from raytrain.cluster.workers import GroupLost, announce_workers, run_on_group
 from raytrain.commands import steps
@@ -73,11 +74,16 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
             loss = Loss(cause=error.cause, max_tokens=error.max_tokens)
         except GroupLost as error:
             loss = Loss(cause=str(error), kind=error.kind)
+        except Exception as error:
+            if not was_ended_for_memory(error):  # Ray ends small actors too, such as the mailbox.
+                raise
+            loss = Loss(cause=out_of_memory(run.job), kind="memory")
         if control.interruption.asked:
             raise KeyboardInterrupt
 
         control.timeline.ended("restarts")
         if loss:
+            watch.group.release()
             restart = retries.after(loss, run, placement)
         else:
             restart = Restart(cause=watch.cause, step=Checkpoints(run.folder).last_step(), time=time.time())
