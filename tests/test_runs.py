@@ -78,8 +78,9 @@ def test_fetch_overwrites_only_what_it_fetched_before(storage, tmp_path):
 
 def test_clean_removes_only_what_no_run_needs(storage, tmp_path, monkeypatch):
     runs = shutil.copytree(storage, tmp_path / "runs")
-    killed, [needed] = RunFolder(runs / "killed\x1b[2J"), folders_in(runs / ".prepared")
-    write_record(killed.status, Status(command="train", task="extraction", corpora=[needed.name]).model_dump())
+    killed = RunFolder(runs / "killed\x1b[2J")
+    needed = [corpus.name for corpus in folders_in(runs / ".prepared")]
+    write_record(killed.status, Status(command="train", task="extraction", corpora=needed).model_dump())
     unused, draft = runs / ".prepared" / ("0f" * 8), killed.checkpoints / ".unfinished-0f1e2d3c-step-00000008"
     for folder in (unused, draft):
         write_text(folder / "file", "12345")

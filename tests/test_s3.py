@@ -92,7 +92,7 @@ def test_a_run_reads_from_s3_and_resumes_from_it(tmp_path, encoder, options):
     )
     expected, broken = make_run(local), make_run(job)
     scores = fit_and_finish(expected)["test"]
-    broken.folder.begin("train", job, {name: split.digest for name, split in broken.corpus.splits.items()})
+    broken.folder.begin("train", broken.job, {name: split.digest for name, split in broken.corpus.splits.items()})
     with pytest.raises(Killed):
         fit(broken, report=kill_at(8))
     write_text(broken.folder.checkpoints / "step-00000006/model.safetensors", "damaged")

@@ -91,6 +91,7 @@ def test_the_default_sweep_has_one_winner_at_any_concurrency_and_after_a_kill(tm
         time.sleep(0.02)
     kill_tree(process)
     resumed = raytrain.tune(killed)
+    assert "tensorboard failed" not in RunFolder.of(killed).transcript.read_text()
     courses = [[(each["values"], each["steps"]) for each in own["trials"]] for own in (result, resumed)]
     assert (courses[1], resumed["best"]["number"]) == (courses[0], result["best"]["number"])
 
