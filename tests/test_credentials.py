@@ -43,7 +43,7 @@ def test_every_way_to_make_a_job_is_guarded(tmp_path):
         lambda: Job(data={"train": "a"}, task_options={"api_key": SECRET}),
         lambda: Job(data={"train": "a"}).replace({"task_options": {"api_key": SECRET}}),
     ):
-        with pytest.raises((UserError, ValueError), match="task_options.api_key: a job is stored"):
+        with pytest.raises((UserError, ValueError), match=r"task_options.api_key: a job is stored"):
             make()
 
 
