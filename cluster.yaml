@@ -14,7 +14,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: CHANGE-ME-REGISTRY/raytrain:0.1.0  # Built from jobs/Dockerfile, which pins every version.
+  image: CHANGE-ME-REGISTRY/raytrain:0.2.0  # Built from jobs/Dockerfile, which pins every version.
   container_name: raytrain
   run_options: ["--ulimit nofile=65536:65536", "--shm-size=16g"]
 

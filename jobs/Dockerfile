@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file jobs/Dockerfile --tag raytrain:0.1.0 .
+# From the repository's root: docker build --file jobs/Dockerfile --tag raytrain:0.2.0 .
 # torch's wheel brings its own CUDA libraries.
 FROM python:3.11-slim-bookworm
 

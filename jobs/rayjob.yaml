@@ -24,7 +24,7 @@ spec:
           serviceAccountName: CHANGE-ME
           containers:
             - name: ray-head
-              image: CHANGE-ME/raytrain:0.1.0
+              image: CHANGE-ME/raytrain:0.2.0
               resources:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
@@ -38,7 +38,7 @@ spec:
             serviceAccountName: CHANGE-ME
             containers:
               - name: ray-worker
-                image: CHANGE-ME/raytrain:0.1.0
+                image: CHANGE-ME/raytrain:0.2.0
                 resources:
                   limits: {cpu: "8", memory: 16Gi}
       - groupName: gpus
@@ -52,7 +52,7 @@ spec:
             terminationGracePeriodSeconds: 120
             containers:
               - name: ray-worker
-                image: CHANGE-ME/raytrain:0.1.0
+                image: CHANGE-ME/raytrain:0.2.0
                 env:  # A pod that is told to leave drains this long, and the workers save meanwhile. Ray's default is 30.
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
                 resources:

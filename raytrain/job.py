@@ -38,6 +38,7 @@ __all__ = [
     "Lora",
     "Model",
     "RateChange",
+    "Regression",
     "Scaling",
     "Seq2Seq",
     "TokenClassification",
@@ -65,6 +66,7 @@ TASK_SECTIONS = {
     "extraction": ("extraction",),
     "token_classification": ("token_classification",),
     "classification": ("classification", "multiple_choice"),
+    "regression": ("regression",),
     "seq2seq": ("seq2seq",),
     "causal_lm": ("causal_lm",),
 }
@@ -199,11 +201,11 @@ class Data(_Section):
     quotes: Annotated[bool | None, _OF_FILES] = None
     """`true` if quotes enclose cells, `false` if they are plain characters. By default `true`, or detected for TSV."""
     sheet: Annotated[_Text | None, _OF_FILES] = None
-    """The sheet of an `.xlsx` workbook to read. It is needed only if several sheets have rows."""
+    """The sheet of an `.xlsx` workbook to read. It is needed only if several sheets have the job's fields."""
     decimal: Annotated[Literal[".", ","] | None, _OF_FILES] = None
-    """The decimal mark of the numbers in a table. It is needed only if they read two ways, as `1,530` does."""
-    conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None, _OF_FILES] = None
-    """The columns of a CoNLL file with the token and the tag, counted from 1. It is needed if several hold tags."""
+    """The decimal mark of regression targets. It is needed only if they read two ways, as `1,530` does."""
+    conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2)] | None, _OF_FILES] = None
+    """The columns of a CoNLL file with the token and the tag, counted from 1. More columns add nested entities."""
     token_columns: Annotated[Annotated[list[_Text], Field(min_length=3, max_length=3)] | None, _OF_FILES] = None
     """For rows of one token each: the fields with the sentence's id, the token and the tag."""
     offsets: Annotated[Literal["characters", "utf-16"], _OF_FILES] = "characters"
@@ -370,6 +372,12 @@ class Classification(_Section):
         return labels
 
 
+class Regression(_Section):
+    standardize: Annotated[bool, Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.CHOSEN] = False
+    """Train on targets with a mean of 0 and a deviation of 1. The export and all scores keep your units. If not given,
+    it is on."""
+
+
 class Tokenizer(_Section):
     kind: Literal["sentencepiece", "wordpiece", "whitespace"] = "sentencepiece"
     """For a model from scratch. `sentencepiece` has one vocabulary for both sides; the others have one for each."""
@@ -415,8 +423,11 @@ class Seq2Seq(_Section):
     """Beam search divides an output's log-probability by its length to this power."""
     max_new_tokens: Annotated[PositiveInt | Literal["auto"], Trait.CHOSEN] = "auto"
     """The longest output. `auto`: as long as the longest target."""
-    bleu_tokenizer: Annotated[Literal["13a", "intl", "zh", "char", "none"], Trait.SCORING] = "13a"
-    """How sacrebleu splits the texts for BLEU."""
+    bleu_tokenizer: Annotated[Literal["auto", "13a", "intl", "zh", "char", "none"], Trait.SCORING | Trait.CHOSEN] = (
+        "13a"
+    )
+    """How sacrebleu splits the texts for BLEU. If not given, it is `auto`: `zh` for a target in Chinese, `char` for
+    Japanese or Thai, and else `13a`."""
     width: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 256
     """For a model from scratch: its hidden size."""
     heads: Annotated[PositiveInt, Trait.SAME_CORPUS | Trait.SCRATCH] = 4
@@ -705,6 +716,7 @@ class Job(_Section):
     extraction: Annotated[Extraction, Trait.EXPORTED | Trait.INFERENCE] = Extraction()
     token_classification: Annotated[TokenClassification, Trait.EXPORTED | Trait.INFERENCE] = TokenClassification()
     classification: Annotated[Classification, Trait.EXPORTED] = Classification()
+    regression: Regression = Regression()
     seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
     causal_lm: Annotated[CausalLm, Trait.EXPORTED | Trait.INFERENCE] = CausalLm()
     train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()

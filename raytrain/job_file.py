@@ -52,7 +52,7 @@ def parse_override(override: str, model: type[BaseModel]) -> tuple[str, object]:
     except RecursionError:
         raise UserError(f"{key}: the value is nested too deeply") from None
     except yaml.YAMLError as error:
-        if text.startswith("*"):  # A glob, which YAML takes for an alias.
+        if text.startswith("*") or text == ",":  # A glob, which YAML takes for an alias, or a separator.
             return key, text
         raise UserError(f"{key}: the value is not YAML: {getattr(error, 'problem', error)}") from None
 

@@ -13,7 +13,7 @@ OutputRows = list[dict[str, Any]]
 RunState = Literal["running", "finished", "failed", "stopped"]
 TrialStatus = Literal["running", "finished", "stopped", "failed"]
 _HEADLINES = {"accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity"}
-_HEADLINES |= {"token_accuracy", "rouge1", "rouge2", "rougeL"}
+_HEADLINES |= {"rmse", "mae", "token_accuracy", "rouge1", "rouge2", "rougeL"}
 
 
 class Validation(TypedDict):

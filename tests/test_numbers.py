@@ -65,7 +65,7 @@ def test_numbers_that_disagree_are_refused(tmp_path, encoder, cells, values, mes
 
 def test_numbers_as_text_in_json_take_the_key(tmp_path, encoder):
     content = as_jsonl([{"text": "a", "label": "1.530,50"}, {"text": "b", "label": 1.125}])
-    with pytest.raises(UserError, match=r"a.jsonl:1: .*set data.decimal=.','"):
+    with pytest.raises(UserError, match=r"a.jsonl:1: .*set data.decimal=','"):
         targets(tmp_path, encoder(), content, name="a.jsonl")
     assert targets(tmp_path, encoder(), content, {"data.decimal": ","}, "a.jsonl") == [1530.5, 1.125]
 

@@ -104,7 +104,7 @@ def test_clean_removes_only_what_no_run_needs(storage, tmp_path, monkeypatch):
 
 
 def test_the_version():
-    assert command("--version").stdout == "raytrain 0.1.0\n"
+    assert command("--version").stdout == "raytrain 0.2.0\n"
 
 
 @pytest.mark.ray

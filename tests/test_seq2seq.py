@@ -129,6 +129,21 @@ def test_scores_added_over_batches_are_sacrebleus():
     assert scorer.metrics(total(scorer.judge([("", "parseHTTPHeader", "parse_header")])))["subtoken_f1"] == 0.8
 
 
+@pytest.mark.parametrize(
+    ("target", "found", "tokenizer"),
+    [
+        ("今天的天气很好我们去公园", "今天的天气很好我们回家", "zh"),
+        ("きょうはとてもいい天気です", "きょうはとてもいい日です", "char"),
+    ],
+)
+def test_bleu_splits_targets_without_spaces_by_default(tmp_path, t5, target, found, tokenizer):
+    run = make_run(make_job(tmp_path, t5, {"task": "seq2seq"}, train=[{"source": "a", "target": target}]))
+    scorer = Scorer(run.job.seq2seq.bleu_tokenizer)
+    expected = sacrebleu.corpus_bleu([found], [[target]], tokenize=tokenizer).score
+    assert scorer.metrics(total(scorer.judge([("a", target, found)])))["bleu"] == pytest.approx(expected)
+    assert expected > 50
+
+
 def test_parallel_files_are_read_line_by_line(tmp_path):
     source, target = tmp_path / "train.en", tmp_path / "train.de"
     source.write_bytes('\ufeff[a] "b"\\\r\n\nc\u2028d\ne\n'.encode())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from raytrain import UserError
+from raytrain import UserError, predict
 from raytrain.storage.files import read_json, write_json
 from raytrain.tasks import Counts
 from raytrain.training.batches import feed_in_process
@@ -214,3 +214,12 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, encoder, monkeypat
     assert not mark.exists()
     assert fit_and_finish(make_run(job.replace({"model.trust_remote_code": True})))["test"]["rows"] == len(TEXTS)
     assert mark.exists()
+
+
+def test_stored_predictions_do_not_grow_with_the_number_of_classes(tmp_path, encoder):
+    rows = [{"text": f"row {number}", "label": f"class {number}"} for number in range(300)]
+    run = make_run(job_for("single", tmp_path, encoder(), {"train.max_steps": 1}, train=rows, test=rows[:3]))
+    fit_and_finish(run)
+    for stored, served in zip(read_jsonl(run.folder.predictions), predict(run.folder.model, rows[:3]), strict=True):
+        assert (stored["prediction"], len(served["scores"])) == (served["prediction"], 300)
+        assert list(stored["scores"].values()) == pytest.approx(sorted(served["scores"].values(), reverse=True)[:20])

@@ -1,5 +1,6 @@
 """Shares of the training rows, and what a run that has begun keeps."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -12,7 +13,7 @@ from raytrain.data.cache import CacheEntry
 from raytrain.data.duplicates import HASH_RANGE, hash_input
 from raytrain.data.sources import split_files
 from raytrain.storage.files import write_json
-from tests.ranks import make_run
+from tests.ranks import finished, make_run
 from tests.samples import make_job, read_jsonl, write_jsonl
 from tests.stored_rows import records
 
@@ -85,7 +86,7 @@ def test_a_misread_corpus_in_the_cache_serves_only_the_run_that_began_on_it(tmp_
     misread = make_run(job)
     write_jsonl(tmp_path / "train.jsonl", [row | {"answer": "reject"} for row in ROWS[:10]] + ROWS[10:])
     entry = CacheEntry.of(
-        job, misread.task.signature(), split_files(job), misread.folder.cache, preparation.RANGE_BYTES
+        job, misread.task.signature(), split_files(job), misread.folder.cache, preparation.RANGE_BYTES, None
     )
     misread.corpus.folder.rename(entry.earlier_folders[0])  # As the first release, which took rejected rows, left it.
     assert make_run(job).corpus.splits["train"].rows == 100
@@ -104,3 +105,50 @@ def test_a_run_keeps_its_corpus_where_a_later_reader_would_add_a_workbook_or_ref
     assert make_run(job).corpus.folder == begun.corpus.folder
     with pytest.raises(raytrain.UserError, match=r"b\.xlsx"):
         raytrain.check(job)
+
+
+def texts_in(run, *names):
+    return {row["text"] for name in names for row in splits_of(run)[name]}
+
+
+GROWN = [*ROWS, *({"text": f"new {n}", "label": n % 2, "shop": {"id": 100 + n}} for n in range(24))]
+GROWTH = {
+    "stratified": {},
+    "by hash": {"data.stratify": False},
+    "in groups": {"data.group_by": "shop.id"},
+    "too large to deal": {"data.stratify": False},
+}
+
+
+@pytest.mark.parametrize("kind", GROWTH)
+def test_rows_that_the_starting_run_trained_on_stay_in_training(tmp_path, encoder, monkeypatch, kind):
+    monkeypatch.setattr(shares, "_FEW_BYTES", 0 if kind == "too large to deal" else 2**16)
+    job = make_job(tmp_path, encoder(), BOTH | GROWTH[kind] | {"train.max_steps": 1}, train=ROWS)
+    trained, first = texts_in(make_run(job), "train"), finished(job)
+    write_jsonl(tmp_path / "train.jsonl", GROWN)
+    more = {"data.validation": 0.2, "data.test": 0.3}
+    assert trained & texts_in(make_run(job.replace(more | {"name": "anew"})), "validation", "test")
+    for start in (first.path, first.model, first.checkpoints / "step-00000001"):
+        later = job.replace(more | {"name": "second", "model.name": str(start)})
+        assert trained <= texts_in(second := make_run(later), "train")
+        assert len(texts_in(second, "train", "validation", "test")) == len(GROWN)
+
+    folder = finished(later)
+    assert raytrain.evaluate(folder.path)["rows"] == len(texts_in(second, "test"))
+    write_jsonl(
+        tmp_path / "train.jsonl", [*GROWN[:40], *GROWN[-1:], *({**row, "text": "x" + row["text"]} for row in GROWN)]
+    )
+    third = make_run(job.replace(more | {"name": "third", "model.name": str(folder.path)}))
+    assert not (trained | texts_in(second, "train")) & texts_in(third, "validation", "test")
+
+
+def test_a_starting_run_without_a_record_is_known_by_its_corpus_or_warned_of(tmp_path, encoder):
+    job = make_job(tmp_path, encoder(), {"task": "classification", "train.max_steps": 1}, train=ROWS)
+    later = job.replace({"name": "later", "model.name": str(finished(job).path), "data.validation": 0.1})
+    with pytest.raises(UserError, match="rows that the starting run trained on stay in training"):
+        make_run(later)
+    (tmp_path / "runs/run/trained_rows.bin").unlink()
+    write_jsonl(tmp_path / "train.jsonl", GROWN)
+    assert {text.split()[0] for text in texts_in(make_run(later), "validation")} == {"new"}
+    shutil.rmtree(tmp_path / "runs/.prepared")
+    assert "kept no record of its training rows" in make_run(later).corpus.summary()["validation"]["doubts"][-1]

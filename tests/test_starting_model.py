@@ -132,6 +132,15 @@ def test_of_a_run_only_its_model_is_submitted(tmp_path, encoder):
     assert list(packed.rglob("*.safetensors")) == [packed / name / "model.safetensors"]
 
 
+def test_what_a_submitted_run_was_trained_on_travels_with_it_if_shares_are_held_out(tmp_path, encoder, monkeypatch):
+    first = finished(job_for("single", tmp_path / "first", encoder(), ONE_STEP))
+    (packed := tmp_path / "packed").mkdir()
+    pack_job(job_for("single", tmp_path, first.path, {"data.validation": 0.2}), packed)
+    monkeypatch.chdir(packed)
+    with pytest.raises(raytrain.UserError, match="rows that the starting run trained on stay in training"):
+        make_run(raytrain.Job.load("submitted-job.yaml"))
+
+
 @pytest.mark.slow
 def test_the_first_releases_runs_sweeps_and_checkpoints_can_be_started_from(tmp_path, monkeypatch):
     stored.unpack(tmp_path)

@@ -159,7 +159,7 @@ def test_an_exports_card_and_record_hold_no_path(tmp_path, encoder):
     for name in ("README.md", "raytrain.json"):
         assert str(tmp_path.parent) not in (model / name).read_text()
     assert "- train.jsonl" in (model / "README.md").read_text()
-    assert "- words.txt\n  - a/b" in (model / "README.md").read_text()
+    assert "words.txt" not in (model / "README.md").read_text()
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from raytrain.data.write_splits import write_out
 from raytrain.job import Job
 from raytrain.reporting.terminal import open_terminal
 from raytrain.results import CheckResult, CorpusDraws, MemoryPlan, RowPreview, TrainingPlan
+from raytrain.storage.ownership import check_is_own
 from raytrain.storage.paths import files_below, locate, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder
 from raytrain.tasks.contract import TaskModel
@@ -37,6 +38,7 @@ _RAY_BYTES = 2 * 10**9
 
 def check(job: Job, *, owns_process: bool, write_splits: str | None = None) -> CheckResult:
     job, folder = with_deepspeed_checked(job), RunFolder.of(job)
+    check_is_own(folder)
     with open_terminal(owns_process=owns_process) as terminal, Connection(job, folder, terminal) as cluster:
         run = with_choices(
             "train", prepared_run(load_task(job, cluster), folder, cluster.starmap_for(job), terminal.say, reread=True)

@@ -35,7 +35,7 @@ def prepared_run(
 
     job, left = task.job, _left_to_task(task.job)
     stored = folder.read_job() if folder.is_run and folder.has_work else None
-    if stored and (stored.task, stored.model.name) == (job.task, job.model.name):
+    if stored and not {"task", "model.name"} & folder.changes("train", job, {}).keys():
         run = prepared({key: value_at(stored, key) for key in left if key not in stored.unstated()})
         if run.corpus.has_digests(folder.digests()):
             return run

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from raytrain.cluster.connection import Connection
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.store import LOST_LABELS, REJECTED
+from raytrain.data.trained_rows import store_trained_rows
 from raytrain.errors import UserError
 from raytrain.inference.locating import starting_model
 from raytrain.job import Job
@@ -78,6 +79,7 @@ def begin(command: str, run: Run, terminal: Terminal) -> None:
     """Store the job and what was found in its data, unless the folder holds a different run."""
     findings = StoredFindings(metric=run.selection_metric(), data=run.corpus.summary(), remedies=run.task.remedies)
     run.folder.begin(command, run.job, run.digests)
+    store_trained_rows(run.job, run.corpus, run.folder)
     run.folder.copy_findings(run.corpus.folder / REJECTED, run.corpus.folder / LOST_LABELS)
     write_record(run.folder.findings, findings)
     for line in warnings_about(findings["data"], run.folder.path):

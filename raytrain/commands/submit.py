@@ -13,6 +13,7 @@ from raytrain.cluster.jobs_api import MOST_BYTES, JobsApi
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.sources import find_files
+from raytrain.data.trained_rows import record_files, starting_run
 from raytrain.errors import UserError
 from raytrain.inference.locating import find_model
 from raytrain.job import Job, has_trait, keys_with
@@ -63,6 +64,8 @@ def pack_job(job: Job, folder: Path) -> None:
         export = find_model(model).export  # Of a run, only its model travels.
         if isinstance(export, Path) and packer.take(files_below(export), model, "model.name"):
             values["model.name"] = str(_inside(export))
+            if job.data.shares and (run := starting_run(job)):  # So that its training rows stay out of the shares.
+                packer.take([file for file in record_files(run) if isinstance(file, Path)], model, "model.name")
     for key in keys_with(Trait.FILE):
         name = value_at(job, key)
         if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):

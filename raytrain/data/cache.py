@@ -18,7 +18,7 @@ from raytrain.job import Data, Job, has_trait
 from raytrain.keys import Trait
 from raytrain.results import SplitSummary, StoredFindings
 from raytrain.storage.files import remove, writing_to
-from raytrain.storage.paths import AnyPath, files_below, stamp
+from raytrain.storage.paths import AnyPath, files_below, folders_in, stamp
 from raytrain.storage.run_folder import FORMAT, RunFolder, read_record, write_record
 
 _READER = 4
@@ -47,7 +47,10 @@ class CacheEntry(NamedTuple):
     """Where earlier releases put the corpus, the oldest first."""
 
     @classmethod
-    def of(cls, job: Job, signature: object, files: Files, cache: AnyPath, range_bytes: int) -> Self:
+    def of(
+        cls, job: Job, signature: object, files: Files, cache: AnyPath, range_bytes: int, trained: str | None
+    ) -> Self:
+        """`trained` is a digest of the rows that no share may take."""
         stamped = {
             split: [
                 (read, (entry, ascii(read), ascii(read.absolute()), *stamp(read)))
@@ -63,6 +66,8 @@ class CacheEntry(NamedTuple):
         later = {key: value for key, value in settings.items() if value != Data.model_fields[key].default}
         if "test" in job.data.shares:
             later["test"] = job.data.test
+        if trained:
+            later["trained"] = trained
 
         def name(reader: int) -> AnyPath:
             stamps = {
@@ -101,6 +106,11 @@ class CacheEntry(NamedTuple):
                 raise
             write_record(folder / MANIFEST, manifest)
             return Corpus(folder, _Manifest.model_validate_json(orjson.dumps(manifest)).splits)
+
+
+def corpus_with(training_digest: str, cache: AnyPath) -> Corpus | None:
+    stored = filter(None, map(_stored, folders_in(cache)))
+    return next((corpus for corpus in stored if corpus.splits["train"].digest == training_digest), None)
 
 
 def _stored(folder: AnyPath) -> Corpus | None:

@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
@@ -26,6 +27,10 @@ def hash_input(value: object) -> int:
 def write_hashes(shard: AnyPath, hashes_and_lines: Sequence[tuple[int, int]]) -> None:
     with atomic(shard.with_suffix(".hashes")) as draft:
         np.array([(*each, 0) for each in hashes_and_lines], _ENTRY).tofile(draft)
+
+
+def read_hashes(shard: AnyPath) -> NDArray[Any]:
+    return np.frombuffer(shard.with_suffix(".hashes").read_bytes(), _ENTRY)
 
 
 def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
@@ -51,7 +56,7 @@ def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
 
 def _spill(folder: AnyPath, split: Split, files: Sequence[Path]) -> None:
     for index, shard in enumerate(split.shards):
-        entries = np.frombuffer((folder / shard.name).with_suffix(".hashes").read_bytes(), _ENTRY).copy()
+        entries = read_hashes(folder / shard.name).copy()
         entries["shard"] = index
         buckets = entries["hash"] % len(files)
         for bucket, path in enumerate(files):

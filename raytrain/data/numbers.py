@@ -105,5 +105,5 @@ def two_readings(text: str) -> str:
 
 
 def key_for(mark: str) -> str:
-    """As it is typed in a shell, where the value is YAML."""
-    return f"data.decimal=\"'{mark}'\""
+    """Quoted, so that the mark is not taken for the sentence's own."""
+    return f"data.decimal='{mark}'"

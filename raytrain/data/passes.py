@@ -142,13 +142,15 @@ def scan(task: RowFormat, part: Part, shard: AnyPath) -> Scanned:
 
 def survey(task: RowFormat, part: Part) -> list[Member]:
     """The good rows of a byte range, as shares are dealt from them."""
-    members: list[Member] = []
+    members, trained = list[Member](), part.shares.trained if part.shares else None
     for _, given in _numbered(part):
         with suppress(RowError):  # `scan` lists it.
             _, record, _ = _read(given, task.job, "train")
             task.check_row(row := task.parse(record), "train")
             label = record.get(task.job.data.fields.label)
-            members.append((_unit(task, record, row), [*map(spelling, label if isinstance(label, list) else [label])]))
+            names = [*map(spelling, label if isinstance(label, list) else [label])]
+            was_trained = bool(trained and trained.holds(hash_input(task.input_of(row))))
+            members.append((_unit(task, record, row), names, was_trained))
     return members
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -29,10 +30,12 @@ from raytrain.data.store import (
     place,
     source_name,
 )
+from raytrain.data.trained_rows import TrainedRows, starting_run
 from raytrain.errors import RowsDoNotFit, UserError, counted
 from raytrain.job import Data, Job
 from raytrain.storage.files import atomic, remove, write_json_lines
 from raytrain.storage.paths import AnyPath, stamp
+from raytrain.storage.run_folder import RunFolder
 
 # Shards decide the order of rows, so their size must not depend on the machine or the cluster.
 RANGE_BYTES = 4 * 2**20
@@ -57,32 +60,64 @@ def prepare(
     files = split_files(job)
     corpus = _cached_or_new(job, task, files, cache, parallel_map, reread=reread)
     _name_unread_files(corpus, job, files)
+    if job.data.shares and (run := starting_run(job)) and not TrainedRows.of(run):
+        for name in job.data.shares:
+            corpus.splits[name].findings.doubts.append(
+                f"{run.path} kept no record of its training rows, so this share may hold some of them"
+            )
     return corpus
 
 
 def _cached_or_new(
     job: Job, task: RowFormat, files: Files, cache: AnyPath, parallel_map: Starmap, *, reread: bool
 ) -> Corpus:
-    entry, begun = CacheEntry.of(job, task.signature(), files, cache, RANGE_BYTES), digests_of_run(job)
-    if begun and not reread and (corpus := entry.of_run(job, begun)):
-        return corpus
-    corpus = entry.get(lambda folder: _Preparation(job, task, folder, files, parallel_map).run())
-    if begun and is_stratified(job) and not corpus.has_digests(begun):  # The first release did not stratify.
-        plain = job.replace({"data.stratify": False})
-        other = CacheEntry.of(plain, task.signature(), files, cache, RANGE_BYTES).get(
-            lambda folder: _Preparation(plain, task, folder, files, parallel_map).run()
+    signature, begun = task.signature(), digests_of_run(job)
+
+    def entry(job: Job, trained: TrainedRows | None) -> CacheEntry:
+        return CacheEntry.of(job, signature, files, cache, RANGE_BYTES, trained.digest if trained else None)
+
+    def prepared(job: Job, trained: TrainedRows | None) -> Corpus:
+        return entry(job, trained).get(
+            lambda folder: _Preparation(job, task, folder, files, parallel_map, trained).run()
         )
-        corpus = other if other.has_digests(begun) else corpus
+
+    before = TrainedRows.before(job) if job.data.shares else None
+    for trained in dict.fromkeys([before, None]) if begun and not reread else ():
+        if corpus := entry(job, trained).of_run(job, begun):
+            return corpus
+    ways = [(job, before)]
+    if begun and job.data.shares:  # What a begun run trained on tells how it divided its rows, whatever its start.
+        ways += [(job, None)] * bool(before) + [(job, TrainedRows.of(RunFolder.of(job)))] * bool(starting_run(job))
+        ways += [(job.replace({"data.stratify": False}), None)] * is_stratified(job)  # As the first release did.
+    corpus = _first_with(begun, (partial(prepared, *way) for way in ways))
     if reread or not (begun and corpus.has_digests(begun)):
         for name, split in corpus.splits.items():
             _refuse(name, split.refusals)
     return corpus
 
 
-def prepare_for_scoring(job: Job, task: RowFormat, folder: Path, labels: object) -> Corpus:
-    """All but the training split, for a model that was trained with these `labels`."""
+def _first_with(digests: Mapping[str, str], ways: Iterator[Callable[[], Corpus]]) -> Corpus:
+    """The first corpus that has these digests, or else the outcome of the first way."""
+    outcomes: list[Corpus | UserError] = []
+    for way in ways:
+        try:
+            outcomes.append(corpus := way())
+        except UserError as error:
+            outcomes.append(error)
+        else:
+            if corpus.has_digests(digests):
+                return corpus
+    if isinstance(outcomes[0], UserError):
+        raise outcomes[0]
+    return outcomes[0]
+
+
+def prepare_for_scoring(
+    job: Job, task: RowFormat, folder: Path, labels: object, trained: TrainedRows | None = None
+) -> Corpus:
+    """All but the training split, for a model that was trained with these `labels`, and on the `trained` rows."""
     files = {split: own for split, own in split_files(job).items() if split != "train"}
-    preparation = _Preparation(job, task, folder, files, starmap)
+    preparation = _Preparation(job, task, folder, files, starmap, trained)
     corpus = Corpus(folder, preparation.run(labels))
     if reasons := [
         reason for split in files for notes in preparation.notes_on(split).values() for reason in notes.refusals
@@ -106,7 +141,16 @@ def _refuse(split: str, reasons: Sequence[str]) -> None:
 
 
 class _Preparation:
-    def __init__(self, job: Job, task: RowFormat, folder: AnyPath, files: Files, parallel_map: Starmap) -> None:
+    def __init__(
+        self,
+        job: Job,
+        task: RowFormat,
+        folder: AnyPath,
+        files: Files,
+        parallel_map: Starmap,
+        trained: TrainedRows | None,
+    ) -> None:
+        self._trained = trained
         self._job = job
         self._task = task
         self._folder = folder
@@ -177,7 +221,7 @@ class _Preparation:
         # Each share reads the training files too, and in scoring only they do.
         first = next((part.split for part in parts if part.shares), None)
         own = [part._replace(split="train") for part in parts if part.split == first]
-        if not needs_dealing(self._job, sum(part.lines.stop - part.lines.start for part in own)):
+        if not needs_dealing(self._job, sum(part.lines.stop - part.lines.start for part in own), self._trained):
             return parts
         shares = deal(self._job, chain.from_iterable(run(survey, [(self._task, part) for part in own])))
         return [part._replace(shares=part.shares and shares) for part in parts]
@@ -198,7 +242,11 @@ class _Preparation:
 
     def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
         for split, files in self._files.items():
-            shares = Shares(sizes) if (sizes := self._job.data.shares) and split in ("train", *sizes) else None
+            shares = (
+                Shares(sizes, trained=self._trained)
+                if (sizes := self._job.data.shares) and split in ("train", *sizes)
+                else None
+            )
             for entry, file in files:
                 for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
                     shard = Shard(name="", rows=0, source=source_name(file), lines_before=0, entry=entry)
@@ -234,7 +282,10 @@ class _Preparation:
         filled = {shard.entry for shard in shards}
         empty = [str(file) for entry, file in self._files[split] if not shards or (weighed and entry not in filled)]
         if empty and split in self._job.data.shares:
-            raise UserError(f"data.{split}: the share is too small to hold a single row")
+            cause = "too small to hold a single row"
+            if self._trained:
+                cause = "empty, since rows that the starting run trained on stay in training; name a file of other rows"
+            raise UserError(f"data.{split}: the share is {cause}")
         if empty:
             raise UserError(f"data.{split}: no usable row in {', '.join(empty[:5])}{self._rejections.first_of(split)}")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from raytrain.data.duplicates import HASH_RANGE
+from raytrain.data.trained_rows import TrainedRows
 from raytrain.job import Job
 
 _MOST_BYTES_DEALT = 256 * 2**20
@@ -12,18 +13,22 @@ _MOST_BYTES_DEALT = 256 * 2**20
 _FEW_BYTES = 2**16
 """So few rows that chance may leave a share empty."""
 
-Member = tuple[int, Sequence[str]]
-"""A row, as the hash of its unit and its labels."""
+Member = tuple[int, Sequence[str], bool]
+"""A row, as the hash of its unit, its labels, and whether the starting model was trained on it."""
 
 
 class Shares(NamedTuple):
     sizes: Mapping[str, float]
     dealt: Mapping[int, str] | None = None
     """The split of each unit that is held out. Without it, a unit's hash alone decides."""
+    trained: TrainedRows | None = None
+    """The starting model's, which stay in training."""
 
     def split_of(self, unit: int) -> str:
         if self.dealt is not None:
             return self.dealt.get(unit, "train")
+        if self.trained and self.trained.holds(unit):
+            return "train"
         if unit < self.sizes.get("validation", 0) * HASH_RANGE:
             return "validation"
         return "test" if unit >= (1 - self.sizes.get("test", 0)) * HASH_RANGE else "train"
@@ -33,36 +38,47 @@ def is_stratified(job: Job) -> bool:
     return job.task == "classification" and job.data.stratify and bool(job.data.shares)
 
 
-def needs_dealing(job: Job, size: int) -> bool:
+def needs_dealing(job: Job, size: int, trained: TrainedRows | None) -> bool:
     """For training files of so many bytes."""
+    if trained and job.data.group_by:  # A group's hash does not tell whether one of its rows was trained on.
+        return True
     most = _MOST_BYTES_DEALT if is_stratified(job) or job.data.group_by else _FEW_BYTES
     return bool(job.data.shares) and size <= most
 
 
 def deal(job: Job, members: Iterable[Member]) -> Shares:
     """Each label gives its share, in the order of the hashes, and keeps at least one unit for training."""
-    rows, counts, labels = Counter[int](), Counter[str](), defaultdict[int, set[str]](set)
-    for unit, names in members:
+    rows, counts, labels, trained = Counter[int](), Counter[str](), defaultdict[int, set[str]](set), set[int]()
+    for unit, names, was_trained in members:
         rows[unit] += 1
+        if was_trained:
+            trained.add(unit)
         if is_stratified(job):
             counts.update(names)
             labels[unit].update(names)
     by_hash = Shares(job.data.shares)
-    if not (is_stratified(job) or job.data.group_by) and {*map(by_hash.split_of, rows)} == {"train", *by_hash.sizes}:
-        return by_hash
+    if not (is_stratified(job) or job.data.group_by):
+        held_out = {unit: split for unit in rows.keys() - trained if (split := by_hash.split_of(unit)) != "train"}
+        if {*held_out.values()} == {*by_hash.sizes} and len(held_out) < len(rows):
+            return Shares(by_hash.sizes, held_out)
     strata = defaultdict[str, list[int]](list)
-    for unit in sorted(rows):  # A unit with several labels counts for its rarest.
+    for unit in sorted(rows, key=lambda unit: (unit not in trained, unit)):  # The last are taken first.
+        # A unit with several labels counts for its rarest.
         strata[min(labels.get(unit, ()), key=lambda name: (counts[name], name), default="")].append(unit)
     totals = {name: sum(rows[unit] for unit in units) for name, units in strata.items()}
+
+    def can_give(units: list[int]) -> bool:
+        return len(units) > 1 and units[-1] not in trained
+
     dealt: dict[int, str] = {}
     for split, share in by_hash.sizes.items():
         owed, taken = 0.0, len(dealt)
         for name in sorted(strata, key=lambda name: (totals[name], name)):
             units = strata[name]
             owed += share * totals[name]  # What rounding leaves is carried to the next label.
-            while len(units) > 1 and owed > rows[units[-1]] / 2:
+            while can_give(units) and owed > rows[units[-1]] / 2:
                 owed -= rows[units[-1]]
                 dealt[units.pop()] = split
-        if len(dealt) == taken and len(units := max(strata.values(), key=len, default=[])) > 1:
+        if len(dealt) == taken and (units := max(filter(can_give, strata.values()), key=len, default=[])):
             dealt[units.pop()] = split
     return Shares(by_hash.sizes, dealt)

@@ -12,9 +12,10 @@ from raytrain.data.prepare import prepare_for_scoring
 from raytrain.data.shares import is_stratified
 from raytrain.data.sources import find_files
 from raytrain.data.store import Corpus, SplitReader
+from raytrain.data.trained_rows import TrainedRows
 from raytrain.errors import UserError
 from raytrain.inference.predictor import Trained
-from raytrain.job import has_trait, keys_with
+from raytrain.job import Job, has_trait, keys_with
 from raytrain.keys import Trait, Values, value_at
 from raytrain.results import OutputRows
 from raytrain.storage.origin import places_of_data
@@ -42,6 +43,8 @@ class Rows(NamedTuple):
     """As the run found them."""
     elsewhere: Sequence[list[str]] = ()
     """Other files that the run's relative paths may stand for."""
+    trained: TrainedRows | None = None
+    """All that the run's model was trained on, which its shares left out."""
 
 
 def held_out_rows(run: RunFolder) -> Rows | None:
@@ -57,7 +60,7 @@ def held_out_rows(run: RunFolder) -> Rows | None:
     if not (sources := next(iter(own.values())) if isinstance(own, dict) else own):
         return None
     first, *others = places_of_data(run, sources)
-    return Rows(first, split, shares, reading_of(run), digests[split], others)
+    return Rows(first, split, shares, reading_of(run), digests[split], others, TrainedRows.of(run) if shares else None)
 
 
 def reading_of(run: RunFolder) -> Values:
@@ -78,13 +81,15 @@ def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
     splits = rows.shares or {"data.test": rows.sources}
     job = trained.task.job.replace({**rows.reading, **values, "data.train": rows.sources, **splits})
     name, found = str(rows.split) if rows.shares else "test", None
-    # The first release did not stratify, and had no such key.
-    for each in (job, job.replace({"data.stratify": False})):
-        task, own = trained.task.for_job(each), folder / str(each.data.stratify)
-        split = prepare_for_scoring(each, task, own, trained.labels).splits[name]
+    ways: list[tuple[Job, TrainedRows | None]] = [(job, None)]
+    ways += [(job, rows.trained)] * bool(rows.trained)  # If it started from another run, whose rows stayed in training.
+    ways += [(job.replace({"data.stratify": False}), None)] * is_stratified(job)  # As the first release did.
+    for number, (each, left_out) in enumerate(ways):
+        task, own = trained.task.for_job(each), folder / str(number)
+        split = prepare_for_scoring(each, task, own, trained.labels, left_out).splits[name]
         if not found or split.digest == rows.digest:
             found = Run(task, Corpus(own, {SPLIT: split}), RunFolder(own))
-        if split.digest == rows.digest or not is_stratified(each):
+        if split.digest == rows.digest:
             break
     assert found
     return found

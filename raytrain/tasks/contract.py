@@ -314,6 +314,10 @@ class Prediction(TaskCore[RowT, LabelsT]):
         """The labels with that schema, and whether it is the one that they had."""
         raise UserError(f"--schema: it is for extraction, and this model's task is {self.job.task}")
 
+    def weights_to_export(self, weights: dict[str, Tensor], labels: LabelsT) -> dict[str, Tensor]:
+        """From a checkpoint's, for both the export and an adapter."""
+        return weights
+
     def card(self, labels: LabelsT) -> Card | None:
         """What the model card says of using the export."""
         return None

@@ -1,6 +1,7 @@
 """Reading the fields of a row, with errors that name them."""
 
 import json
+import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from raytrain.data.records import Record as Record
 from raytrain.data.records import value_at
 from raytrain.errors import RowError
 
+UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
+"""The characters of scripts that put no space between words."""
 _MOST_CHARACTERS_PER_TOKEN = 256
 _MOST_LABELS = 100_000
 _NAMES_SHOWN = 30
@@ -36,6 +39,11 @@ def unwrapped(value: object) -> object:
 def composed(text: str) -> str:
     """With each accent joined to its letter, so that two spellings of a text or a label are one."""
     return unicodedata.normalize("NFC", text)
+
+
+def is_unspaced(text: str) -> bool:
+    head = text[:1000]
+    return len(UNSPACED.findall(head)) > 2 * len(head.split())
 
 
 def offset_in(given: str, offset: int) -> int:

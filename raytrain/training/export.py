@@ -57,6 +57,7 @@ def write_model(
     with ExitStack() as stack:
         stack.enter_context(mapping_weights(not task.job.has_own_task))
         weights = stack.enter_context(spilled(stored.in_batches(), folder)) if stored.has_parts else stored.whole
+        weights = task.weights_to_export(weights, labels)
         if task.job.train.lora.rank:
             merged = _merged(task, labels, weights, stored.base, adapter)
             weights = stack.enter_context(spilled(merged, folder))

@@ -18,7 +18,7 @@ PALETTE = (BLUE, ORANGE, GREEN, "#8b5cf6", RED, "#0e9fb5")
 _MOST_POINTS = 2000
 
 Trace = dict[str, Any]
-_ON_ANOTHER_SCALE = ("loss", "perplexity")
+_ON_ANOTHER_SCALE = ("rmse", "mae", "loss", "perplexity")
 _PERCENTAGES = ("bleu", "chrf")
 _SYMBOLS = {"finished": "circle", "stopped": "diamond", "running": "square"}
 _IN_BACKGROUND: Trace = {"size": 12, "opacity": 0.5}

@@ -39,10 +39,9 @@ from raytrain.tasks.extraction.needs import WIDEST
 from raytrain.tasks.extraction.parse import parse_row
 from raytrain.tasks.extraction.portable import in_given_text, portable_schema, questions_of, read_input
 from raytrain.tasks.extraction.questions import Answer, Kind, Question, Row, Schema, StoredQuestion, summarise
-from raytrain.tasks.extraction.row_layouts import UNSPACED
 from raytrain.tasks.extraction.span_model import ExtractionModel, decode
 from raytrain.tasks.extraction.windows import STORED, Example, from_record
-from raytrain.tasks.fields import Record, listed
+from raytrain.tasks.fields import Record, is_unspaced, listed
 from raytrain.tasks.lengths import first_length
 from raytrain.tasks.long_rows import outputs_of
 from raytrain.tasks.outcome import Counts, Outcome
@@ -171,7 +170,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
 
     def gather_labels(self, rows: Iterable[Row]) -> ExtractionSummary:
         rows = list(rows)
-        unspaced = sum(_is_unspaced(row.text) for row in rows)
+        unspaced = sum(is_unspaced(row.text) for row in rows)
         questions = summarise(question for row in rows for question in row.questions)
         return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows)}
 
@@ -350,8 +349,3 @@ def _label_names(questions: list[StoredQuestion]) -> list[str]:
 
 def _kinds(labels: ExtractionLabels) -> set[Kind]:
     return {known["kind"] for known in labels["questions"]}
-
-
-def _is_unspaced(text: str) -> bool:
-    head = text[:1000]
-    return len(UNSPACED.findall(head)) > 2 * len(head.split())

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 from raytrain.data.records import MORE_TAGS, has, value_at
 from raytrain.errors import NeedsKey, RowError
-from raytrain.tasks.fields import Record, brief, read_text, unwrapped
+from raytrain.tasks.fields import UNSPACED, Record, brief, read_text, unwrapped
 
-UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef]")
-"""The characters of scripts that put no space between words."""
 ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 """The characters that UTF-16 counts as two."""
 TOKENS = ("tokenized_text", "tokens", "words")

@@ -64,7 +64,7 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
     remedies = Task.remedies | {
         "cut by model.max_length": LONGER_TEXTS,
         "longer than seq2seq.max_new_tokens": "leave that key to the run",
-        "with a token outside the vocabulary": "raise seq2seq.tokenizer.size, or use a model that knows the script",
+        "with a token outside the vocabulary": "take a model whose tokenizer has these characters",
     }
 
     def __init__(self, job: Job) -> None:
@@ -93,7 +93,7 @@ class Seq2SeqTask(Task[Pair, Seq2SeqLabels]):
         return None if self._from_scratch else read_config(self.model_name).get("max_position_embeddings")
 
     def chosen_values(self) -> Mapping[str, object]:
-        return {**first_length(self._positions), "seq2seq.max_new_tokens": "auto"}
+        return {**first_length(self._positions), "seq2seq.max_new_tokens": "auto", "seq2seq.bleu_tokenizer": "auto"}
 
     def default_rates(self, steps: int) -> Rates:
         if self._from_scratch:

@@ -5,10 +5,12 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
+from raytrain.tasks.fields import is_unspaced
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
 
 NAMES = ("bleu", "chrf", "exact_match", "subtoken_f1")
@@ -16,6 +18,7 @@ _SAMPLES = 3
 _SAMPLE_LENGTH = 200
 _UNITS_PER_NAT = 10**6
 """Counts are whole numbers."""
+_KANA_OR_THAI = re.compile("[\u0e00-\u0eff\u3040-\u30ff]")
 _HUMP = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -24,10 +27,20 @@ def subtokens(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", _HUMP.sub(" ", text).lower())
 
 
+@cache
+def _metrics_with(bleu_tokenizer: str) -> dict[str, BLEU | CHRF]:
+    return {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
+
+
 class Scorer:
     def __init__(self, bleu_tokenizer: str) -> None:
-        # sacrebleu's public calls take a whole corpus at once, so these two private ones are used; a test holds them.
-        self._metrics: dict[str, BLEU | CHRF] = {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
+        self._bleu_tokenizer = bleu_tokenizer
+
+    def _metrics(self, target: str) -> dict[str, BLEU | CHRF]:
+        """Split at spaces, a sentence of Chinese is one word, and all its BLEU scores are 0."""
+        if (name := self._bleu_tokenizer) == "auto":
+            name = "13a" if not is_unspaced(target) else "char" if _KANA_OR_THAI.search(target) else "zh"
+        return _metrics_with(name)
 
     def judge(self, rows: Sequence[tuple[str, str | None, str]], nll: float = 0, tokens: int = 0) -> list[Outcome]:
         """`rows` holds each row's source, target and prediction. What is known only of them all goes to the first."""
@@ -43,7 +56,8 @@ class Scorer:
         counts = Counts()
         if target is None:
             return Outcome(source, prediction, counts)
-        for name, metric in self._metrics.items():
+        # sacrebleu's public calls take a whole corpus at once, so two private ones are used; a test holds them.
+        for name, metric in self._metrics(target).items():
             [figures] = metric._extract_corpus_statistics([prediction], [[target]])
             counts.update({(name, str(index)): figure for index, figure in enumerate(figures)})
         gold, found = Counter(subtokens(target)), Counter(subtokens(prediction))
@@ -56,7 +70,7 @@ class Scorer:
         if not counts["rows",]:
             return {}
         scores: dict[str, object] = {}
-        for name, metric in self._metrics.items():
+        for name, metric in self._metrics("").items():
             size = len(metric._extract_corpus_statistics(["a"], [["a"]])[0])
             scores[name] = metric._compute_score_from_stats([counts[name, str(index)] for index in range(size)]).score
         samples = _samples([key[1:] for key in counts if key[0] == "sample"])

@@ -1,12 +1,14 @@
 """One label for a text or a pair of texts, or any number of labels; and the presets that read CLUE's files."""
 
 import copy
+import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
-from typing import TypedDict
+from operator import itemgetter
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcom
 from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask, Texts
 
 _KEY = "data.preset"
+_MOST_SCORED, _LIKELIEST = 100, 20
 
 
 class ClassSummary(TypedDict):
@@ -161,13 +164,20 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         mistake = None if row.label is None else _mistake(_names(row.label), found, scores)
         return Outcome(row.shown, found if multi_label else found[0], _count(row, found), scores, mistake)
 
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
+        loss, outcomes = super().evaluate(model, batch)
+        return loss, [each._replace(scores=_likeliest(each.scores)) for each in outcomes]
+
+    def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [outcome.fields() for outcome in super().evaluate(model, batch)[1]]
+
     def has_threshold(self, labels: ClassLabels) -> bool:
         return bool(labels["multi_label"])
 
     def loss_and_counts_at(
         self, model: nn.Module, batch: Batch, thresholds: Sequence[float]
     ) -> tuple[Tensor, list[Counts]]:
-        loss, outcomes = self.evaluate(model, batch)
+        loss, outcomes = super().evaluate(model, batch)
         totals = [Counts() for _ in thresholds]
         for row, outcome in zip(batch.references[0], outcomes, strict=True):
             for counts, least in zip(totals, thresholds, strict=True):
@@ -197,6 +207,13 @@ class ClassificationTask(SequenceTask[ClassLabels]):
 
 def _names(label: str | list[str] | None) -> list[str]:
     return [label] if isinstance(label, str) else label or []
+
+
+def _likeliest(scores: dict[str, float]) -> dict[str, float]:
+    """Evaluation keeps and stores each row's, which with thousands of classes would take gigabytes."""
+    if len(scores) <= _MOST_SCORED:
+        return scores
+    return dict(heapq.nlargest(_LIKELIEST, scores.items(), key=itemgetter(1)))
 
 
 def _above(scores: dict[str, float], threshold: float) -> list[str]:

@@ -1,23 +1,64 @@
-"""A number for a text or a pair of texts."""
+"""A number for a text or a pair of texts.
 
-from collections.abc import Sequence
-from typing import SupportsFloat
+A head's weights move by about the learning rate in a step, so it could never reach prices or years. It is trained on
+standardised targets, and the export's last layer takes in their mean and scale.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat, TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain.errors import RowError
+from raytrain.models.loading import output_layer
+from raytrain.results import Start
 from raytrain.tasks.fields import Record, brief, unwrapped
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
-from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceTask
+from raytrain.tasks.sequence.sequence_task import HeadSettings, Inputs, Loss, Row, SequenceModel, SequenceTask
 
+_USUAL_NORMS = 0.05, 20.0
+"""The least and the most that a trained head's weights measure, for targets with a deviation of 1."""
+_NEW_NORM = 0.4
 _LARGEST = 1e18
 """The square of a larger target is infinite in fp32."""
 
 
-class RegressionTask(SequenceTask[None]):
+class RegressionLabels(TypedDict):
+    """Of the training targets."""
+
+    mean: float
+    deviation: float
+
+
+class Units(NamedTuple):
+    """A head's output `x` stands for `x * scale + mean`."""
+
+    mean: float = 0.0
+    scale: float = 1.0
+
+
+class _RegressionModel(SequenceModel):
+    units = Units()
+
+    def _judge(self, logits: Tensor, inputs: Inputs, *, predict: bool) -> Tensor | tuple[Tensor, Tensor]:
+        """The loss reads in the user's units, and its gradient is that of the standardised one."""
+        mean, scale = self.units
+        found = logits.double() * scale + mean
+        loss = torch.where(inputs.scored, self._loss(found, inputs), 0).sum()
+        if predict:
+            return loss, found
+        standardised = loss / scale**2
+        return (loss.detach() + (standardised - standardised.detach())).float()
+
+
+class RegressionTask(SequenceTask[RegressionLabels]):
+    def chosen_values(self) -> Mapping[str, object]:
+        return {**super().chosen_values(), "regression.standardize": True}
+
     def parse(self, record: Record) -> Row:
         field = self.job.data.fields.label
         texts, given = self.read_texts(record), unwrapped(record.get(field))
@@ -26,16 +67,67 @@ class RegressionTask(SequenceTask[None]):
             raise RowError(f"'{field}' should be a finite number, not {brief(given)}")
         return self.row_of(texts, label)
 
-    def describe_task(self, labels: None) -> str:
+    def gather_labels(self, rows: Iterable[Row]) -> list[float]:
+        """The targets' number, mean and variance."""
+        targets = np.array([row.label for row in rows if row.label is not None])
+        return [len(targets), float(targets.mean()), float(targets.var())] if len(targets) else [0, 0, 0]
+
+    def merge_labels(self, parts: Iterable[list[float]], training: RegressionLabels | None = None) -> RegressionLabels:
+        if training:
+            return training
+        sizes, means, variances = np.array(list(parts), np.float64).T
+        shares = sizes / max(sizes.sum(), 1)
+        mean = float(shares @ means)
+        return {"mean": mean, "deviation": math.sqrt(shares @ (variances + (means - mean) ** 2))}
+
+    def _units(self, labels: RegressionLabels, layer: nn.Linear) -> Units:
+        if not self.job.regression.standardize:
+            return Units()
+        if layer.bias is None:  # As on a decoder. Nothing could take in the mean.
+            return Units(0.0, math.hypot(labels["mean"], labels["deviation"]) or 1.0)
+        return Units(labels["mean"], labels["deviation"] or 1.0)
+
+    @torch.no_grad()
+    def carry_head(self, original: nn.Module, start: Start, labels: RegressionLabels) -> Start:
+        """A head that was trained for such targets answers as it did. One for other units keeps only its direction."""
+        if not (head := output_layer(original)) or head[0] in start["fresh"] or not self.job.regression.standardize:
+            return start
+        layer = head[1]
+        mean, scale = self._units(labels, layer)
+        weight = layer.weight.double() / scale
+        bias = weight.new_zeros(1) if layer.bias is None else (layer.bias.double() - mean) / scale
+        if not (_USUAL_NORMS[0] < weight.norm() < _USUAL_NORMS[1] and bias.abs() < 1 + weight.abs().sum()):
+            weight, bias = nn.functional.normalize(layer.weight.double()) * _NEW_NORM, torch.zeros_like(bias)
+        for parameter, values in zip(layer.parameters(), (weight, bias), strict=False):
+            parameter.data = values.float()  # Not in place, as it may be mapped from its file.
+        return start
+
+    def wrap(self, original: Any, labels: RegressionLabels, *, is_export: bool) -> SequenceModel:
+        model = _RegressionModel(original, self.loss(labels), takes_choices=False)
+        if not is_export and (head := output_layer(original)):
+            model.units = self._units(labels, head[1])
+        return model
+
+    def weights_to_export(self, weights: dict[str, Tensor], labels: RegressionLabels) -> dict[str, Tensor]:
+        with torch.device("meta"):
+            head = output_layer(self.auto_class.from_config(self._head_config(labels), **self._trust))
+        if not head:
+            return weights
+        name, (mean, scale) = head[0], self._units(labels, head[1])
+        shifts = {f"{name}.{part}": mean * (part == "bias") for part, _ in head[1].named_parameters()}
+        return weights | {key: (weights[key].double() * scale + shift).float() for key, shift in shifts.items()}
+
+    def describe_task(self, labels: RegressionLabels) -> str:
         return "regression, with one number for each row"
 
-    def head_settings(self, labels: None) -> HeadSettings:
+    def head_settings(self, labels: RegressionLabels) -> HeadSettings:
         return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
 
-    def targets(self, rows: Sequence[Row], labels: None) -> tuple[Tensor, list[bool]]:
-        return torch.tensor([row.label or 0.0 for row in rows]), [row.label is not None for row in rows]
+    def targets(self, rows: Sequence[Row], labels: RegressionLabels) -> tuple[Tensor, list[bool]]:
+        targets = torch.tensor([row.label or 0.0 for row in rows], dtype=torch.float64)
+        return targets, [row.label is not None for row in rows]
 
-    def loss(self, labels: None) -> Loss:
+    def loss(self, labels: RegressionLabels) -> Loss:
         return _squared_error
 
     def judge(self, row: Row, logits: Tensor, head: HeadSettings) -> Outcome:
@@ -43,17 +135,23 @@ class RegressionTask(SequenceTask[None]):
         if row.label is None:
             return Outcome(row.shown, found, Counts())
         counts = Counts([(repr(row.label), repr(found))])  # Ranks need every pair.
-        mistake = Mistake(abs(found - row.label), [f"{row.label:.4g}"], [f"{found:.4g}"])
+        mistake = Mistake(abs(found - row.label), [f"{row.label:.7g}"], [f"{found:.7g}"])
         return Outcome(row.shown, found, counts, mistake=mistake)
 
-    def metric_names(self, labels: None) -> list[str]:
+    def metric_names(self, labels: RegressionLabels) -> list[str]:
         return ["pearson", "spearman"]
 
-    def metrics(self, counts: Counts, labels: None) -> dict[str, object]:
+    def metrics(self, counts: Counts, labels: RegressionLabels) -> dict[str, object]:
         if not counts:
             return {}
         gold, found = np.array(sorted(counts.elements()), np.float64).T
-        return {"pearson": _correlation(gold, found), "spearman": _correlation(_ranks(gold), _ranks(found))}
+        squared = float(np.square(found - gold).mean())
+        return {
+            "pearson": _correlation(gold, found),
+            "spearman": _correlation(_ranks(gold), _ranks(found)),
+            "rmse": math.sqrt(squared),
+            "mae": float(np.abs(found - gold).mean()),
+        } | ({"r2": 1 - squared / float(gold.var())} if np.ptp(gold) else {})
 
 
 def _number(given: object) -> float:

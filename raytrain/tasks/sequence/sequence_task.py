@@ -84,6 +84,9 @@ class SequenceModel(EncoderModel):
         if self._takes_choices:  # Each as a question of its own, since rows may differ in their number of choices.
             arguments = {name: tensor[:, None] for name, tensor in arguments.items()}
         logits = self._original[0](**arguments, return_dict=True).logits.float()
+        return self._judge(logits, inputs, predict=predict)
+
+    def _judge(self, logits: Tensor, inputs: Inputs, *, predict: bool) -> Tensor | tuple[Tensor, Tensor]:
         loss = torch.where(inputs.scored, self._loss(logits, inputs), 0).sum()
         return (loss, logits) if predict else loss
 
@@ -175,10 +178,13 @@ class SequenceTask(PretrainedTask[Row, LabelsT]):
             start = self.carry_head(original, start, labels)
         configure_dropout(original, self.job.model.dropout)
         use_fast_linear(original)
-        takes_choices = self.auto_class is not AutoModelForSequenceClassification
-        model = SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
+        model = self.wrap(original, labels, is_export=bool(export))
         model.loaded_from = start
         return model
+
+    def wrap(self, original: Any, labels: LabelsT, *, is_export: bool) -> SequenceModel:
+        takes_choices = self.auto_class is not AutoModelForSequenceClassification
+        return SequenceModel(original, self.loss(labels), takes_choices=takes_choices)
 
     def carry_head(self, original: nn.Module, start: Start, labels: LabelsT) -> Start:
         """Take over what loading by name and shape could not."""

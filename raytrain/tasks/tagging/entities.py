@@ -9,8 +9,8 @@ from raytrain.errors import RowError
 from raytrain.job import Job
 from raytrain.tasks.extraction.parse import parse_row
 from raytrain.tasks.extraction.questions import Question
-from raytrain.tasks.extraction.row_layouts import TOKENS, UNSPACED, joined, text_to_predict
-from raytrain.tasks.fields import Record, composed
+from raytrain.tasks.extraction.row_layouts import TOKENS, joined, text_to_predict
+from raytrain.tasks.fields import UNSPACED, Record, composed
 
 
 class Entity(NamedTuple):
