@@ -58,6 +58,8 @@ def pair():
 def fit_on_kernels(path, run, world):
     """`cpu` has the fast products at any width. Under `mixed`, the second rank has the kernels of a GPU."""
     with ExitStack() as stack:
+        # ZeRO 3 replaces this for good, with one that hands over its gradients as the fast product does.
+        stack.enter_context(patch.object(torch.nn.functional, "linear", torch.nn.functional.linear))
         stack.enter_context(patch.object(kernels, "_LEAST_WEIGHTS", 0))
         stack.enter_context(patch.object(kernels, "onednn_is_faster", torch.backends.mkldnn.is_available))
         for module in (kernels, encoder, causal_attention, t5) if path == "mixed" and world.rank else ():
