@@ -27,7 +27,7 @@ SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 def train(job: Job) -> RunResult:
     """In this process, since the scores do not depend on Ray."""
     run, world = prepared(job), lone_world(on_gpu=False, threads=1)
-    run.folder.begin("train", job, run.digests)
+    run.folder.begin("train", run.job, run.digests)
     progress = Trainer(run, world, lambda event: None).fit(feed_in_process(run, world))
     export_model(run, world, progress, run.folder)
     write_record(run.folder.result, result := evaluate_export(run, world, progress))

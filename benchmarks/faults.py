@@ -69,6 +69,7 @@ def make_job(storage: Path, model: str, kills: int) -> Job:
         model={"name": model},
         data={"train": ROOT / "jobs/example/validation.jsonl"},
         train={"max_steps": STEPS_PER_KILL * (kills + 1), "batch_size": 8, "save_every": 7, "log_every": 1} | rates,
+        extraction={"guided": False, "relation_instances": 1},  # So that the built-in task trains alike too.
         scaling={"device": "cpu", "workers": 2, "resources": {"CPU": 1, "trainer": 1}},
     )
 

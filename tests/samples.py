@@ -135,7 +135,7 @@ def make_job(folder, model, values=None, **splits):
     job = Job(storage=folder / "runs", model={"name": model}, data=data or {"train": "unused"})
     # Stated, so that a command and the bare loop train alike.
     stated = {"train.encoder_lr": 1e-5, "train.head_lr": 5e-4}
-    stated |= {"extraction.guided": False, "extraction.relation_instances": 1}
+    stated |= {"extraction.guided": False, "extraction.relation_instances": 1, "extraction.structure_instances": 1}
     return job.replace(stated).replace(values or {})
 
 

@@ -64,7 +64,9 @@ def test_an_embedded_ray_stays_on_loopback_keeps_quiet_and_leaves_nothing(tmp_pa
     assert process.wait() == 0, terminal
     run = tmp_path / "runs" / "run"
     assert json.loads((tmp_path / "out").read_text()) == read_json(run / "result.json")
-    assert all(line.startswith(("Rows:", "Warning:", "Training", "step")) for line in terminal.splitlines())
+    assert all(
+        line.startswith(("Chosen to fit", "Rows:", "Warning:", "Training", "step")) for line in terminal.splitlines()
+    )
     assert "rows/s" in terminal
     assert "3 steps on 2 CPU workers" in terminal
     assert "TrainController" in (run / "train.log").read_text()

@@ -69,7 +69,7 @@ def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
     alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
     fit(alone)
-    broken.folder.begin("train", job, broken.digests)
+    broken.folder.begin("train", broken.job, broken.digests)
     with pytest.raises(Killed):
         fit(broken, report=kill_at(6))
 
@@ -189,7 +189,7 @@ def test_a_workers_error_reaches_the_caller_as_itself(tmp_path, encoder):
 def test_out_of_memory_restarts_the_group_with_smaller_micro_batches(tmp_path, encoder):
     rows = [*MIXED, row("A big one", entities={"person": []})]
     values = SHORT | {"train.max_steps": 4, "train.save_every": 1, "model.dropout": 0.0}
-    job = make_job(tmp_path, encoder(), values | {"extraction.structure_instances": 2}, train=rows)
+    job = make_job(tmp_path, encoder(), values, train=rows)
     alone = make_run(job.replace({"name": "alone"}))
     fit(alone)
     scaling = {"workers": 2, "strategy": "zero2"}

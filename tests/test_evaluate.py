@@ -16,7 +16,7 @@ from tests.test_sequence import ROWS, job_for
 
 def trained(job):
     run = make_run(job)
-    run.folder.begin("train", job, run.digests)
+    run.folder.begin("train", run.job, run.digests)
     return run.folder.path, fit_and_finish(run)
 
 

@@ -116,7 +116,7 @@ def test_guided_heads_learn_a_classification(tmp_path, encoder):
 def test_the_defaults_of_new_heads_follow_fp32_in_half_precision(tmp_path, encoder, values):
     """As on a GPU. The heads' start has offsets that must cancel, which rounding could spoil."""
     common = SHORT | GUIDED | {"extraction.relation_instances": 3, "train.max_steps": 6}
-    common |= {"extraction.structure_instances": 1, "extraction.max_width": 8}
+    common |= {"extraction.max_width": 8}
     job = make_job(tmp_path, encoder(), common | values, train=MIXED)
     half = make_run(job)
     full = make_run(job.replace({"name": "full", "train.precision": "fp32", "train.half_weights": False}))

@@ -123,7 +123,8 @@ def test_a_local_run_is_watched_and_stopped(tmp_path, encoder):
             driver.terminate()
     assert (stopped["state"], stopped["step"]) == ("stopped", Checkpoints(folder).last_step())
     lines = command("logs", folder.path, "--follow").stdout.splitlines()
-    assert (lines[0], lines[-1]) == (f"Rows: {len(MIXED)} train", "The run has stopped.")
+    assert lines[:2] == ["Chosen to fit the data: extraction.max_width=9", f"Rows: {len(MIXED)} train"]
+    assert lines[-1] == "The run has stopped."
 
     with subprocess.Popen(arguments, cwd=ROOT) as driver:  # Before it trains, there is nothing to wait for.
         wait_until(lambda: printed("status", folder.path)["state"] == "running", "the run to begin again")

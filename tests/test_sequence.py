@@ -62,7 +62,8 @@ def load_export(run):
     ],
 )
 def test_the_loss_and_gradients_are_those_of_transformers(tmp_path, encoder, family, kind):
-    run = make_run(job_for(kind, tmp_path, encoder(family), {"model.dropout": 0.0, "train.batch_size": 15}))
+    values = {"model.dropout": 0.0, "train.batch_size": 15, "regression.standardize": False}  # As transformers trains.
+    run = make_run(job_for(kind, tmp_path, encoder(family), values))
     ours = run.task.build_model(run.labels).train()
     run.task.export(ours.state_dict(), run.labels, run.folder.model)
     [batches] = feed_in_process(run, ALONE)(range(1, 2))
@@ -153,7 +154,8 @@ def test_scores_worked_by_hand(tmp_path, encoder):
     task, counts = make_run(job_for("regression", tmp_path / "b", encoder())).task, Counts()
     for gold, found in [(1, 1.0), (2, 4.0), (2, 2.0), (10, 5.0)]:
         counts += task.judge(task.parse({"text": "", "label": gold}), torch.tensor([[found]]), {}).counts
-    assert task.metrics(counts, None) == pytest.approx({"pearson": 18 / 527.5**0.5, "spearman": 0.9**0.5})
+    errors = {"rmse": (29 / 4) ** 0.5, "mae": 7 / 4, "r2": 1 - 29 / 52.75}
+    assert task.metrics(counts, None) == pytest.approx({"pearson": 18 / 527.5**0.5, "spearman": 0.9**0.5} | errors)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_checkpoint_predicts_and_starts_a_run_that_outlasts_it(tmp_path, encod
     job = job_for("single", tmp_path / "first", encoder(), {"train.lora.rank": rank, "train.schedule": "constant"})
     job = job.replace({"train.warmup": 0.0})
     first = make_run(job)
-    first.folder.begin("train", job, first.digests)
+    first.folder.begin("train", first.job, first.digests)
     interrupt_at(4, first)
     checkpoint = first.folder.checkpoints / "step-00000004"
     with pytest.raises(UserError, match=f"model.name: .* no model yet.* {checkpoint}"):
