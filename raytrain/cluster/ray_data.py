@@ -117,16 +117,17 @@ class _CollatorActor:
         gives_up = restarts_of_this_actor() > run.job.scaling.retries
         self._collator = None if gives_up else SplitCollator(run, "train", world)
         self._last_own: Bookmark | None = last_own
+        self._done = 0
 
     def __call__(self, spans: Block) -> pa.Table:
         if not self._collator:
             raise ActorKeepsDying("a collator keeps dying")
         steps = list(chain.from_iterable(map(range, spans["start"].tolist(), spans["stop"].tolist())))
         if self._last_own:  # Until it has caught up with the worker.
-            done = self._last_own.get()
-            steps = [step for step in steps if step > done]
-            self._last_own = None if steps else self._last_own
-        collated = [_dumps((step, self._collator.collate_step(step))) for step in steps]
+            self._done = self._last_own.get()
+            self._last_own = None if max(steps) > self._done else self._last_own
+        # Also after that, since Ray may run an earlier block after a later one.
+        collated = [_dumps((step, self._collator.collate_step(step))) for step in steps if step > self._done]
         return pa.table({"step": pa.array(collated, pa.large_binary())})
 
 
