@@ -374,8 +374,8 @@ class Classification(_Section):
 
 class Regression(_Section):
     standardize: Annotated[bool, Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.CHOSEN] = False
-    """Train on targets with a mean of 0 and a deviation of 1. The export and all scores keep your units. If not given,
-    it is on."""
+    """Train on targets with a mean of 0 and a deviation of 1. The export and all scores keep your units, and `r2`
+    picks the checkpoint in place of `pearson`. If not given, it is on."""
 
 
 class Tokenizer(_Section):
@@ -716,7 +716,7 @@ class Job(_Section):
     extraction: Annotated[Extraction, Trait.EXPORTED | Trait.INFERENCE] = Extraction()
     token_classification: Annotated[TokenClassification, Trait.EXPORTED | Trait.INFERENCE] = TokenClassification()
     classification: Annotated[Classification, Trait.EXPORTED] = Classification()
-    regression: Regression = Regression()
+    regression: Annotated[Regression, Trait.EXPORTED] = Regression()
     seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
     causal_lm: Annotated[CausalLm, Trait.EXPORTED | Trait.INFERENCE] = CausalLm()
     train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()

@@ -39,6 +39,7 @@ def test_the_export_predicts_in_the_users_units(tmp_path, encoder, units):
         expected = [np.abs(errors).mean(), np.sqrt(np.square(errors).mean())]
         assert [scores["mae"], scores["rmse"]] == pytest.approx(expected, abs=step / 1e3)
         assert scores["loss"] == pytest.approx(scores["rmse"] ** 2, rel=1e-3)
+    assert result["metric"] == raytrain.evaluate(folder.path)["metric"] == "r2"
     said = "\n".join(summarise(result, folder))
     assert f"rmse {result['test']['rmse']:.4f}" in said
     assert "guessing the mean" not in said

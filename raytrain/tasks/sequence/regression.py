@@ -139,7 +139,8 @@ class RegressionTask(SequenceTask[RegressionLabels]):
         return Outcome(row.shown, found, counts, mistake=mistake)
 
     def metric_names(self, labels: RegressionLabels) -> list[str]:
-        return ["pearson", "spearman"]
+        """A correlation is blind to an offset, so it would pick checkpoints that are far off in the user's units."""
+        return ["r2", "pearson", "spearman"] if self.job.regression.standardize else ["pearson", "spearman", "r2"]
 
     def metrics(self, counts: Counts, labels: RegressionLabels) -> dict[str, object]:
         if not counts:
@@ -151,7 +152,8 @@ class RegressionTask(SequenceTask[RegressionLabels]):
             "spearman": _correlation(_ranks(gold), _ranks(found)),
             "rmse": math.sqrt(squared),
             "mae": float(np.abs(found - gold).mean()),
-        } | ({"r2": 1 - squared / float(gold.var())} if np.ptp(gold) else {})
+            "r2": 1 - squared / float(gold.var()) if np.ptp(gold) else 0.0,
+        }
 
 
 def _number(given: object) -> float:
