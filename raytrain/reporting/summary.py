@@ -9,6 +9,7 @@ from rich.table import Column
 
 from raytrain.data.store import LOST_LABELS, REJECTED
 from raytrain.errors import counted
+from raytrain.reporting.causes import errors_by_cause
 from raytrain.reporting.findings import describe_split, split_warnings, thin_validation
 from raytrain.reporting.learning import fall_from_start, learning_warnings
 from raytrain.reporting.terminal import shortened, tabulate
@@ -141,6 +142,11 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
     if rows := [_label_cells(key, row) for key, row in label_rows(result).items()]:
         columns = [Column(max_width=_LABEL_WIDTH, overflow="fold"), *(Column(justify="right") for _ in range(4))]
         yield from tabulate([["", " gold", "precision", "recall", "F1", "95% interval of F1"], *rows], *columns)
+        yield ""
+    for title, total, causes in errors_by_cause(result):
+        yield f"{title}: {total:,}"
+        width = len(f"{total:,}")
+        yield from (f"  {count:>{width},}  {count / total:4.0%}  {cause}" for cause, count in causes.items())
         yield ""
     of = f" of {describe_rows(result['scored_on'])}" if "scored_on" in result else ""
     yield f"Scored on {counted(result['rows'], 'row')}{of}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from raytrain.reporting.causes import errors_by_cause
 from raytrain.reporting.findings import describe_split
 from raytrain.reporting.learning import learning_warnings
 from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
@@ -51,6 +52,7 @@ def write_report(folder: RunFolder) -> None:
         labelled=labelled,
         labels=sorted(labels.items(), key=lambda each: -each[1]["correct"] - each[1]["missed"])[:_MOST_LABELS],
         label_count=len(labels),
+        errors=list(errors_by_cause(scores[labelled])) if labelled else [],
         run_charts=list(run_charts(records)),
         sweep_charts=list(sweep_charts(records)),
         keys=searched_keys(records.trials or ()),

@@ -1,24 +1,28 @@
 """Matching extraction's decoded answers with the gold ones, and the scores that follow."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from statistics import fmean
+from typing import Any
 
+from raytrain.tasks.extraction.causes import Items, Match, error_causes, with_causes
 from raytrain.tasks.outcome import Counts, Item, per_label, precision_recall_f1
 from raytrain.tasks.spans.comparison import Comparison, Value
-from raytrain.tasks.spans.rows import KINDS, Answer, Found, Instance, Mention, Question, spans_in
+from raytrain.tasks.spans.rows import KINDS, Answer, Found, Instance, Mention, Question, Span, spans_in
 
 
 def compare_row(questions: Sequence[Question], answers: Sequence[Answer]) -> Iterator[Comparison]:
+    matches = []
     for question, answer in zip(questions, answers, strict=True):
         instances = [each for each in answer if isinstance(each, dict)]
         if question.kind == "classification":
-            found = {(each[0],) for each in answer if not isinstance(each, dict)}
-            yield _labelled(question, {(label,) for label in question.true_labels}, found)
+            found: Items = {(each[0],): set() for each in answer if not isinstance(each, dict)}
+            matches.append(_labelled(question, {(label,) for label in question.true_labels}, found))
         elif question.kind == "relation":
-            yield _compare_relations(question, instances)
+            matches.append(_match_relations(question, instances))
         else:
-            yield from _compare_instances(question, instances)
+            matches += _match_instances(question, instances)
+    return with_causes(matches)
 
 
 class _Matcher:
@@ -29,14 +33,17 @@ class _Matcher:
         self._uses_offsets = any(mention.offsets for _, mention in gold)
         self._by_text = {(field, mention.text.lower()) for field, mention in gold if not mention.offsets}
 
-    def gold(self, instance: Instance) -> set[tuple[str, Value]]:
+    def gold(self, instance: Instance) -> set[Item]:
         return {(field, self._value(field, mention)) for field in instance for mention in instance[field]}
 
-    def found(self, instance: Found) -> set[tuple[str, Value]]:
-        return {
-            (name, self._value(name, Mention(span["text"], (span["start"], span["end"]) if "start" in span else None)))
-            for name, span in spans_in(instance)
-        }
+    def found(self, instance: Found) -> Items:
+        items: Items = {}
+        for field, span in spans_in(instance):
+            offsets = (span["start"], span["end"]) if "start" in span else None
+            forms = items.setdefault((field, self._value(field, Mention(span["text"], offsets))), set())
+            if offsets:
+                forms.update([(offsets,), (span["text"].lower(),)])
+        return items
 
     def _value(self, field: str, mention: Mention) -> Value:
         text = mention.text.lower()
@@ -44,45 +51,50 @@ class _Matcher:
         return mention.offsets if mention.offsets and by_offsets else text
 
 
-def _compare_relations(question: Question, answer: list[Found]) -> Comparison:
+def _match_relations(question: Question, answer: list[Found]) -> Match:
     matcher = _Matcher(question)
 
-    def tuples(instances: Iterable[set[tuple[str, Value]]]) -> set[Item]:
-        return {
-            (question.name, *values)
-            for instance in instances
-            for values in product(*([value for field, value in instance if field == role] for role in question.fields))
-        }
+    def relations(instance: Collection[Item]) -> Iterator[tuple[Item, tuple[Item, ...]]]:
+        for roles in product(*([item for item in instance if item[0] == role] for role in question.fields)):
+            yield (question.name, *(item[-1] for item in roles)), roles
 
-    # gliner2 calls the two roles head and tail, whatever the prompt called them.
-    found = (dict(zip(question.fields, (pair["head"], pair["tail"]), strict=True)) for pair in answer)
-    return Comparison("relation", tuples(map(matcher.gold, question.instances)), tuples(map(matcher.found, found)))
+    found: Items = {}
+    for pair in answer:
+        # gliner2 calls the two roles head and tail, whatever the prompt called them.
+        mentions = matcher.found(dict(zip(question.fields, (pair["head"], pair["tail"]), strict=True)))
+        for item, (head, tail) in relations(mentions):
+            found.setdefault(item, set()).update(first + last for first in mentions[head] for last in mentions[tail])
+    return Match("relation", {item for each in question.instances for item, _ in relations(matcher.gold(each))}, found)
 
 
-def _compare_instances(question: Question, answer: list[Found]) -> Iterator[Comparison]:
+def _match_instances(question: Question, answer: list[Found]) -> Iterator[Match]:
     """Pairs instances off by most values in common, so a value in the wrong instance is an error."""
     matcher = _Matcher(question)
     gold = [matcher.gold(instance) for instance in question.instances]
     found = [matcher.found(instance) for instance in answer]
     while gold and found:
-        best_gold, best_found = max(product(gold, found), key=lambda pair: len(pair[0] & pair[1]))
+        best_gold, best_found = max(product(gold, found), key=lambda pair: len(pair[0].intersection(pair[1])))
         yield _labelled(question, best_gold, best_found)
         gold.remove(best_gold)
         found.remove(best_found)
     for missed in gold:
-        yield _labelled(question, missed, set())
+        yield _labelled(question, missed, {})
     for spurious in found:
         yield _labelled(question, set(), spurious)
 
 
-def _labelled(question: Question, gold: Iterable[Item], found: Iterable[Item]) -> Comparison:
-    prefix = "" if question.kind == "entity" else f"{question.name}."
-    labelled = [{(prefix + item[0], *item[1:]) for item in values} for values in (gold, found)]
-    return Comparison(question.kind, *labelled)
+def _labelled(question: Question, gold: set[Item], found: Items) -> Match:
+    if question.kind == "entity":
+        return Match("entity", gold, found)
+
+    def named(item: Item) -> Item:
+        return (f"{question.name}.{item[0]}", *item[1:])
+
+    return Match(question.kind, set(map(named, gold)), {named(item): forms for item, forms in found.items()})
 
 
 def metric_names(kinds: Collection[str]) -> list[str]:
-    return [name for name in metrics(Counts(), kinds) if name != "per_label"]
+    return [name for name, score in metrics(Counts(), kinds).items() if not isinstance(score, dict)]
 
 
 def metrics(counts: Counts, kinds: Collection[str]) -> dict[str, object]:
@@ -95,26 +107,39 @@ def metrics(counts: Counts, kinds: Collection[str]) -> dict[str, object]:
         scores |= {"accuracy": right / max(right + wrong, 1), "macro_f1": scores["classification_macro_f1"]}
     if len(tables) > 1:
         scores = {"mean_f1": fmean(scores[f"{kind}_f1"] for kind in tables), **scores}
-    return {**scores, "per_label": tables}
+    causes = error_causes(counts, kinds)
+    return {**scores, "per_label": tables, **({"error_causes": causes} if causes else {})}
 
 
 def surest_error(
     questions: Sequence[Question], answers: Sequence[Answer], comparisons: Sequence[Comparison]
 ) -> float | None:
-    """Finds the highest confidence of a spurious item. That of a relation is the lower of its two spans'."""
+    """Finds the highest confidence of a spurious item. A relation without its own has the lower of its two spans'."""
     spurious = [item for each in comparisons for item in each.found - each.gold]
-    confidences: dict[tuple[str, Value], float] = {}
+    confidences: dict[Item, float] = {}
+
+    def note(label: str, confidence: float, *spans: Span) -> None:
+        values: list[list[Value]] = [
+            [span["text"].lower(), (span.get("start", 0), span.get("end", 0))] for span in spans
+        ]
+        for each in product(*values):
+            confidences[label, *each] = max(confidence, confidences.get((label, *each), 0))
+
     for question, answer in zip(questions, answers if spurious else (), strict=False):
         for found in answer:
             if not isinstance(found, dict):
-                confidences[f"{question.name}.{found[0]}", ""] = found[1]
+                note(f"{question.name}.{found[0]}", found[1])
                 continue
             for field, span in spans_in(found):
                 label = {"entity": field, "relation": question.name}.get(question.kind, f"{question.name}.{field}")
-                values: list[Value] = [span["text"].lower(), (span.get("start", 0), span.get("end", 0))]
-                confidences |= {
-                    (label, each): max(span["confidence"], confidences.get((label, each), 0)) for each in values
-                }
+                note(label, span["confidence"], span)
+            pair: dict[str, Any] = found
+            if question.kind == "relation" and "confidence" in pair:  # Only a boundary model gives one.
+                note(question.name, pair["confidence"], pair["head"], pair["tail"])
     return max(
-        (min(confidences[label, value] for value in values or [""]) for label, *values in spurious), default=None
+        (
+            confidences[item] if item in confidences else min(confidences[item[0], value] for value in item[1:])
+            for item in spurious
+        ),
+        default=None,
     )

@@ -8,18 +8,24 @@ from raytrain.tasks.outcome import Counts, Item, Mark, Mistake, Verdict, count_o
 from raytrain.tasks.spans.rows import Kind
 
 Value = str | tuple[int, int]
+CAUSE = "cause"
+"""The errors' causes are counted under this, followed by the kind, the verdict and the cause."""
 
 
 class Comparison(NamedTuple):
     kind: Kind
     gold: set[Item]
     found: set[Item]
+    causes: Sequence[tuple[Verdict, str]] = ()
+    """Relations and structures have one for each missed or spurious item."""
 
 
 def count(comparisons: Iterable[Comparison]) -> Counts:
     counts = Counts()
-    for kind, gold, found in comparisons:
+    for kind, gold, found, causes in comparisons:
         count_outcomes(counts, kind, gold, found)
+        for verdict, cause in causes:
+            counts[CAUSE, kind, verdict, cause] += 1
         if kind == "classification":
             counts["accuracy", "right" if gold == found else "wrong"] += 1
     return counts
@@ -30,7 +36,7 @@ def mistake_in(text: str, comparisons: Sequence[Comparison]) -> Mistake | None:
     if all(each.gold == each.found for each in comparisons):
         return None
     expected, given, confusions, marks = [], [], [], []
-    for kind, gold, found in comparisons:
+    for kind, gold, found, _ in comparisons:
         missed, spurious = sorted(gold - found, key=repr), sorted(found - gold, key=repr)
         expected += [_spelled(item, text) for item in missed]
         given += [_spelled(item, text) for item in spurious]
