@@ -6,10 +6,13 @@ from raytrain.data.trained_rows import store_trained_rows
 from raytrain.errors import UserError
 from raytrain.inference.locating import starting_model
 from raytrain.job import Job
+from raytrain.job.core import DEFAULT_MODEL
+from raytrain.job.keys import AUTO
+from raytrain.job.migrate import DEFAULT_MODELS
 from raytrain.reporting.findings import warnings_about
 from raytrain.reporting.terminal import Terminal
 from raytrain.results import StoredFindings
-from raytrain.storage.run_folder import write_record
+from raytrain.storage.run_folder import RunFolder, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.registry import create_task
 from raytrain.training.run import Run
@@ -17,11 +20,19 @@ from raytrain.training.run import Run
 
 def load_task(job: Job, cluster: Connection) -> Task:
     """The job's task, with its starting model within every node's reach."""
+    if job.model.name == AUTO:  # Stated from here on, so that `job.yaml` and `best.yaml` name the model.
+        job = job.replace({"model.name": _default_model(RunFolder.of(job))})
     task = create_task(job)
     task.model_folder = starting_model(job, task.model_folder)
     if (start := task.warm_start_file) and not start.exists():
         raise UserError(f"model.warm_start.path: there is no file {start}")
     return cluster.shared(task)
+
+
+def _default_model(folder: RunFolder) -> str:
+    """A run that has begun keeps the default that it began with."""
+    begun = folder.read_job().model.name if folder.is_run and folder.has_work else DEFAULT_MODEL
+    return begun if begun in DEFAULT_MODELS else DEFAULT_MODEL
 
 
 def begin(command: str, run: Run, terminal: Terminal) -> None:

@@ -18,7 +18,8 @@ from raytrain.errors import UserError
 from raytrain.inference.locating import find_model
 from raytrain.job import Job
 from raytrain.job.core import has_trait, keys_with
-from raytrain.job.keys import Trait, flatten, value_at
+from raytrain.job.keys import AUTO, Trait, flatten, value_at
+from raytrain.job.migrate import DEFAULT_MODELS
 from raytrain.job.yaml_file import read_mapping
 from raytrain.reporting.terminal import printable
 from raytrain.storage.files import copy
@@ -63,7 +64,10 @@ def pack_job(job: Job, folder: Path) -> None:
             section, _, name = key.removeprefix("data.").partition(".")
             packed = [path for source in sources for path in packer.data(source, key, job)]
             (values["data"][section] if name else values["data"])[name or section] = packed
-    if (model := Path(job.model.name).expanduser()).is_dir():
+    if job.model.name == AUTO:  # The cluster chooses, since this machine may not see which model the run began with.
+        for model in filter(Path.is_dir, map(Path, DEFAULT_MODELS)):
+            packer.take(files_below(model), model, "model.name")
+    elif (model := Path(job.model.name).expanduser()).is_dir():
         export = find_model(model).export  # Of a run, only its model travels.
         if isinstance(export, Path) and packer.take(files_below(export), model, "model.name"):
             values["model.name"] = str(_inside(export))

@@ -26,7 +26,6 @@ _PURPOSES = {
     "test": "scored once, with the final model: files, or a share of train",
     "on_error": "fail stops at a bad row; skip lists bad rows and goes on",
 }
-_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def guess_job(source: str, given: Values) -> str:
@@ -43,7 +42,7 @@ def guess_job(source: str, given: Values) -> str:
     spec, keys = _guess_keys(splits["train"][0], samples, job, given)
     sample = json.dumps(rows[:50], ensure_ascii=False)
     is_latin = sum(letter > "\u024f" for letter in sample) < len(sample) / 20
-    model = spec.model if is_latin or spec.answers_in_text else _MULTILINGUAL
+    model = spec.model if is_latin or spec.answers_in_text else spec.multilingual_model
     task = str(given.get("task", spec.name))
     names = {split: [name_of(file, source) for file in own] for split, own in splits.items()}
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}

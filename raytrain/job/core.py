@@ -36,6 +36,7 @@ from raytrain.tasks.tagging.keys import TokenClassification
 if TYPE_CHECKING:
     from raytrain.tasks.spec import TaskSpec
 
+DEFAULT_MODEL = "fastino/gliner2.5-base-v1"
 _Validation = Names | Annotated[dict[Text, Names], Field(min_length=1)] | Annotated[float, Field(strict=True)]
 _Format = Literal["jsonl", "json", "csv", "tsv", "conll", "parquet", "xlsx", "text"]
 _Marks = Annotated[
@@ -57,9 +58,10 @@ class WarmStart(Section):
 
 
 class Model(Section):
-    name: Annotated[Text, Trait.EXPORTED] = "fastino/gliner2-base-v1"
+    name: Annotated[Text, StartsAt(DEFAULT_MODEL), Trait.EXPORTED] = AUTO
     """The model to start from: a hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain
-    encoder gets new heads. For seq2seq, also `transformer` or `lstm`."""
+    encoder gets new heads. For seq2seq, also `transformer` or `lstm`. `auto`: `fastino/gliner2.5-base-v1`, which is
+    for extraction."""
     revision: Annotated[Text | None, StartsAt(None), Trait.INFERENCE] = AUTO
     """The branch, tag or commit of a hub model. `auto`: the latest commit when the run begins."""
     max_length: Annotated[Auto[PositiveInt], StartsAt(512), Trait.EXPORTED | Trait.INFERENCE] = AUTO
@@ -535,7 +537,7 @@ class Job(Section):
         """
         mapping.setdefault("data", {})  # So that the error names `data.train`.
         model = mapping.get("model")
-        if isinstance(model, dict) and "name" in model and values.get("model.name", model["name"]) != model["name"]:
+        if isinstance(model, dict) and (name := model.get("name", AUTO)) not in (AUTO, values.get("model.name", name)):
             model.pop("revision", None)  # It belongs to the model that it is written beside.
         for key, value in values.items():
             keys.assign(mapping, key, value)

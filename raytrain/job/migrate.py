@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from raytrain.job.core import Data, Job, dump_keys_with
+from raytrain.job.core import DEFAULT_MODEL, Data, Job, dump_keys_with
 from raytrain.job.keys import Trait, assign, flatten
 
 _BEFORE_THE_KEY = {
@@ -14,6 +14,8 @@ _BEFORE_THE_KEY = {
     "causal_lm.strict": False,
 }
 """Formats 1 and 2 took these values where they store none. A new run would take others."""
+DEFAULT_MODELS = (DEFAULT_MODEL, "fastino/gliner2-base-v1")
+"""A run whose job names no model began with one of these. The second was the default of formats 1 and 2."""
 _FIRST_READING_KEYS = ("weights", "limit", "on_error", "max_rejected", "fields", "parallel")
 """Format 1 named a corpus by these keys of `data`, in this order."""
 _WORKBOOK = re.compile(r"\.xlsx['\"]\)", re.IGNORECASE)

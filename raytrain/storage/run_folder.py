@@ -203,7 +203,7 @@ class RunFolder:
         self.store_job(command, job, digests, stated or job)
 
     def store_job(self, command: str, job: Job, digests: Mapping[str, str], stated: Job) -> None:
-        chosen = {key: value_at(job, key) for key in starting_values()}
+        chosen = {key: value_at(job, key) for key in starting_values() if key != "model.name"}  # `stated` has it.
         places = {"working_folder": str(Path.cwd()), "folder": str(self.path)}
         printable = {name: place for name, place in places.items() if place.isprintable()}  # JSON holds only Unicode.
         write_record(self.identity, {"command": command, "data": digests, **printable, "chosen": chosen})

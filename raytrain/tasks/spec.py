@@ -22,6 +22,8 @@ class TaskSpec(NamedTuple):
     """The task reads these sections of the job, beside those that all tasks share."""
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     """`init` proposes this model."""
+    multilingual_model: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    """`init` proposes this one for texts that are not in Latin letters, unless the task answers in text."""
     presets: tuple[str, ...] = ()
     """The task takes these values of `data.preset`."""
     check_job: Callable[[Job], None] = lambda job: None

@@ -46,6 +46,13 @@ def test_init_guesses_the_task_and_the_fields(tmp_path, name, content, task, fie
     assert CliRunner().invoke(_app, command).exit_code == 2
 
 
+@pytest.mark.parametrize(("name", "model"), [("Ada", "base"), ("Ада", "multi")])
+def test_init_proposes_an_extraction_model_that_reads_the_script(tmp_path, name, model):
+    (tmp_path / "a.txt").write_text(f"{name} B-person\n", encoding="utf-8")
+    assert command("init", tmp_path / "a.txt", "--output", tmp_path / "job.yaml").exit_code == 0
+    assert Job.load(tmp_path / "job.yaml").model.name == f"fastino/gliner2.5-{model}-v1"
+
+
 TOKENS = "Sentence #,Word,POS,Tag\ns1,Ada,NN,B-x\n,left,VB,O\n,us,PR,O\ns2,Nils,NN,B-x\n,came,VB,O\n"
 STUDIO = '{"data": {"body": "%s"}, "annotations": [{"result": [{"value": {"choices": ["%s"]}}]}], "project": 1}\n'
 

@@ -1,6 +1,7 @@
 """The record of the task `extraction`."""
 
 from raytrain.job import Job
+from raytrain.job.core import DEFAULT_MODEL
 from raytrain.tasks.spans.reader import SpanReader, check_text_field
 from raytrain.tasks.spec import TaskSpec
 
@@ -17,6 +18,7 @@ EXTRACTION = TaskSpec(
     SpanReader,
     answer="spans",
     sections=("extraction",),
-    model="fastino/gliner2-base-v1",
+    model=DEFAULT_MODEL,
+    multilingual_model="fastino/gliner2.5-multi-v1",
     check_job=_check_job,
 )
