@@ -17,14 +17,14 @@ class DataWarning(NamedTuple):
     """If true, a new run does not start until a job key settles the matter."""
 
 
-class Tally(NamedTuple):
+class Occurrences(NamedTuple):
     """How often each label, or each sign of trouble, occurs in a split, and the `file:line` of its first row."""
 
     counts: Counter[str]
     places: dict[str, str]
 
 
-def similar_labels(labels: Tally, training: Collection[str], split: str) -> Iterator[DataWarning]:
+def similar_labels(labels: Occurrences, training: Collection[str], split: str) -> Iterator[DataWarning]:
     own = {name for name in labels.counts if split == "train" or name not in training}
     alike = defaultdict[str, list[str]](list)
     for name in dict.fromkeys([*training, *labels.counts]):

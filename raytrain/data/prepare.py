@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import orjson
 
 from raytrain.data.cache import CorpusCache, Files, cached_corpus, digest_of
-from raytrain.data.checks import DataWarning, Tally
+from raytrain.data.checks import DataWarning, Occurrences
 from raytrain.data.duplicates import count_duplicates
 from raytrain.data.formats.detect import detect
 from raytrain.data.formats.jsonl import split_file
@@ -188,7 +188,7 @@ class _Preparation:
         self._rejections.write()
         for name, split in splits.items():
             found, training = split.findings, splits.get("train", split).findings.labels
-            warnings[name] += self._reader.check_labels(Tally(found.labels, found.label_places), training, name)
+            warnings[name] += self._reader.check_labels(Occurrences(found.labels, found.label_places), training, name)
             warnings[name] += self._reader.check_unread(found.unread_fields, found.unlabelled)
             found.doubts = [each.text for each in warnings[name]]
             split.refusals = [each.text for each in warnings[name] if each.stops]
@@ -300,9 +300,9 @@ class _Preparation:
                     listed.write((self._folder / shard.name).with_suffix(".losses").read_bytes())
 
 
-def _signs(scanned: Sequence[tuple[Shard, Scanned]]) -> Tally:
+def _signs(scanned: Sequence[tuple[Shard, Scanned]]) -> Occurrences:
     places = {sign: place(shard, line) for shard, own in reversed(scanned) for sign, line in own.first_lines.items()}
-    return Tally(sum((own.signs for _, own in scanned), Counter()), places)
+    return Occurrences(sum((own.signs for _, own in scanned), Counter()), places)
 
 
 def _first_rows(shards: Sequence[Shard], limit: int | None) -> list[Shard]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import ClassVar
 
-from raytrain.data.checks import DataWarning, Tally
+from raytrain.data.checks import DataWarning, Occurrences
 from raytrain.data.formats.cells import decode_cell
 from raytrain.data.formats.table import NoValue, Table
 from raytrain.data.formats.text import Fault, Notes, Rows
@@ -120,12 +120,12 @@ class Reader:
         """Returns what `check_signs` needs to know of one row, as names to be counted."""
         return ["row", *(f"has {name}" for name in self.optional_fields() if value_at(record, name) is not None)]
 
-    def check_signs(self, signs: Tally, split: str) -> Iterator[DataWarning]:
+    def check_signs(self, signs: Occurrences, split: str) -> Iterator[DataWarning]:
         for name in self.optional_fields():
             if split == "train" and signs.counts["row"] and not signs.counts[f"has {name}"]:
                 yield DataWarning(f"no row has the field '{name}', which data.fields names", stops=True)
 
-    def check_labels(self, labels: Tally, training: Collection[str], split: str) -> Iterator[DataWarning]:
+    def check_labels(self, labels: Occurrences, training: Collection[str], split: str) -> Iterator[DataWarning]:
         """Checks the labels that the task found in a split. `training` has those of the training split."""
         yield from ()
 

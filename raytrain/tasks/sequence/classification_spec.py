@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import get_args
 
-from raytrain.data.checks import DataWarning, Tally, similar_labels
+from raytrain.data.checks import DataWarning, Occurrences, similar_labels
 from raytrain.data.reader import Reader, read_classes
 from raytrain.data.records import Record, flags_of, value_at
 from raytrain.data.tools import is_label_studio, verdict_of
@@ -59,7 +59,7 @@ class ClassReader(TextsReader):
             signs += ["not single", *(["vector"] if is_vector else ())]
         return signs
 
-    def check_signs(self, signs: Tally, split: str) -> Iterator[DataWarning]:
+    def check_signs(self, signs: Occurrences, split: str) -> Iterator[DataWarning]:
         counts, places = signs
         if counts["vector"] > counts["row"] / 2 and not self.data.one_hot:
             yield DataWarning(
@@ -76,7 +76,7 @@ class ClassReader(TextsReader):
             )
         yield from super().check_signs(signs, split)
 
-    def check_labels(self, labels: Tally, training: Collection[str], split: str) -> Iterator[DataWarning]:
+    def check_labels(self, labels: Occurrences, training: Collection[str], split: str) -> Iterator[DataWarning]:
         if self.job.classification.labels:
             return
         counts = labels.counts

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raytrain.data.checks import DataWarning, Tally
+from raytrain.data.checks import DataWarning, Occurrences
 from raytrain.data.reader import Reader
 from raytrain.data.records import Record, spelling, value_at
 from raytrain.errors import RowError
@@ -36,7 +36,7 @@ class ChoiceReader(Reader):
             signs += ["index", *{0: ["zero"], len(choices): ["past the end"]}.get(int(index), ())]
         return signs
 
-    def check_signs(self, signs: Tally, split: str) -> Iterator[DataWarning]:
+    def check_signs(self, signs: Occurrences, split: str) -> Iterator[DataWarning]:
         counts, places = signs
         if not counts["zero"] and self.data.first_choice is None:
             advice = "so they seem to count from 1; set data.first_choice=1, or 0 if they do count from 0"

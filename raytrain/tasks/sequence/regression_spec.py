@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from math import isclose
 
-from raytrain.data.checks import DataWarning, Tally
+from raytrain.data.checks import DataWarning, Occurrences
 from raytrain.data.formats.table import Cells, Numeric, Table
 from raytrain.data.formats.text import Fault, Notes, Rows
 from raytrain.data.records import Record, as_list, value_at
@@ -52,7 +52,7 @@ class NumberReader(TextsReader):
         is_minus_one = value_at(record, self.fields.label) in (-1, "-1", "-1.0")
         return super().signs_in(record) + ["total"] * is_total + ["minus one"] * is_minus_one
 
-    def check_signs(self, signs: Tally, split: str) -> Iterator[DataWarning]:
+    def check_signs(self, signs: Occurrences, split: str) -> Iterator[DataWarning]:
         counts, places = signs
         if counts["minus one"] == counts["row"] > 1:
             yield DataWarning(ALL_MINUS_ONE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from raytrain.data.checks import DataWarning, Tally, similar_labels
+from raytrain.data.checks import DataWarning, Occurrences, similar_labels
 from raytrain.data.reader import Reader
 from raytrain.data.records import LIST_FIELDS, Record, value_at
 from raytrain.data.tools import objects_in, values_of
@@ -54,7 +54,7 @@ class SpanReader(Reader):
     def fields_consumed(self, record: Record) -> set[str]:
         return super().fields_consumed(record) | ({str(self.fields.text), self.fields.label} - {"text", "label"})
 
-    def check_labels(self, labels: Tally, training: Collection[str], split: str) -> Iterator[DataWarning]:
+    def check_labels(self, labels: Occurrences, training: Collection[str], split: str) -> Iterator[DataWarning]:
         return similar_labels(labels, training, split)
 
     def check_for_answer(self, unread: Collection[str], unlabelled: int) -> Iterator[DataWarning]:
