@@ -19,10 +19,10 @@ from raytrain.data.inputs import in_chunks, read_inputs
 from raytrain.errors import TrainingError, UserError
 from raytrain.inference.columns import with_predictions
 from raytrain.inference.predictor import Predictor, Trained
-from raytrain.job import Job
 from raytrain.reporting.terminal import Terminal
 from raytrain.results import OutputRows
 from raytrain.storage.paths import AnyPath
+from raytrain.tasks.contract import Task
 from raytrain.training.world import lone_world
 
 _BYTES_AHEAD = 256 * 2**20
@@ -90,7 +90,7 @@ def predict_on_pool(
         dataset.context.target_max_block_size = 1  # Each chunk goes on as soon as it is read.
         chunks = dataset.map_batches(
             _read,  # type: ignore[arg-type]
-            fn_args=(files, trained.task.job, Path.cwd()),
+            fn_args=(files, trained.task, Path.cwd()),
             batch_size=None,
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
@@ -109,10 +109,10 @@ def predict_on_pool(
                 yield chunk
 
 
-def _read(_: Block, files: Sequence[AnyPath], job: Job, folder: Path) -> Iterator[pa.Table]:
+def _read(_: Block, files: Sequence[AnyPath], task: Task, folder: Path) -> Iterator[pa.Table]:
     """A user's error travels as a row, or Ray would wrap it in its own."""
     try:
-        yield from map(_packed, in_chunks(read_inputs(files, job, folder)))
+        yield from map(_packed, in_chunks(read_inputs(files, task.job, folder)))
     except UserError as error:
         yield _packed(error)
 

@@ -63,8 +63,7 @@ def prepared_run(
     run, raised = _fitted(prepared, first, fixed)
     if raised:
         say(f"Chosen to fit the data: {format_values(raised)}")
-    may_use_threshold = task.overrides("evaluate", "predict") or run.task.has_threshold(run.labels)
-    if job.model.threshold != starting_values()["model.threshold"] and not may_use_threshold:
+    if job.model.threshold != starting_values()["model.threshold"] and not run.task.may_use_threshold(run.labels):
         say(f"Warning: {NO_THRESHOLD}")
     return run
 
@@ -78,6 +77,10 @@ def _fitted(prepared: Callable[[Values], Run], first: Values, fixed: Collection[
             outcome: Run | RowsDoNotFit = prepared(values)
         except RowsDoNotFit as refusal:
             outcome = refusal
+        fitting = outcome.task.values_for(outcome.labels) if isinstance(outcome, Run) else {}
+        if other := {key: value for key, value in fitting.items() if first.get(key, value) != value}:
+            first, raised = {**first, **other}, {}
+            continue
         needs = needs_of(outcome.corpus.splits) if isinstance(outcome, Run) else outcome.needs
         numbers = {key: value if isinstance(value, int) else 0 for key, value in values.items() if key not in fixed}
         if more := {key: needs[key] for key, value in numbers.items() if needs.get(key, 0) > value}:

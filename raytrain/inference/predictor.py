@@ -79,8 +79,7 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     labels = record.labels if record else task.labels_of_model()
     asked, is_its_own = (labels, True) if schema is None else task.with_schema(labels, schema)
     # An extraction model may yet be given a schema with each request.
-    may_use_threshold = task.overrides("evaluate", "predict") or task.takes_schema or task.has_threshold(asked)
-    if "model.threshold" in values and not may_use_threshold:
+    if "model.threshold" in values and not (task.takes_schema or task.may_use_threshold(asked)):
         raise UserError(NO_THRESHOLD)
     return Trained(task, asked, export, run, is_off_schema=bool(record and record.fixed_schema and not is_its_own))
 

@@ -35,6 +35,8 @@ LabelsT = TypeVar("LabelsT", default=Any)
 """JSON for what the model takes from the whole corpus, such as its classes. None unless `merge_labels` gives it."""
 LONGER_TEXTS = "leave model.max_length to the run, or take a model that reads longer texts"
 NO_THRESHOLD = "model.threshold has no effect: it is for spans and multi-label classes, and this model gives one answer"
+received_classes: dict[str, type] = {}
+"""The class of each task that was sent to this process, by `job.task`. A worker cannot import one from `__main__`."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +275,11 @@ class Preparation(TaskCore[RowT, LabelsT]):
         return {}
 
 
+def _receive(kind: type, job: Job) -> object:
+    received_classes[job.task] = kind
+    return kind(job)
+
+
 class StartingModel(TaskCore[RowT, LabelsT]):
     """Optional: the model that `model.name` names."""
 
@@ -287,8 +294,8 @@ class StartingModel(TaskCore[RowT, LabelsT]):
     def __reduce__(self) -> tuple[object, ...]:
         """A task travels as its job, and loads its tokenizer again where it lands."""
         return (
-            type(self),
-            (self.job,),
+            _receive,
+            (type(self), self.job),
             {name: vars(self)[name] for name in ("model_folder", "warm_start_file", "stated")},
         )
 
@@ -348,6 +355,10 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         """
         return {}
 
+    def values_for(self, labels: LabelsT) -> Mapping[str, object]:
+        """Those of `chosen_values` that change once the training labels are known. The rows are then prepared again."""
+        return {}
+
     def least_steps(self) -> int:
         """If the job does not say how long to train, a small data set is repeated for about this many steps."""
         return 0
@@ -363,6 +374,10 @@ class Thresholds(TaskCore[RowT, LabelsT]):
     def has_threshold(self, labels: LabelsT) -> bool:
         """Whether `model.threshold` bears on the predictions."""
         return False
+
+    def may_use_threshold(self, labels: LabelsT) -> bool:
+        """Whether it has a threshold, or a user's code could read `model.threshold` without saying so."""
+        return self.overrides("evaluate", "predict") or self.has_threshold(labels)
 
     def counts_at(self, model: nn.Module, batch: Batch, thresholds: Sequence[float]) -> list[Counts]:
         """The batch's counts at each value of `model.threshold`. This runs the model for each."""

@@ -52,7 +52,7 @@ def create_task(job: Job) -> "Task":
 
 
 def _import_class(task: str) -> "type[Task]":
-    from raytrain.tasks.contract import Task  # It imports torch.
+    from raytrain.tasks.contract import Task, received_classes  # It imports torch.
 
     module_name, _, class_name = (TASKS[task].task_class if task in TASKS else task).partition(":")
     if task not in TASKS and str(Path.cwd()) not in sys.path:
@@ -63,7 +63,7 @@ def _import_class(task: str) -> "type[Task]":
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise UserError(f"task: no module '{module_name}' is installed, or lies in {Path.cwd()}") from None
-    kind = getattr(module, class_name, None)
+    kind = getattr(module, class_name, received_classes.get(task))
     if not (inspect.isclass(kind) and issubclass(kind, Task)):
         raise UserError(f"task: {module_name} has no subclass of Task named '{class_name}'")
     return kind

@@ -20,6 +20,7 @@ import raytrain
 from raytrain import UserError
 from raytrain.data import inputs
 from raytrain.inference.predictor import Predictor
+from raytrain.tasks.sequence.classification import ClassificationTask
 from tests.rigs.ranks import fit_and_finish, make_run
 from tests.rigs.samples import MIXED, SHORT, approximately, command, make_job, read_jsonl, write_jsonl
 from tests.rigs.sequences import TEXTS, job_for
@@ -211,6 +212,17 @@ def test_pools_of_one_and_two_actors_give_what_one_process_gives(tmp_path, class
     with pytest.raises(UserError, match="damaged"):
         raytrain.predict(classifier.path, damaged_input(tmp_path), overrides={"scaling.workers": 1})
     assert ray.is_initialized()
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_task_that_a_script_defines_predicts_on_actors(classifier, monkeypatch):
+    mine = type("Mine", (ClassificationTask,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", mine, raising=False)
+    rows, values = [{"text": text} for text in TEXTS], {"task": "__main__:Mine", "scaling.workers": 1}
+    expected = raytrain.predict(classifier.path, rows)
+    assert raytrain.predict(classifier.path, rows, overrides=values) == approximately(expected)
+    table = raytrain.load(classifier.path, overrides=values)(ray.data.from_items(rows, override_num_blocks=1))
+    assert [row["prediction"] for row in table.take_all()] == [row["prediction"] for row in expected]
 
 
 @pytest.mark.parametrize("output", ["link.jsonl", "linked/rows.jsonl", "new/../rows.jsonl"])
