@@ -65,8 +65,11 @@ def save_model(folder: Path, family: str, task: str, *, full_size: bool) -> None
     if task == "extraction":
         from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2
 
+        from raytrain.tasks.extraction.boundary.settings import PUBLISHED
+
         if family == "boundary":
-            model = BoundaryExtractor(ExtractorConfig(model_name=str(folder), architecture="boundary"))
+            config = ExtractorConfig(model_name=str(folder), architecture="boundary", boundary_head=PUBLISHED)
+            model = BoundaryExtractor(config)
         else:
             model = GLiNER2(ExtractorConfig(model_name=str(folder)))
         # The markers start at the mean embedding, which is 0 here, and a layer norm of 0 magnifies every rounding.

@@ -23,8 +23,6 @@ class Case:
     """How far `check`'s estimate may be from the peak, if that is checked."""
     loss_tolerance: float | None = None
     """In place of the precision's own."""
-    draws_on_device: bool = False
-    """Whether its loss takes random numbers from the device. The run that it is compared with is then there too."""
 
     @property
     def packages(self) -> list[str]:
@@ -44,7 +42,7 @@ _ANSWERS = {"causal_lm.generate": True, "causal_lm.max_new_tokens": 4}
 CASES = [
     Case("extraction", "extraction", "deberta-v2", "bf16"),
     Case("extraction-fp16", "extraction", "bert", "fp16"),
-    Case("boundary", "extraction", "boundary", "fp32", draws_on_device=True),
+    Case("boundary", "extraction", "boundary", "fp32"),
     Case("tagging", "token_classification", "modernbert", "bf16"),
     Case("classification", "classification", "bert", "fp32"),
     Case("classification-fp16", "classification", "bert", "fp16"),

@@ -146,7 +146,7 @@ def print_report(cases: list[Case], results: list[Result], seconds: float) -> No
     print(f"{device}, with {versions}: {passed} of {len(cases)} cases passed in {seconds:.0f} s.")
     captions = {
         False: "Small models that are interrupted and resumed, with their largest relative errors against an unbroken "
-        "run in fp32. That run is on the CPU, except for `boundary`, whose loss takes the device's random numbers:",
+        "run in fp32 on the CPU:",
         True: "The peak memory beside `check`'s estimate, and the step's time beside a peer's:",
     }
     for measured, caption in captions.items():

@@ -116,8 +116,7 @@ def _compare(case: Case, job: Job, rows: list[Row], world: World) -> tuple[Figur
     job = job.replace({"model.dropout": 0.0})
     plain = {"name": "reference", "train.precision": "fp32", "train.half_weights": False, "scaling.strategy": "ddp"}
     reference, run = prepared(job.replace(plain)), prepared(job)
-    other = world if case.draws_on_device else _CPU
-    expected_loss = _export_and_test(reference, other, _train(reference, other, first_step=1).progress)
+    expected_loss = _export_and_test(reference, _CPU, _train(reference, _CPU, first_step=1).progress)
 
     interrupted = Trainer(run, world, lambda event: None)
     with closing(interrupted.fit_in_stages(local_loader(run, world), [_INTERRUPTED_AT])) as stages:

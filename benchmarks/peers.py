@@ -17,12 +17,17 @@ from raytrain import Job
 def train_gliner2(job: Job, folder: Path, *, renames: bool = True) -> None:
     """It renames the entity types in a fifth of the rows, which lengthens its prompts, unless `renames` is off."""
     import torch
-    from gliner2 import ExtractorConfig, GLiNER2
+    from gliner2 import AutoExtractor, ExtractorConfig
     from gliner2.training.trainer import ExtractorTrainer, TrainingConfig
+
+    from raytrain.tasks.extraction.boundary.settings import PUBLISHED
 
     job = job.resolved()
     torch.manual_seed(job.train.seed)
-    model = GLiNER2(ExtractorConfig(model_name=job.model.name))
+    heads = (
+        {"architecture": "boundary", "boundary_head": PUBLISHED} if job.extraction.architecture == "boundary" else {}
+    )
+    model = AutoExtractor.from_config(ExtractorConfig(model_name=job.model.name, **heads))
     if not renames:
         model.processor.sampling_config.synthetic_entity_label_prob = 0.0
     config = TrainingConfig(
@@ -39,6 +44,7 @@ def train_gliner2(job: Job, folder: Path, *, renames: bool = True) -> None:
         logging_steps=job.train.log_every,
         num_workers=0,
         pin_memory=False,
+        log_proposal_metrics=False,
     )
     ExtractorTrainer(model, config).train(_rows(job))
     model.save_pretrained(str(folder))

@@ -52,6 +52,7 @@ class Work(NamedTuple):
     batch_size: int
     steps: int
     """Of a turn."""
+    architecture: str = "span"
 
 
 WORK = {
@@ -67,6 +68,11 @@ WORK = {
     "stsb": Work("stsb", "regression", MINILM, 32, 16),
     "multi30k_en_de": Work("multi30k_en_de", "seq2seq", "google-t5/t5-small", 16, 8),
     "wikigold_docs": Work("wikigold_docs", "extraction", MINILM, 16, 4),
+}
+WORK |= {
+    f"{name}-boundary": work._replace(architecture="boundary")
+    for name, work in WORK.items()
+    if work.task == "extraction" and work.data != "wikigold_docs"
 }
 _SEQUENCE_PEERS: dict[str, Side] = {
     "Trainer": train_sequence,
@@ -153,7 +159,7 @@ def job_for(work: Work, data: Path, storage: Path, rounds: int) -> Job:
     values["train.head_lr"] = 5e-4
     values |= {"train.epochs": _WARM_TURNS + rounds + 1, "train.save_every": 10**6}
     if work.task == "extraction":
-        values |= {"extraction.like_gliner2": True}
+        values |= {"extraction.like_gliner2": True, "extraction.architecture": work.architecture}
     if work.task == "seq2seq":
         values |= {"seq2seq.prefix": "translate English to German: ", "train.head_lr": 1e-4}
     return Job(storage=storage, task=work.task, model={"name": model}, data={"train": rows}).replace(values)
@@ -173,13 +179,15 @@ def save_deberta(folder: Path) -> str:
 
 
 def useful_flops(job: Job, steps: int) -> int:
-    """Of the matrix products in one turn's passes, counted without running them."""
+    """Of the matrix products in one turn's passes, counted without running them where that can be done."""
     run = prepared(job)
-    model = build_model(run.task, run.labels).to(meta := torch.device("meta"))
-    with FlopCounterMode(display=False) as counter:
+    # A boundary model's shapes depend on its scores.
+    device = torch.device("cpu" if job.extraction.architecture == "boundary" else "meta")
+    model = build_model(run.task, run.labels).to(device)
+    with FlopCounterMode(display=False) as counter, torch.backends.mkldnn.flags(enabled=False):
         for batches in local_loader(run, World(torch.device("cpu")))(range(1, steps + 1)):
             for batch in batches:
-                model(batch.to(meta).inputs).backward()
+                model(batch.to(device).inputs).backward()
     # A device pads its attention to the longest row, which is no useful work, so attention is left out.
     return sum(
         flops for kind, flops in counter.get_flop_counts()["Global"].items() if str(kind) in ("aten.mm", "aten.addmm")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from raytrain.cluster.session import connected, fork_server
+from raytrain.tasks.extraction.boundary.settings import PUBLISHED
 from tests.rigs import models
 
 torch.set_num_threads(1)  # The models are tiny, and the other core has tests of its own.
@@ -114,6 +115,14 @@ def checkpoint(encoder, tmp_path_factory):
         return str(folder)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def boundary(checkpoint):
+    """The same for the architecture `boundary`, by default with the settings of the published checkpoints."""
+    return lambda family="bert", head=PUBLISHED: checkpoint(
+        family, architecture="boundary", boundary_head=(*head.items(),)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -51,16 +51,9 @@ def test_workers_micro_batches_and_the_strategy_change_no_loss(request, pair, ca
     split = job.replace({"name": "shared", "train.max_tokens": 1, "scaling.strategy": case.strategy})
     shared = make_run(split)
     found, _ = pair(fit_and_finish, shared)
-    if case.model == "boundary":
-        # gliner2 averages its loss over a micro-batch, so only the workers may differ. And only two steps compare:
-        # after them, each worker draws which gold spans join its candidates.
-        fit(rowwise := make_run(split.replace({"name": "rowwise"})))
-        assert curve(shared.folder, "step") == curve(rowwise.folder, "step")
-        assert curve(shared.folder)[: 2 * 3] == pytest.approx(curve(rowwise.folder)[: 2 * 3], rel=1e-3)
-    else:
-        expected = fit_and_finish(alone := make_run(job))
-        assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
-        assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
+    expected = fit_and_finish(alone := make_run(job))
+    assert curve(shared.folder) == pytest.approx(curve(alone.folder), rel=1e-3)
+    assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], rel=1e-3)
 
 
 @pytest.mark.slow(but="multi")
@@ -78,9 +71,11 @@ def test_a_killed_run_resumes_at_the_exact_step(request, case):
     assert curve(whole.folder, "step") == list(range(1, 10))
 
 
-@each_task
-def test_no_layer_computes_on_padding(request, task):
-    run = make_run((case := first_case(task)).job(request))
+@pytest.mark.parametrize(
+    "case", [*map(first_case, REGISTERED), CASES["new boundary heads"]], ids=[*REGISTERED, "boundary"]
+)
+def test_no_layer_computes_on_padding(request, case):
+    run = make_run(case.job(request))
     model, collator = run.task.build_model(run.labels).eval(), run.task.collator(run.labels, training=False)
 
     def work(rows):

@@ -18,7 +18,7 @@ def training_of(job):
     return run.job.model_dump(exclude={"name", "task"}), run.steps, curve(run.folder)
 
 
-@pytest.mark.slow(but="new heads")
+@pytest.mark.slow(but="new span heads")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_an_empty_subclass_and_a_jobs_own_dump_train_as_the_original(request, monkeypatch, case):
     job = case.job(request, {"train.log_every": 1})

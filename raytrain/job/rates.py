@@ -11,7 +11,7 @@ _LORA = 10
 _HIGHEST_FOR_ENCODERS = 3e-3
 _HIGHEST_FOR_HEADS = 0.1
 GUIDED_HEAD_SHARE = 0.4
-"""Guided extraction heads take this share of `deep_head_rate`. They start out useful, and the full rate undoes that."""
+"""Guided span heads take this share of `deep_head_rate`. They start out useful, and the full rate undoes that."""
 STEPS_FOR_A_FRESH_HEAD = 300
 _SHORT_RUN = 300
 """With fewer steps, the warm-up is too brief for an encoder to bear its full rate."""
@@ -40,6 +40,11 @@ def encoder_rate(shape: Shape, steps: int) -> float:
     """Returns 1e-3 for 2 layers of width 128, and 4e-5 for BERT-base."""
     rate: float = 1e-3 * (256 / (shape.width * shape.layers)) ** 0.9
     return rate * _BY_FAMILY.get(shape.family, 1) * (0.5 if steps < _SHORT_RUN else 1)
+
+
+def boundary_encoder_rate(shape: Shape, steps: int) -> float:
+    """Under new boundary heads. They are small, and leave the encoder more to learn."""
+    return encoder_rate(shape, 2 * steps) * 4 / 3
 
 
 def linear_head_rate(shape: Shape, steps: int) -> float:

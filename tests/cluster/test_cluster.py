@@ -114,7 +114,7 @@ def test_a_worker_collates_until_its_pool_takes_over_with_the_same_batches(tmp_p
     pooled = 0
     for step, [batch] in enumerate(feed, 5):
         [expected] = plain.collate_step(step)
-        assert batch.inputs.packed.token_ids.equal(expected.inputs.packed.token_ids)
+        assert batch.inputs.prompts.packed.token_ids.equal(expected.inputs.prompts.packed.token_ids)
         assert batch.inputs.span_targets.equal(expected.inputs.span_targets)
         pooled = step - 4 - witnessed(job, "batches", "pid").count(os.getpid())
         if pooled >= 10 and events:

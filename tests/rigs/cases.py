@@ -17,17 +17,15 @@ _ANSWERS = {"causal_lm.chat": True, "causal_lm.generate": True, "causal_lm.max_n
 class Case(NamedTuple):
     task: str
     model: str
-    """A fixture, the architecture of a GLiNER2 checkpoint, or a model that starts from scratch."""
+    """A fixture, or a model that starts from scratch."""
     rows: list
     values: dict
     strategy: str
     """The one that it is trained under on two workers."""
 
     def job(self, request, values=None, **splits):
-        if self.model in ("span", "boundary"):
-            model = request.getfixturevalue("checkpoint")(architecture=self.model)
-        elif self.model == "encoder":
-            model = request.getfixturevalue("encoder")()
+        if self.model in ("encoder", "checkpoint", "boundary"):
+            model = request.getfixturevalue(self.model)()
         else:
             model = request.getfixturevalue(self.model) if self.model in ("t5", "llama") else self.model
         values = {"task": self.task, **self.values, **(values or {})}
@@ -35,9 +33,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "new heads": Case("extraction", "encoder", MIXED, {}, "fsdp"),
-    "span": Case("extraction", "span", MIXED, {}, "zero2"),
-    "boundary": Case("extraction", "boundary", MIXED, {}, "ddp"),
+    "new span heads": Case("extraction", "encoder", MIXED, {"extraction.architecture": "span"}, "fsdp"),
+    "new boundary heads": Case("extraction", "encoder", MIXED, {}, "fsdp"),
+    "span": Case("extraction", "checkpoint", MIXED, {}, "zero2"),
+    "boundary": Case("extraction", "boundary", MIXED, {}, "zero3"),
     "tagging": Case("token_classification", "encoder", example_rows("train", 15), {}, "zero1"),
     "single": Case("classification", "encoder", sequences.ROWS["single"], {}, "zero3"),
     "multi": Case("classification", "encoder", sequences.ROWS["multi"], {}, "ddp"),

@@ -2,24 +2,15 @@
 
 import logging
 
-import pytest
-from gliner2 import BoundaryExtractor
 from gliner2.processor import SchemaTransformer
 
 from raytrain.tasks.registry import create_task
 from raytrain.tasks.spans.parse import RESERVED_TOKENS
-from tests.rigs.ranks import fit, make_run
-from tests.rigs.samples import KINDS, SHORT, make_job, row
+from tests.rigs.samples import make_job, row
 
 
 def test_the_reserved_names_are_gliner2_s_special_tokens():
     assert set(SchemaTransformer.SPECIAL_TOKENS) == RESERVED_TOKENS
-
-
-def test_a_loss_that_gliner2_would_drop_stops_the_run(tmp_path, checkpoint, monkeypatch):
-    monkeypatch.setattr(BoundaryExtractor, "_relation_loss", lambda *_: [][0])
-    with pytest.raises(RuntimeError, match=r"gliner2: .*IndexError"):
-        fit(make_run(make_job(tmp_path, checkpoint(architecture="boundary"), SHORT, train=KINDS["relations"])))
 
 
 def test_neither_a_checkpoint_nor_a_word_without_tokens_draws_a_warning(tmp_path, checkpoint, caplog, monkeypatch):

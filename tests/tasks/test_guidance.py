@@ -99,7 +99,11 @@ def test_guided_heads_learn_a_classification_and_the_markers_carry_its_answer(tm
     model, parsed = run.task.build_model(run.labels, run.folder.model).eval(), list(map(run.task.parse, rows))
     _, outcomes = run.task.evaluate(model, batch := run.task.collator(run.labels, training=False).collate(parsed))
     assert not any(outcome.mistake for outcome in outcomes)
-    markers = model.encode(batch.inputs.packed).split(batch.inputs.output_sizes)[-1].view(len(rows), len(labels), -1)
+    markers = (
+        model.encode(batch.inputs.prompts.packed)
+        .split(batch.inputs.prompts.output_sizes)[-1]
+        .view(len(rows), len(labels), -1)
+    )
     codes = guidance.Markers.of([parsed[0].questions], markers.shape[-1]).codes.float()
     nearest = torch.cosine_similarity(markers.mean(1)[:, None], codes, dim=-1).argmax(1)
     assert nearest.tolist() == list(range(len(labels)))

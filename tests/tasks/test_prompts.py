@@ -7,8 +7,8 @@ import torch
 
 from raytrain.job import Augment
 from raytrain.tasks.extraction.augment import Augmenter
-from raytrain.tasks.extraction.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, WRONG
 from raytrain.tasks.extraction.schema import Schema
+from raytrain.tasks.extraction.span.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, WRONG
 from raytrain.tasks.registry import create_task
 from raytrain.tasks.spans.parse import parse_row
 from tests.rigs.prompts import LABELS, ROWS, collate
@@ -54,7 +54,7 @@ def test_the_evaluation_prompt_does_not_depend_on_the_answer(tmp_path, encoder):
         },
     ]
     batches = [collate(tmp_path, encoder(), [row(text, **answer)], training=False) for answer in answers]
-    assert len({tuple(batch.inputs.packed.token_ids.tolist()) for batch in batches}) == 1
+    assert len({tuple(batch.inputs.prompts.packed.token_ids.tolist()) for batch in batches}) == 1
     asked = {question.name for question in batches[1].references[0].whole.questions}
     assert asked == {"item", "drink", "guest", "entities", "works_for", "based_in", "left", "mood"}
     assert all(batch.references[0].whole.questions[-1].multi_label for batch in batches)
@@ -132,7 +132,7 @@ def test_augmentation_cuts_no_more_text_than_was_reported(tmp_path, encoder):
     assert collate(tmp_path, encoder(), [record], lengthening, training=True).tokens > plain.tokens
     tight = collate(tmp_path, encoder(), [record], lengthening | {"model.max_length": plain.tokens}, training=True)
     assert tight.tokens <= plain.tokens
-    assert tight.inputs.word_counts == plain.inputs.word_counts
+    assert tight.inputs.prompts.word_counts == plain.inputs.prompts.word_counts
 
 
 def test_fresh_heads_train_on_the_prompt_of_evaluation(tmp_path, encoder):

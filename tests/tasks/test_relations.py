@@ -6,7 +6,7 @@ import pytest
 
 from raytrain import Job
 from raytrain.storage.files import write_text
-from raytrain.tasks.extraction.collate import IGNORED, RIGHT_FOR_A_ROLE, WRONG
+from raytrain.tasks.extraction.span.collate import IGNORED, RIGHT_FOR_A_ROLE, WRONG
 from tests.rigs.prompts import collate
 from tests.rigs.ranks import begun, finished, fit, fit_and_finish, make_run
 from tests.rigs.samples import KINDS, MIXED, SHORT, make_job, row, write_jsonl

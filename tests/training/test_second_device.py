@@ -92,12 +92,12 @@ def _call(function, *arguments):
 
 
 @pytest.fixture(scope="module")
-def model(encoder, checkpoint, t5, tmp_path_factory):
+def model(encoder, checkpoint, boundary, t5, tmp_path_factory):
     tokenizer = build_decoder_tokenizer()
     builders = {
         "encoder": encoder,
         "checkpoint": checkpoint,
-        "boundary": lambda: checkpoint(architecture="boundary"),
+        "boundary": boundary,
         "t5": lambda: t5,
         "new": str,
         "decoder": lambda family: save_decoder(tmp_path_factory.mktemp(family), family, tokenizer),

@@ -212,7 +212,8 @@ def test_a_large_export_is_written_in_several_files(tmp_path, llama, pair, value
     assert len(list(run.folder.model.glob("*.safetensors"))) > 2
     assert len(list(run.folder.checkpoints.glob("*/model/part-00000/*.safetensors"))) > bool(not values)
     ours, expected = (AutoModelForCausalLM.from_pretrained(each.folder.model) for each in (run, alone))
-    torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
+    # Two weights that differ by rounding may lie on either side of a step of bf16.
+    torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=2**-7, atol=1e-4)
     assert ours.lm_head.weight is ours.model.embed_tokens.weight
     assert not list(run.folder.path.glob(".unfinished*"))
 

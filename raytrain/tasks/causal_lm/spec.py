@@ -3,6 +3,7 @@
 from raytrain.data.reader import Reader
 from raytrain.data.records import ADDED_TO_INSTRUCTION, CHAT_FIELDS, PROMPT_FIELDS, Record, as_list
 from raytrain.job import Job
+from raytrain.job.keys import AUTO
 from raytrain.tasks.causal_lm.preferences import answer_field, with_chosen
 from raytrain.tasks.spec import TaskSpec
 
@@ -27,7 +28,7 @@ class ChatReader(Reader):
 
 
 def _check_job(job: Job) -> None:
-    if "name" not in job.model.model_fields_set:
+    if job.model.name == AUTO:
         raise ValueError(f"model.name: causal_lm needs a language model, such as {CAUSAL_LM.model}")
 
 

@@ -43,6 +43,8 @@ class Augmenter:
 
     def _structure(self, question: Question) -> Question:
         rates = self._rates
+        if question.record:  # It names its fields.
+            return self._described(replace(question, fields=self._shuffled(question.fields, rates.shuffle_fields)))
         fields = self._shuffled(self._thinned(question.fields, rates.drop_field), rates.shuffle_fields)
         kept = [{field: instance.get(field, []) for field in fields} for instance in question.instances]
         choices = {

@@ -1,16 +1,15 @@
-"""From rows to the tensors of a micro-batch, with every target and index built here and not in the step."""
+"""From rows to the prompts of a micro-batch. Each architecture adds its own targets and indices."""
 
-import sys
+from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, pairwise, zip_longest
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from raytrain.data.passes import Measure
@@ -22,29 +21,21 @@ from raytrain.tasks.extraction.augment import Augmenter
 from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
 from raytrain.tasks.extraction.guidance import Markers
 from raytrain.tasks.extraction.needs import needs_of
-from raytrain.tasks.extraction.schema import MAX_INSTANCES, Schema
-from raytrain.tasks.extraction.span_layout import Asked, SpanLayout, lay_out, span_starts
+from raytrain.tasks.extraction.schema import Schema
 from raytrain.tasks.extraction.windows import Document, Example, cut, to_record
 from raytrain.tasks.lengths import length_for
 from raytrain.tasks.long_rows import passes_over
-from raytrain.tasks.spans.rows import Instance, Question, Row
-
-IGNORED, WRONG, RIGHT, RIGHT_FOR_A_ROLE = -1, 0, 1, 2
-_NOWHERE = (sys.maxsize, 0)
+from raytrain.tasks.spans.rows import Question, Row
 
 
-class Inputs(NamedTuple):
+class Prompts(NamedTuple):
     packed: Packed
     output_sizes: list[int]
     """`packed.outputs` holds the words' tokens, then the markers of fields, of counts and of class labels."""
     token_words: Tensor
     """The word that each of the words' tokens belongs to."""
     word_counts: list[int]
-    asked: list[Asked]
-    layout: SpanLayout
-    span_targets: Tensor
-    """[tiles, tile size, queries], of `IGNORED`, `WRONG` and so on."""
-    count_targets: Tensor
+    """A row that is asked for no span has none. If no row is, one word and one field stand in."""
     label_targets: Tensor
     markers: Markers
 
@@ -66,19 +57,28 @@ class ExtractionCollator(Collator[Row]):
     prompter: Prompter
     schema: Schema
     training: bool
-    fits_instances: bool
+
+    @abstractmethod
+    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> object: ...
+
+    @abstractmethod
+    def _needs(self, window: Example) -> Counter[str]:
+        """Gives the values of the architecture's own keys at which the window loses no label."""
 
     def measure(self, row: Row) -> Measure:
         document = self._document(row)
         sizes = [len(window.example.prompt.token_ids) for window in document.windows]
         pieces = [to_record(window, row) for window in document.windows if len(sizes) > 1]
+        needs = needs_of(document, self.job.model.max_length, self.source)
+        for window in document.windows:
+            needs |= self._needs(window.example)
         return Measure(
             sum(sizes),
             any(window.example.truncated for window in document.windows),
-            list(document.lost_labels(self.source.max_width)),
+            list(document.lost_labels(self.source.limits)),
             list(_label_names(document.whole.questions)),
             windows=list(zip(pieces, sizes, strict=False)),
-            needs=needs_of(document, self.job.model.max_length, self.source, fits_instances=self.fits_instances),
+            needs=needs,
         )
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
@@ -110,7 +110,7 @@ class ExtractionCollator(Collator[Row]):
 
     def _encode(self, text: str, questions: list[Question]) -> Example:
         with_choices = [question for question in questions if question.choices]
-        if self.source.is_boundary or (self.training and self.job.extraction.like_gliner2):
+        if self.training and self.job.extraction.like_gliner2:
             with_choices = [question for question in with_choices for _ in question.instances or [{}]]
         choice_words = self.prompter.choice_words(with_choices)
         return Example.encode(self.prompter, text, questions, choice_words, self.job.model.max_length)
@@ -125,16 +125,14 @@ class ExtractionCollator(Collator[Row]):
         # Chance must not cut more of the text than preparation has reported.
         return max(example, self._encode(row.text, self._questions(row)), key=lambda encoded: len(encoded.words.tokens))
 
-    def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> object:
+    def _prompts(self, examples: Sequence[Example]) -> Prompts:
         token_rows = [example.prompt.token_ids for example in examples]
         words: list[range] = []
         field_markers: list[int] = []
         count_markers: list[int] = []
         label_markers: list[int] = []
         label_targets: list[bool] = []
-        word_counts, asked, span_questions = [], [], []
-        starts = accumulate(map(len, token_rows), initial=0)
-        for row, (example, start) in enumerate(zip(examples, starts, strict=False)):
+        for example, start in zip(examples, accumulate(map(len, token_rows), initial=0), strict=False):
             for question, (own, *fields) in zip(example.questions, example.prompt.markers, strict=True):
                 if question.kind == "classification":
                     label_markers += [start + marker for marker in fields]
@@ -142,87 +140,27 @@ class ExtractionCollator(Collator[Row]):
                 else:
                     field_markers += [start + marker for marker in fields]
                     count_markers.append(start + own)
-                    asked.append(Asked(row, len(fields), self._instances(question) if has_answers else 0))
-                    span_questions.append(question)
-            has_spans = bool(asked) and asked[-1].row == row
-            word_counts.append(example.word_count if has_spans else 0)
-            words += self._word_tokens(example, start) if has_spans else ()
-        if not asked:  # What the layout's stand-in points at.
+            words += self._word_tokens(example, start) if example.span_questions else ()
+        word_counts = [example.word_count if example.span_questions else 0 for example in examples]
+        if not field_markers:  # The heads run all the same, since every rank must call the same modules.
             words, field_markers, word_counts = [range(1)], [0], [1]
-
-        layout, blocks = lay_out(asked, word_counts, self.source.max_width)
-        span_targets = np.full((layout.first_words.numel(), layout.tile_queries.shape[1]), IGNORED, np.int8)
-        for question, (row, _, instances), block in zip(span_questions, asked, blocks, strict=True):
-            if instances:
-                span_targets[block] = self._span_targets(examples[row], question, randoms[row] if randoms else None)
 
         guided = [each.questions for each in examples if self.training and self.job.extraction.guided]
         outputs = [[token for word in words for token in word], field_markers, count_markers, label_markers]
-        return Inputs(
+        return Prompts(
             pack(token_rows, np.concatenate(outputs)),
             list(map(len, outputs)),
             indices(np.repeat(np.arange(len(words)), list(map(len, words)))),
             word_counts,
-            asked,
-            layout,
-            torch.from_numpy(span_targets).unflatten(0, layout.first_words.shape),
-            indices(list(map(self._count_target, span_questions))),
             torch.tensor(label_targets, dtype=torch.float32),
             Markers.of(guided, self.source.encoder_config.hidden_size),
         )
-
-    def _instances(self, question: Question) -> int:
-        """Says how many instances are trained. Those that the text lacks have no right span.
-
-        A new count head learns only the most usual count, so the spans' scores must say which instances there are.
-        """
-        settings = self.job.extraction
-        least = {"relation": settings.relation_instances, "structure": settings.structure_instances}
-        wanted = 0 if settings.like_gliner2 else least.get(question.kind, 1)
-        return min(max(len(question.instances), wanted), MAX_INSTANCES)
 
     def _word_tokens(self, example: Example, start: int) -> list[range]:
         bounds = pairwise([*example.prompt.word_positions, len(example.prompt.token_ids)])
         if self.source.token_pooling in ("mean", "max"):
             return [range(start + first, start + max(stop, first + 1)) for first, stop in bounds]
         return [range(start + first, start + first + 1) for first, _ in bounds]
-
-    def _span_targets(self, example: Example, question: Question, random: Random | None) -> NDArray[np.int8]:
-        """Returns the targets as [spans, instances * fields]."""
-        instances = question.instances[:MAX_INSTANCES]
-        if len(instances) > 1 and not self.job.extraction.like_gliner2:  # The model cannot know the file's order.
-            instances = sorted(instances, key=partial(_first_places, example, question))
-        right = RIGHT_FOR_A_ROLE if question.kind == "relation" else RIGHT
-        words, fields = example.word_count, question.fields
-        first_spans = span_starts(words, self.source.max_width)
-        targets = np.zeros((first_spans[-1], self._instances(question) * len(fields)), np.int8)
-        for number, instance in enumerate(instances):
-            for column, field in enumerate(fields, number * len(fields)):
-                for mention in instance.get(field, ()):
-                    for first, last in example.spans(question, field, mention):
-                        if last < words and 0 <= last - first < self.source.max_width:
-                            targets[first_spans[first] + last - first, column] = right
-        if random and self.job.extraction.drop_negative_spans:
-            draws = np.random.default_rng(random.getrandbits(64)).random(targets.shape, np.float32)
-            # WRONG is 0 and IGNORED -1. A mask as an index would take several times as long.
-            targets -= (draws < self.job.extraction.drop_negative_spans) & (targets == WRONG)
-        return targets
-
-    def _count_target(self, question: Question) -> int:
-        # gliner2 trains neither count, yet its decoder finds nothing where the count comes out as 0.
-        if self.job.extraction.like_gliner2 and (question.kind == "entity" or not question.instances):
-            return IGNORED
-        return self._instances(question)
-
-
-def _first_places(example: Example, question: Question, instance: Instance) -> list[tuple[int, int]]:
-    return [
-        min(
-            (span for each in instance.get(field, ()) for span in example.spans(question, field, each)),
-            default=_NOWHERE,
-        )
-        for field in question.fields
-    ]
 
 
 def _label_names(questions: Sequence[Question]) -> Iterator[str]:

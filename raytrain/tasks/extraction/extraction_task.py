@@ -1,7 +1,7 @@
 """The extraction task, as the loop sees it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from raytrain.data.store import NOT_IN_TEXT, TRUNCATED
 from raytrain.errors import RowError, UserError
 from raytrain.job import rates
+from raytrain.job.keys import AUTO
 from raytrain.models.kernels import configure_dropout, use_fast_linear
 from raytrain.models.loading import with_labels
 from raytrain.models.pretrained import vocabulary_digest
@@ -21,13 +22,17 @@ from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
 from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task, TaskModel
 from raytrain.tasks.extraction import scoring, windows
-from raytrain.tasks.extraction.boundary import BoundaryCollator, BoundaryModel
+from raytrain.tasks.extraction.boundary import decode as boundary
+from raytrain.tasks.extraction.boundary import records
+from raytrain.tasks.extraction.boundary.collate import BoundaryCollator
+from raytrain.tasks.extraction.boundary.model import BoundaryModel
 from raytrain.tasks.extraction.collate import ExtractionCollator, augments, in_passes
 from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction
 from raytrain.tasks.extraction.needs import WIDEST
 from raytrain.tasks.extraction.portable import portable_schema, questions_of, read_input
-from raytrain.tasks.extraction.schema import Schema, StoredQuestion, summarise
-from raytrain.tasks.extraction.span_model import ExtractionModel, decode
+from raytrain.tasks.extraction.schema import Schema, StoredQuestion, in_order_of, summarise
+from raytrain.tasks.extraction.span import model as span
+from raytrain.tasks.extraction.span.collate import SpanCollator
 from raytrain.tasks.extraction.windows import STORED, Example, from_record
 from raytrain.tasks.fields import Record, is_unspaced, listed
 from raytrain.tasks.lengths import check_max_length, first_length
@@ -40,12 +45,16 @@ from raytrain.tasks.spans.rows import Answer, Kind, Question, Row, in_given_text
 _RELATION_INSTANCES = 3
 _KEYS_OF_THE_LOSS = {"guided", "counting_layer", "drop_negative_spans", "relation_weight", "label_weight", "augment"}
 _KEYS_OF_THE_LOSS |= {"relation_instances", "structure_instances"}
+_KEYS_OF_ONE_ARCHITECTURE = {"max_width": "span", "counting_layer": "span", "max_mentions": "boundary"}
+_KEYS_FOR_SPAN = {"relation_instances", "structure_instances", "relation_weight", "drop_negative_spans", "like_gliner2"}
+_KEYS_FOR_SPAN |= {"max_width", "counting_layer", "architecture"}
 
 
 class ExtractionSummary(TypedDict):
     questions: list[StoredQuestion]
     unspaced_lead: int
     """The texts without spaces outnumber the others by so many."""
+    structures: dict[str, records.Evidence]
 
 
 class ExtractionLabels(TypedDict):
@@ -81,27 +90,51 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         if not self._has_usual_fresh_heads:
             return super().default_rates(steps)  # The job's defaults are gliner2's.
         shape = rates.Shape.of(self._source.encoder_config)
-        head = rates.deep_head_rate(shape, steps) * (rates.GUIDED_HEAD_SHARE if self.job.extraction.guided else 1)
-        return rates.settled(rates.encoder_rate(shape, steps), head, lora=bool(self.job.train.lora.rank))
+        encoder, head = rates.encoder_rate(shape, steps), rates.deep_head_rate(shape, steps)
+        if self._source.is_boundary:
+            encoder = rates.boundary_encoder_rate(shape, steps)
+        elif self.job.extraction.guided:
+            head *= rates.GUIDED_HEAD_SHARE
+        return rates.settled(encoder, head, lora=bool(self.job.train.lora.rank))
 
     @property
     def _has_usual_fresh_heads(self) -> bool:
         return not (self._source.has_heads or self.job.extraction.like_gliner2)
 
     def chosen_values(self) -> Mapping[str, object]:
-        lengths = first_length(self._source.positions)
-        return {**lengths, "extraction.guided": self._has_usual_fresh_heads, **self._least_instances()}
+        return {
+            **first_length(self._source.positions),
+            "extraction.architecture": self._source.architecture,
+            "extraction.guided": self._has_usual_fresh_heads,
+            **({} if self._source.is_boundary else self._least_instances()),
+        }
+
+    def values_for(self, labels: ExtractionLabels) -> Mapping[str, object]:
+        """Only a boundary model scores pairs. A job that sets or searches a key for `span` means that architecture."""
+        given = {*self.stated.extraction.model_dump(exclude_defaults=True, exclude_none=True)}
+        given |= {key.removeprefix("extraction.") for key in self.job.tune.space}
+        if self._source.has_heads or given & _KEYS_FOR_SPAN or not _kinds(labels) & {"relation", "structure"}:
+            return {}
+        return {"extraction.architecture": "boundary", "extraction.relation_instances": 1}
 
     def _least_instances(self) -> dict[str, int]:
         """Nothing is chosen for a model whose count head tells how many there are."""
         least = {"relation_instances": _RELATION_INSTANCES, "structure_instances": 1}
-        if not self._has_usual_fresh_heads:
-            record = self._export_record()
-            trained_with = record["job"].get("extraction", {}) if record else {}
-            # With fewer than it was trained with, a model would unlearn the rest.
-            least = {key: trained_with.get(key, 1) for key in least}
+        if not self._has_usual_fresh_heads:  # With fewer than it was trained with, a model would unlearn the rest.
+            least = {key: self._trained_with().get(key, 1) for key in least}
         return {f"extraction.{key}": value for key, value in least.items() if max(least.values()) > 1}
 
+    def _trained_with(self) -> Mapping[str, Any]:
+        record = self._export_record
+        return record["job"].get("extraction", {}) if record else {}
+
+    @property
+    def _forms_records(self) -> bool:
+        """A run that began without the key has one instance of each structure."""
+        source = self._source
+        return bool(self.job.extraction.architecture) and source.is_boundary and source.head.enable_records
+
+    @cached_property
     def _export_record(self) -> Any:
         """Reads the starting model's record, if raytrain exported it."""
         file = Path(self.model_name, EXPORT_RECORD)
@@ -112,16 +145,30 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
 
     def signature(self) -> list[object]:
         check_max_length(self.job.model.max_length, self._source.positions, "encoder")
-        if self._source.is_boundary and self.job.scaling.strategy != "ddp":
-            raise UserError("scaling.strategy: a boundary checkpoint can be trained only with ddp")
-        source, keys = self._source, self.job.extraction.model_dump(exclude=_KEYS_OF_THE_LOSS)
+        self._check_architecture()
+        source, settings = self._source, self.job.extraction
+        unset = {key for key in ("architecture", "max_mentions") if not getattr(settings, key)}
         digest = vocabulary_digest(source.prompter("whitespace").vocabulary())
-        return [super().signature(), keys, source.max_width, source.word_splitter, digest]
+        keys = settings.model_dump(exclude=_KEYS_OF_THE_LOSS | unset)
+        return [super().signature(), keys, source.limits.words, source.word_splitter, digest]
+
+    def _check_architecture(self) -> None:
+        stated, own = self.stated.extraction, self._source.architecture
+        if stated.architecture not in (AUTO, None, own):
+            raise UserError(f"extraction.architecture: '{self.job.model.name}' is a {own} checkpoint, and stays one")
+        for key, architecture in _KEYS_OF_ONE_ARCHITECTURE.items():
+            if architecture != own and getattr(stated, key) not in (AUTO, None):
+                raise UserError(
+                    f"extraction.{key}: it is for the architecture {architecture}, and this model's is {own}"
+                )
 
     def parse(self, record: Record) -> Row:
         if record.keys() == {STORED}:
             return from_record(record)
-        return parse_row(record, self.job.extraction.tags, in_utf16=self.job.data.offsets == "utf-16")
+        row = parse_row(record, self.job.extraction.tags, in_utf16=self.job.data.offsets == "utf-16")
+        if row.record_metadata and self._forms_records:
+            records.stated_records(row)  # Here, so that an error has its line.
+        return row
 
     def describe_task(self, labels: ExtractionLabels) -> str:
         asked = (f"{each.name} ({listed(each.fields)})" for each in _questions(labels))
@@ -145,15 +192,20 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         rows = list(rows)
         unspaced = sum(is_unspaced(row.text) for row in rows)
         questions = summarise(question for row in rows for question in row.questions)
-        return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows)}
+        structures = records.joined(map(records.evidence_in, rows)) if self._forms_records else {}
+        return {"questions": questions, "unspaced_lead": 2 * unspaced - len(rows), "structures": structures}
 
     def merge_labels(
         self, parts: Iterable[ExtractionSummary], training: ExtractionLabels | None = None
     ) -> ExtractionLabels:
         questions, unspaced_lead = training["questions"] if training else [], 0
+        structures: dict[str, records.Evidence] = {}
         for part in parts:
             questions = summarise(Question(**known) for known in chain(questions, part["questions"]))
             unspaced_lead += part["unspaced_lead"]
+            structures = records.joined([structures, part["structures"]])
+        if not training:
+            questions = [records.with_record(known, structures) for known in questions]
         splitter: str = training["word_splitter"] if training else self.job.extraction.word_splitter
         if splitter == "auto":
             splitter = "char" if unspaced_lead > 0 else self._source.word_splitter or "whitespace"
@@ -165,9 +217,12 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         schema = Schema(
             labels["questions"], unlisted_is_absent=settings.unlisted == "absent", absent_types=absent_types
         )
-        kind = BoundaryCollator if self._source.is_boundary else ExtractionCollator
-        prompter = self._source.prompter(labels["word_splitter"])
-        return kind(self.job, self._source, prompter, schema, training, fits_instances=bool(self._least_instances()))
+        given = self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training
+        return (
+            BoundaryCollator(*given)
+            if self._source.is_boundary
+            else SpanCollator(*given, bool(self._least_instances()))
+        )
 
     def build_model(self, labels: ExtractionLabels, export: Path | None = None) -> TaskModel:
         source = Source(str(export), self.job.extraction) if export else self._source
@@ -178,7 +233,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
 
     def _changed_labels(self, labels: ExtractionLabels) -> Start | None:
         """No weight belongs to a label, so a dropped one only leaves the schema that the export is asked by default."""
-        if not (record := self._export_record()):
+        if not (record := self._export_record):
             return None
         old, new = (_label_names(each["questions"]) for each in (record["labels"], labels))
         return with_labels(Start(unused=[], fresh=[]), old, new, {name: old.index(name) for name in new if name in old})
@@ -188,8 +243,12 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
 
     def _wrap(self, source: Source, original: Extractor, labels: ExtractionLabels) -> TaskModel:
         settings = self.job.extraction
-        model = BoundaryModel(original) if source.is_boundary else ExtractionModel(original, settings)
-        if isinstance(model, ExtractionModel) and not source.has_heads:
+        model = (
+            BoundaryModel(original, settings, _questions(labels))
+            if source.is_boundary
+            else span.SpanModel(original, settings)
+        )
+        if not source.has_heads:
             embeddings = model.encoder.get_input_embeddings()  # gliner2 has added its markers to the vocabulary.
             model.grown = [name for name, module in model.named_modules() if module is embeddings]
             if not settings.like_gliner2:
@@ -236,15 +295,10 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         """For each threshold, yields the loss and each row with its answers."""
         documents, losses, decoded = batch.references, [], []
         passes = in_passes([each.example for row in documents for each in row.windows], self.job, len(documents))
-        if self._source.is_boundary:
-            for inputs, examples in zip([batch.inputs, *batch.further_inputs], passes, strict=True):
-                found = [model(inputs, examples=examples, threshold=each) for each in thresholds]
-                losses.append(found[0][0])
-                decoded.append([answers for _, answers in found])
-        else:
-            for scores, examples in zip(outputs_of(model, batch, predict=True), passes, strict=True):
-                losses.append(scores.loss)
-                decoded.append([list(decode(examples, scores, self._source.max_width, each)) for each in thresholds])
+        decode: Callable[..., list[list[Answer]]] = boundary.decode if self._source.is_boundary else span.decode
+        for scores, examples in zip(outputs_of(model, batch, predict=True), passes, strict=True):
+            losses.append(scores.loss)
+            decoded.append([decode(examples, scores, self._source, each) for each in thresholds])
         for pending in map(chain.from_iterable, zip(*decoded, strict=True)):
             merged = [(each.whole, each.merge([next(pending) for _ in each.windows])) for each in documents]
             yield torch.stack(losses).sum(), merged
@@ -260,7 +314,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
         write_json(folder / "schema.json", portable_schema(_questions(labels)))
 
     def card(self, labels: ExtractionLabels) -> Card:
-        kind = "BoundaryExtractor" if self._source.is_boundary else "GLiNER2"
+        kind = "AutoExtractor" if self._source.is_boundary else "GLiNER2"
         splitter, threshold = labels["word_splitter"], self.job.model.threshold
         code = f"""
 from gliner2 import {kind}, Schema
@@ -279,16 +333,23 @@ prediction = model.extract(text, schema, threshold={threshold}, include_confiden
         return {"questions": [], "word_splitter": splitter}
 
     def parse_input(self, record: Record, labels: ExtractionLabels) -> Row:
-        return read_input(record, str(self.job.data.fields.text), _questions(labels))
+        row = read_input(record, str(self.job.data.fields.text), _questions(labels))
+        return replace(row, questions=self._as_trained(row.questions, labels)) if "schema" in record else row
 
     def with_schema(self, labels: ExtractionLabels, schema: object) -> tuple[ExtractionLabels, bool]:
         try:
             questions = questions_of(schema)
         except RowError as error:
             raise UserError(f"--schema: {error}") from None
+        questions = self._as_trained(questions, labels)
         # As text, since the order counts.
         is_its_own = str(portable_schema(questions)) == str(portable_schema(_questions(labels)))
-        return labels | {"questions": list(map(asdict, questions))}, is_its_own
+        return labels | {"questions": [question.stored() for question in questions]}, is_its_own
+
+    def _as_trained(self, questions: list[Question], labels: ExtractionLabels) -> list[Question]:
+        """A model that has seen one prompt only knows a type by its place there, and so is asked in that order."""
+        record = self._export_record
+        return in_order_of(_questions(labels), questions) if record and record.get("fixed_schema") else questions
 
 
 def _questions(labels: ExtractionLabels) -> list[Question]:

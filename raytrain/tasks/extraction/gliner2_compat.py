@@ -1,4 +1,4 @@
-"""All that touches gliner2: its checkpoints, its prompt format, its boundary loss and its decoder.
+"""All that touches gliner2: its checkpoints, its prompt format and its decoders.
 
 Several of the calls are private to gliner2, hence the narrow version range and the parity tests.
 """
@@ -10,15 +10,24 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from accelerate import init_empty_weights
-from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2, Schema
+from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2
+from gliner2.configuration import BoundaryHeadSettings
 from gliner2.inference.runtime import ExtractorRuntimeMixin, format_results
 from gliner2.inference.schema_model import SchemaInput
+from gliner2.models.base import QueryLayout, QuerySpec
+from gliner2.models.boundary.constants import MASK_LOGIT
+from gliner2.models.boundary.model import _group_scored_candidates
+from gliner2.models.boundary.records import RecordGroupOutput
 from gliner2.models.loading import load_checkpoint_state_dict, reconcile_encoder_embeddings
-from gliner2.processor import PreprocessedBatch, SchemaTransformer, WhitespaceTokenSplitter
+from gliner2.models.outputs import CandidateTensorBatch
+from gliner2.processing.records import compile_record_specs, normalize_record_metadata
+from gliner2.processor import SchemaTransformer, WhitespaceTokenSplitter
+from gliner2.training.matching import linear_sum_assignment
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig
 
@@ -28,11 +37,14 @@ from raytrain.models.encoder import encoder_positions, needs_padding
 from raytrain.models.mapped import from_pretrained, maps_weights
 from raytrain.models.pretrained import HUB_ID, ModelError, encoder_config, read_config, uncut
 from raytrain.results import Start
+from raytrain.tasks.extraction.boundary import settings as boundary
+from raytrain.tasks.extraction.schema import MAX_INSTANCES
 from raytrain.tasks.fields import Record
-from raytrain.tasks.spans.rows import Answer, Found, Kind, Question
+from raytrain.tasks.spans.rows import Answer, Found, Kind, Question, Span
 
 Extractor: TypeAlias = GLiNER2 | BoundaryExtractor
-BoundaryBatch: TypeAlias = PreprocessedBatch
+HeadSettings: TypeAlias = BoundaryHeadSettings
+MASKED: float = MASK_LOGIT
 
 _MARKERS: dict[Kind, str] = {
     "entity": SchemaTransformer.E_TOKEN,
@@ -41,8 +53,6 @@ _MARKERS: dict[Kind, str] = {
     "classification": SchemaTransformer.L_TOKEN,
 }
 _CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
-# gliner2's trainer adds the gold spans to the candidates: always at first, and ever less often after that.
-_ALL_GOLD_UNTIL, _LAST_GOLD_SHARE = 0.15, 0.25
 # It warns of each word that has no token, such as a lone variation selector. That loses no label.
 logging.getLogger("gliner2.processor").addFilter(lambda record: record.funcName != "_format_input_with_mapping")
 _DECODER = ExtractorRuntimeMixin()
@@ -71,6 +81,15 @@ def _splitter(name: str) -> object:
     return split_words if name == "whitespace" else name
 
 
+class Limits(NamedTuple):
+    """The most that a model finds in a window."""
+
+    words: int = sys.maxsize
+    """In one mention."""
+    instances: int = sys.maxsize
+    mentions: int = sys.maxsize
+
+
 class Source:
     """A GLiNER2 checkpoint, or a plain encoder that is to get fresh heads."""
 
@@ -82,32 +101,42 @@ class Source:
         self._prompters: dict[str, Prompter] = {}
         self.has_heads = stored.get("model_type") == "extractor"
         if self.has_heads:
+            if (architecture := stored.get("architecture") or "span") not in ("span", "boundary"):
+                raise ModelError(f"'{name}' has the unknown architecture {architecture}")
             self.config = ExtractorConfig.from_dict(stored)
-            self._check_checkpoint(settings)
             stored = read_config(name, revision, "encoder_config")
+        elif settings.architecture == "boundary" or (settings.max_mentions and not settings.architecture):
+            head = boundary.PUBLISHED if settings.like_gliner2 else boundary.FOR_NEW_HEADS
+            self.config = ExtractorConfig(model_name=self.name, architecture="boundary", boundary_head=head)
         else:
             self.config = ExtractorConfig(model_name=self.name, counting_layer=settings.counting_layer)
-        self.is_boundary: bool = self.config.architecture == "boundary"
+        self.architecture: str = self.config.architecture
+        self.is_boundary = self.architecture == "boundary"
         self.token_pooling: str = self.config.token_pooling
         self._class = BoundaryExtractor if self.is_boundary else GLiNER2
-        if settings.max_width:  # No weight depends on it, so a checkpoint's may change too.
-            self.config.max_width = self.config.span_head["max_width"] = settings.max_width
+        self.limits = self._fit_limits(settings)
         self.encoder_config = encoder_config(name, stored)
         self.positions = encoder_positions(self.encoder_config)
-        self.pads = self.is_boundary or needs_padding(self.encoder_config)
-        self.max_width: int = sys.maxsize if self.is_boundary else self.config.max_width
+        self.pads = needs_padding(self.encoder_config)
 
-    def _check_checkpoint(self, settings: Extraction) -> None:
-        if self.config.architecture == "boundary":
-            for key in ("max_width", "counting_layer"):
-                if getattr(settings, key):
-                    raise UserError(f"extraction.{key}: '{self.name}' is a boundary checkpoint, which has none")
-        elif self.config.architecture != "span":
-            raise ModelError(f"'{self.name}' has the unknown architecture {self.config.architecture}")
-        elif settings.counting_layer not in (None, self.config.counting_layer):
+    def _fit_limits(self, settings: Extraction) -> Limits:
+        """No weight depends on them, so a checkpoint's may change too."""
+        config = self.config
+        if self.is_boundary:
+            if settings.max_mentions:
+                config.boundary_head = boundary.with_room_for(settings.max_mentions, config.boundary_head)
+            return Limits(mentions=boundary.most_mentions(config.boundary_head))
+        if settings.counting_layer not in (None, config.counting_layer):
             raise UserError(
-                f"extraction.counting_layer: '{self.name}' has {self.config.counting_layer}, which cannot change"
+                f"extraction.counting_layer: '{self.name}' has {config.counting_layer}, which cannot change"
             )
+        if settings.max_width:
+            config.max_width = config.span_head["max_width"] = settings.max_width
+        return Limits(config.max_width, MAX_INSTANCES)
+
+    @cached_property
+    def head(self) -> HeadSettings:
+        return BoundaryHeadSettings(**self.config.boundary_head)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -153,7 +182,7 @@ class Source:
             encoder, start = from_pretrained(AutoModel, self.name, self._revision)
         except OSError as error:
             raise ModelError(f"cannot load the weights of '{self.name}': {error}") from None
-        kind = type("GLiNER2", (GLiNER2,), {"_load_encoder": lambda *_, **__: encoder})
+        kind = type(self._class.__name__, (self._class,), {"_load_encoder": lambda *_, **__: encoder})
         is_bare = self.encoder_config.architectures == [type(self.encoder_config).__name__.replace("Config", "Model")]
         return kind(self.config, tokenizer=self._load_tokenizer(), **options), None if is_bare else start
 
@@ -264,43 +293,6 @@ class Prompter:
         encoded = self._processor._format_input_with_mapping([], [word])
         return list(encoded["input_ids"][encoded["text_word_first_positions"][0] :])
 
-    def boundary_batch(self, rows: Sequence[tuple[str, Record]]) -> BoundaryBatch:
-        """The batch has targets, but none of gliner2's augmentation, which draws from the global generator."""
-        return self._processor.collate_fn_inference(
-            list(rows), error_policy="raise", architecture="boundary", build_targets=True, max_gold_per_query=None
-        )
-
-
-def set_schedules(model: Extractor, done: float, steps: int) -> None:
-    """Put a boundary model's loss where gliner2's trainer has it after `done` of `steps` steps."""
-    head = model.boundary_head
-    faded = max(min(done / steps, 1) - _ALL_GOLD_UNTIL, 0) / (1 - _ALL_GOLD_UNTIL)
-    head.set_gold_injection_prob(1 - faded * (1 - _LAST_GOLD_SHARE))
-    warmup, anneal = head.settings.consistency_warmup_steps, head.settings.soft_iou_anneal_steps
-    head.set_consistency_scale(min(done / warmup, 1.0) if warmup > 0 else 1.0)
-    head.set_soft_iou_scale(max(1 - done / anneal, 0.0) if anneal > 0 else 0.0)
-
-
-def boundary_loss(model: Extractor, batch: BoundaryBatch, device: torch.device) -> Tensor:
-    """The loss is summed over the rows. Each worker needs a gradient for every weight, whichever heads it uses."""
-    logging.getLogger("gliner2.models.boundary.model").addFilter(_raise_dropped_loss)
-    mean = model(batch.to(device)).total_loss
-    loss: Tensor = model._zero_loss(device) + (0 if mean is None else mean * len(batch))
-    return loss
-
-
-def _raise_dropped_loss(record: logging.LogRecord) -> bool:
-    """That module warns only of an error in its record or relation loss, and would train on without that loss."""
-    if record.levelno >= logging.WARNING:
-        raise RuntimeError(f"gliner2: {record.getMessage()}")
-    return True
-
-
-def extract(model: Extractor, texts: list[str], schemas: Sequence[Record], threshold: float) -> list[dict[str, Any]]:
-    """Decodes each text as the model itself does, by the name of each question that has an answer."""
-    options = {"format_results": False, "include_confidence": True, "include_spans": True}
-    return list(model.batch_extract(texts, list(map(Schema.from_dict, schemas)), len(texts), threshold, **options))
-
 
 def decode_labels(question: Question, logits: Tensor, threshold: float) -> list[tuple[str, float]]:
     decoded: dict[str, Any] = {}
@@ -338,6 +330,123 @@ def decode_spans(
         include_spans=True,
     )
     return list(decoded[question.name])
+
+
+class RecordScores(NamedTuple):
+    """A structure's scores, for each seed that may begin an instance."""
+
+    seed_logits: Tensor
+    seed_spans: Tensor
+    value_logits: Tensor
+    """[seeds, fields, 1 + candidates]"""
+    spans: Tensor
+    filled: Tensor
+
+
+class Pair(NamedTuple):
+    chance: float
+    head: tuple[int, int, float]
+    """Its start, its end and its own chance."""
+    tail: tuple[int, int, float]
+
+
+class BoundaryDecoder(BoundaryExtractor):  # type: ignore[misc]
+    """gliner2's decoder without its weights. Where it would run a head, it is handed the scores of a micro-batch."""
+
+    enable_records = True
+
+    def __init__(self, head: HeadSettings, threshold: float, *scores: Any) -> None:
+        """`scores` are the candidates' spans, mask and logits, and the logits of absences, counts and choices."""
+        torch.nn.Module.__init__(self)
+        self.boundary_settings, self._threshold, self._policy = head, threshold, head.overlap_policy
+        spans, filled, logits, self._absence_logits, log_counts, self._choice_logits = scores
+        self._scores = spans.expand(*filled.shape, 2), None, logits, filled, filled.any(-1)
+        self._likely = _group_scored_candidates(
+            CandidateTensorBatch(*self._scores),
+            threshold=threshold,
+            probabilities=(logits / head.pair_temperature).sigmoid(),
+            count_log_rates=log_counts,
+            adaptive_threshold=head.adaptive_threshold,
+        )
+        self.boundary_head = SimpleNamespace(
+            score_explicit_spans=lambda _words, _mask, logits, _asked, spans: logits.gather(2, spans[..., 0])
+        )
+
+    def instances(
+        self, question: Question, row: int, first: int, record: RecordScores | None, words: Words, choices: list[str]
+    ) -> list[Found]:
+        """Decodes the entities or a structure. `first` is its first query in the row."""
+        own, name = slice(first, first + len(question.fields)), question.name
+        kind = "entities" if question.kind == "entity" else "json_structures"
+        specs = [{"task_type": kind, "task_name": name, "field_name": field} for field in question.fields]
+        likely, text = self._likely[row][own], (len(choices), words.starts, words.ends, words.text, len(words.tokens))
+        if question.kind == "entity":
+            absent = None if self._absence_logits is None else self._absence_logits[row, own].sigmoid().tolist()
+            return [dict(self._decode_entities(0, {}, specs, likely, {}, absent, self._policy, *text, True, True))]
+
+        logits = (self._scores[2] if self._choice_logits is None else self._choice_logits)[row, None, own]
+        core = dict.fromkeys(["text_states", "text_mask", "query_states", "query_mask"], logits)
+        fields = {
+            field: {"dtype": question.dtype(field), "choices": question.choices.get(field)} for field in question.fields
+        }
+        metadata = {"field_metadata": {f"{name}.{field}": each for field, each in fields.items()}}
+        batch, threshold = SimpleNamespace(text_tokens=[choices]), self._threshold
+        if record is None:
+            given = specs, likely, metadata, set(), self._policy, *text, threshold
+            found = self._decode_legacy_structures(batch, 0, core, *given, True, True)
+        else:
+            queries = tuple(QuerySpec(at, 0, kind, name, at, field) for at, field in enumerate(question.fields))
+            batch.record_specs = [
+                compile_record_specs(query_layout=QueryLayout(queries), record_metadata={name: question.record})
+            ]
+            self.record_decoder = SimpleNamespace(forward_group=lambda spec, *_: _record_group(spec, record))
+            with_states = *self._scores, self._scores[2][..., None]  # It only asks whether there are any.
+            scores = (None if each is None else each[row, None, own] for each in with_states)
+            found = self._decode_records(
+                batch, 0, core, CandidateTensorBatch(*scores), *text, True, True, threshold, metadata
+            )
+        return list(map(dict, found.get(name, ())))
+
+    def relations(self, pairs: Sequence[Pair], words: Words, choices: list[str]) -> list[Found]:
+        def mention(first: int, last: int, chance: float) -> tuple[str, int, int, float]:
+            start, end = words.starts[first - len(choices)], words.ends[last - len(choices) - 1]
+            return words.text[start:end].strip(), start, end, chance
+
+        def span(text: str, start: int, end: int, chance: float) -> Span:
+            return Span(text=text, start=start, end=end, confidence=chance)
+
+        in_text = (each for each in pairs if min(each.head[0], each.tail[0]) >= len(choices))
+        edges = [{"score": chance, "head": mention(*head), "tail": mention(*tail)} for chance, head, tail in in_text]
+        return [
+            {"head": span(*edge["head"]), "tail": span(*edge["tail"]), "confidence": edge["score"]}
+            for edge in self._deduplicate_relation_edges(edges)
+        ]
+
+
+def _record_group(spec: Any, scores: RecordScores) -> RecordGroupOutput:
+    columns = torch.nn.functional.pad(scores.filled, (1, 0), value=True)
+    return RecordGroupOutput(
+        spec=spec,
+        object_logits=scores.seed_logits,
+        assign_logits=[scores.value_logits[:, field, own] for field, own in enumerate(columns)],
+        field_query_ids=list(spec.field_query_ids),
+        field_specs=list(spec.fields),
+        field_spans=[spans[own] for spans, own in zip(scores.spans, scores.filled, strict=True)],
+        field_cand_mask=[],
+        field_cand_logits=[],
+        instance_seed=[(0, 0)] * len(scores.seed_logits),  # It only asks whether there is one.
+        instance_spans=list(map(tuple, scores.seed_spans.tolist())),
+    )
+
+
+def best_assignment(costs: Tensor) -> tuple[Tensor, Tensor]:
+    rows, columns = linear_sum_assignment(costs)
+    return rows, columns
+
+
+def checked_records(metadata: Any) -> dict[str, dict[str, Any]]:
+    """Checks a row's `record_metadata`. Raises `ValueError`."""
+    return dict(normalize_record_metadata(metadata))
 
 
 def format_prediction(questions: Sequence[Question], answers: Sequence[Answer]) -> Record:

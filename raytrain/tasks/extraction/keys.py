@@ -54,11 +54,16 @@ class Augment(Section):
 
 
 class Extraction(Section):
+    architecture: Annotated[Auto[Literal["span", "boundary"] | None], StartsAt(None)] = AUTO
+    """The kind of new heads. `auto`: a checkpoint's own, else `boundary` for relations and structures, else `span`."""
     counting_layer: Literal["count_lstm", "count_lstm_moe", "count_lstm_v2"] | None = None
     """gliner2's counting layer, for new heads; by default `count_lstm`. A checkpoint keeps its own."""
     max_width: Annotated[Auto[PositiveInt | None], StartsAt(None)] = AUTO
     """The longest mention, in words. `auto`: that of the data, up to 128, and at least the checkpoint's
     or 8."""
+    max_mentions: Annotated[Auto[PositiveInt | None], StartsAt(None)] = AUTO
+    """The most mentions that a boundary model looks for in a window. `auto`: half as many again as the data has, up to
+    256, and at least the checkpoint's or 32."""
     word_splitter: Literal["auto", "whitespace", "char"] = "auto"
     """How text is split into words. `auto` is `char` if most training rows are Chinese, Japanese or Thai, or if the
     starting model used it."""

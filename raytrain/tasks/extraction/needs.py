@@ -1,11 +1,10 @@
-"""The width, the windows and the number of instances at which an extraction row loses no label."""
+"""The width and the windows at which an extraction row loses no label."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 
 from raytrain.tasks.extraction.gliner2_compat import Source
-from raytrain.tasks.extraction.schema import MAX_INSTANCES
 from raytrain.tasks.extraction.windows import Document, Example
 from raytrain.tasks.lengths import length_for
 from raytrain.tasks.spans.rows import Instance, Question
@@ -14,17 +13,13 @@ WIDEST = 128
 """Every span up to the width is scored in every row, so one stray label of a page's length must not set it."""
 
 
-def needs_of(document: Document, max_length: int, source: Source, *, fits_instances: bool) -> Counter[str]:
-    """`fits_instances` is false for a model whose count head tells how many instances there are."""
+def needs_of(document: Document, max_length: int, source: Source) -> Counter[str]:
     whole, needs = document.whole, Counter[str]()
     width = max((each for each in _widths(whole) if each <= WIDEST), default=0)
-    if width > source.max_width:
+    if width > source.limits.words:
         needs["extraction.max_width"] = width
     # A mention is taken from the window in whose half of an overlap it starts, so it must end there too.
     needs["extraction.window_overlap"] = 2 * width
-    for question in (question for window in document.windows for question in window.example.questions):
-        if fits_instances and question.kind in ("relation", "structure"):
-            needs |= Counter({f"extraction.{question.kind}_instances": min(len(question.instances), MAX_INSTANCES)})
     if whole.truncated:
         extents = [_extent(whole, each, instance) for each in whole.questions for instance in _joint(each)]
         overlap = needs["extraction.window_overlap"] = max([2 * width, *extents])

@@ -16,6 +16,7 @@ from raytrain.tasks.spans.rows import Kind, Question, Row
 
 _T = TypeVar("_T")
 _CACHED_SCHEMAS = 256
+_OF_A_RECORD = ("cardinality", "exclusive")
 
 
 def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Record:
@@ -29,7 +30,12 @@ def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Re
 
     def structure_field(question: Question, name: str) -> Record:
         choices = {"choices": question.choices[name]} if name in question.choices else {}
-        return {"name": name, "dtype": question.dtype(name), **choices, **described(question.descriptions.get(name))}
+        field = {"name": name, "dtype": question.dtype(name), **choices, **described(question.descriptions.get(name))}
+        return field | (question.record["fields"].get(name, {}) if question.record else {})
+
+    def structure(question: Question) -> Record:
+        record = {key: value for key, value in (question.record or {}).items() if value and key != "fields"}
+        return {"fields": [structure_field(question, name) for name in question.fields], **record}
 
     def classification(question: Question) -> Record:
         labels: Iterable[str] = question.fields
@@ -41,10 +47,7 @@ def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Re
         return {"task": question.name, "labels": labels, "multi_label": question.multi_label, **optional}
 
     schema = {
-        "structures": {
-            question.name: {"fields": [structure_field(question, name) for name in question.fields]}
-            for question in of_kind("structure")
-        },
+        "structures": {question.name: structure(question) for question in of_kind("structure")},
         "entities": {
             name: described(question.descriptions.get(name))
             for question in of_kind("entity")
@@ -92,8 +95,14 @@ def _questions_of(stored: bytes) -> list[Question]:
 
 def _structure(name: str, given: dict[str, Any]) -> Question:
     fields = {
-        field["name"]: _only(field, "name", "dtype", "choices", "description")
-        for field in _only(given, "fields")["fields"]
+        field["name"]: _only(field, "name", "dtype", "choices", "description", *_OF_A_RECORD)
+        for field in _only(given, "fields", "mode", "anchor")["fields"]
+    }
+    stated = {name: {key: field[key] for key in _OF_A_RECORD if key in field} for name, field in fields.items()}
+    record = {
+        "mode": given.get("mode"),
+        "anchor": given.get("anchor"),
+        "fields": {name: own for name, own in stated.items() if own},
     }
     return Question(
         "structure",
@@ -102,6 +111,7 @@ def _structure(name: str, given: dict[str, Any]) -> Question:
         _without_none({name: field.get("description") or None for name, field in fields.items()}),
         choices=_without_none({name: field.get("choices") for name, field in fields.items()}),
         list_fields=[name for name, field in fields.items() if "dtype" not in field],
+        record=record if record["mode"] else None,
     )
 
 

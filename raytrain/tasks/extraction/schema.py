@@ -1,7 +1,7 @@
 """The questions of a whole corpus, and those that each row is asked because of them."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -19,7 +19,7 @@ def summarise(questions: Iterable[Question]) -> list[StoredQuestion]:
     merged: dict[tuple[Kind, str], Any] = {}
     for question in questions:
         if question.key not in merged:
-            merged[question.key] = asdict(replace(question, instances=[], true_labels=[]))
+            merged[question.key] = replace(question, instances=[], true_labels=[]).stored()
             merged[question.key] |= {"fields": {}, "list_fields": {}, "choices": {}}
         known = merged[question.key]
         known["fields"] |= dict.fromkeys(question.fields)
@@ -38,6 +38,31 @@ def summarise(questions: Iterable[Question]) -> list[StoredQuestion]:
     return sorted(merged.values(), key=lambda known: KINDS.index(known["kind"]))
 
 
+def in_order_of(known: list[Question], asked: list[Question]) -> list[Question]:
+    """Puts the questions, their fields and their choices in the known order. What is not known comes last."""
+
+    def ordered(names: Iterable[str], model: Iterable[str]) -> list[str]:
+        places = {name: place for place, name in enumerate(model)}
+        return sorted(names, key=lambda name: places.get(name, len(places)))
+
+    def reordered(question: Question) -> Question:
+        model = by_key.get(question.key, question)
+        fields = question.fields if question.kind == "relation" else ordered(question.fields, model.fields)
+        return replace(
+            question,
+            fields=fields,
+            descriptions={field: question.descriptions[field] for field in ordered(question.descriptions, fields)},
+            choices={
+                field: ordered(question.choices[field], model.choices.get(field, ()))
+                for field in ordered(question.choices, fields)
+            },
+        )
+
+    by_key = {question.key: question for question in known}
+    places = {key: place for place, key in enumerate(by_key)}
+    return sorted(map(reordered, asked), key=lambda each: (KINDS.index(each.kind), places.get(each.key, len(places))))
+
+
 class Schema:
     def __init__(self, labels: list[StoredQuestion], *, unlisted_is_absent: bool, absent_types: int) -> None:
         self._absent_types = absent_types
@@ -50,7 +75,7 @@ class Schema:
 
     def for_training(self, row: Row, random: Random | None = None) -> list[Question]:
         """Returns the row's own questions and some that it lacks, in the order that evaluation has them."""
-        asked = row.questions
+        asked = [self._with_record(each) if each.kind == "structure" else each for each in row.questions]
         if self._unlisted_is_absent:
             own = {question.key: question for question in asked}
             if "entity" in row.labelled:
@@ -60,6 +85,10 @@ class Schema:
             return asked
         absent = [each for kind in _MAY_BE_ABSENT if kind in row.labelled for each in self._absent(kind, row, random)]
         return sorted([*asked, *absent], key=self._place)
+
+    def _with_record(self, question: Question) -> Question:
+        known = self._questions.get(question.key)
+        return replace(question, record=known.record) if known and known.record else question
 
     def _absent(self, kind: Kind, row: Row, random: Random | None) -> list[Question]:
         """Draws questions that the row lacks. Without `random`, it takes the first ones."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from raytrain.tasks.extraction.gliner2_compat import Prompt, Prompter, Words
+from raytrain.tasks.extraction.gliner2_compat import Limits, Prompt, Prompter, Words
 from raytrain.tasks.extraction.schema import MAX_INSTANCES
 from raytrain.tasks.fields import Record
 from raytrain.tasks.long_rows import lay_windows
@@ -77,6 +77,10 @@ class Example:
         """The choice words count: spans are scored over them too."""
         return len(self.prompt.word_positions)
 
+    @cached_property
+    def span_questions(self) -> list[Question]:
+        return [question for question in self.questions if question.kind != "classification"]
+
     def mentions(self) -> Iterator[tuple[Question, _Held]]:
         for index, question in enumerate(self.questions):
             for number, instance in enumerate(question.instances):
@@ -104,24 +108,24 @@ class Example:
             places[word].append(at)
         return words, places
 
-    def lost_labels(self, max_width: int) -> Iterator[tuple[str, str]]:
+    def lost_labels(self, limits: Limits) -> Iterator[tuple[str, str]]:
         """Yields the reason and the label for each mention that the model can never give exactly."""
         for question, (_, number, field, mention) in self.mentions():
-            if reason := self.obstacle(question, number + 1, field, mention, max_width):
+            if reason := self.obstacle(question, number + 1, field, mention, limits):
                 yield reason, f"{question.name}.{field}: {mention.text}"
 
-    def obstacle(self, question: Question, number: int, field: str, mention: Mention, max_width: int) -> str | None:
+    def obstacle(self, question: Question, number: int, field: str, mention: Mention, limits: Limits) -> str | None:
         spans = self.spans(question, field, mention)
         inside_word = mention.offsets and not all(map(_holds, (self.uncut.starts, self.uncut.ends), mention.offsets))
         if not spans or inside_word:
             follows_emoji = mention.offsets and ASTRAL.search(self.text, 0, mention.offsets[1])
             return AFTER_EMOJI if follows_emoji else OFF_BOUNDARIES
         first, last = spans[0]
-        if last - first >= max_width:
+        if last - first >= limits.words:
             return TOO_WIDE
         if last >= self.word_count:
             return CUT
-        if number > MAX_INSTANCES:
+        if number > limits.instances:
             return TOO_MANY
         if question.kind == "relation" and len(question.fields) != 2:
             return "in a relation without exactly two roles"
@@ -149,15 +153,15 @@ class Document(NamedTuple):
     def uncut(cls, example: Example) -> "Document":
         return cls(example, [ExampleWindow(example, 0, range(len(example.text)))])
 
-    def lost_labels(self, max_width: int) -> Iterator[tuple[str, str]]:
+    def lost_labels(self, limits: Limits) -> Iterator[tuple[str, str]]:
         if self.windows[0].example is self.whole:
-            yield from self.whole.lost_labels(max_width)
+            yield from self.whole.lost_labels(limits)
             return
         held = frozenset().union(*(window.held for window in self.windows))
-        crowded = {label: reason for window in self.windows for reason, label in window.example.lost_labels(max_width)}
+        crowded = {label: reason for window in self.windows for reason, label in window.example.lost_labels(limits)}
         for question, (index, number, field, mention) in self.whole.mentions():
             label = f"{question.name}.{field}: {mention.text}"
-            reason = self.whole.obstacle(question, 1, field, mention, max_width)
+            reason = self.whole.obstacle(question, 1, field, mention, limits)
             if reason in (None, CUT):
                 reason = crowded.get(label) if (index, number, field, mention) in held else SPREAD
             if reason:
@@ -255,7 +259,8 @@ def _shifted(shift: int, span: Span) -> Span:
 
 
 def to_record(window: ExampleWindow, row: Row) -> Record:
-    questions = _QUESTIONS.dump_python(window.example.questions, mode="json")
+    # `Schema` gives a window's questions their `record` again.
+    questions = _QUESTIONS.dump_python(window.example.questions, mode="json", exclude={"__all__": {"record"}})
     return {STORED: [window.example.text, questions, sorted(row.labelled)]}
 
 

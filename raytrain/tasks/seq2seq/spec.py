@@ -4,6 +4,7 @@ from typing import get_args
 
 from raytrain.data.reader import Reader
 from raytrain.job import Job
+from raytrain.job.keys import AUTO
 from raytrain.tasks.seq2seq.keys import FROM_SCRATCH, CodePreset, Tokenizer
 from raytrain.tasks.spec import TaskSpec
 
@@ -16,7 +17,7 @@ class PairReader(Reader):
 
 
 def _check_job(job: Job) -> None:
-    if "name" not in job.model.model_fields_set:
+    if job.model.name == AUTO:
         raise ValueError("model.name: seq2seq needs an encoder-decoder, or transformer or lstm")
     if job.model.name in FROM_SCRATCH and job.train.lora.rank:
         raise ValueError("train.lora: a model from scratch has nothing to adapt")

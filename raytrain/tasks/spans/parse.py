@@ -45,7 +45,8 @@ def parse_row(record: Record, tag_names: Sequence[str] | None = None, *, in_utf1
     ]
     if not labelled and not questions:
         raise RowError(f"'{output_key}' has none of {', '.join(_KIND_KEYS)}; an empty one will do")
-    return Row(mentions.text, questions, labelled | {question.kind for question in questions})
+    labelled |= {question.kind for question in questions}
+    return Row(mentions.text, questions, labelled, record_metadata=output.get("record_metadata"))
 
 
 class _MentionReader:

@@ -38,10 +38,15 @@ class Question:
     instances: list[Instance] = dataclasses.field(default_factory=list)
     """The answer to all but a classification. The entity question always has exactly one."""
     true_labels: list[str] = dataclasses.field(default_factory=list)
+    record: dict[str, Any] | None = None
+    """How a boundary model tells a structure's instances apart, as in gliner2's `record_metadata`."""
 
     @property
     def key(self) -> tuple[Kind, str]:
         return self.kind, self.name
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "record" or value}
 
     def dtype(self, name: str) -> str:
         return "list" if name in self.list_fields else "str"
@@ -55,6 +60,8 @@ class Row:
     """The kinds that the row has a key for, even an empty one. None in a row that is only to be predicted."""
     given: str | None = None
     """A row that is only to be predicted also keeps its text from before its accents were composed."""
+    record_metadata: Any = None
+    """As it was given. Only a boundary model reads it."""
 
 
 class Span(TypedDict):

@@ -180,7 +180,7 @@ def sharded_for_scoring(model: TaskModel, world: World, precision: Precision, in
 
 
 def _own_rows(shape: Size, world: World) -> range:
-    return even_range(shape[0], math.prod(shape[1:]), world)
+    return even_range(shape[0] if shape else 1, math.prod(shape[1:]), world)
 
 
 def _shard(model: TaskModel, own: Tensors, world: World, precision: Precision, in_half: set[Tensor]) -> TaskModel:
@@ -188,6 +188,8 @@ def _shard(model: TaskModel, own: Tensors, world: World, precision: Precision, i
     mesh = init_device_mesh(world.device.type, (world.size,))
     half = precision.dtype if precision.half_weights else None
     policy = MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for parameter in model.parameters():  # FSDP takes no scalar.
+        parameter.data = torch.atleast_1d(parameter.data)
     put_placeholders(model, world.device, lambda each: precision.dtype if each in in_half else torch.float32)
     in_half.clear()  # FSDP makes parameters of its own, and these would keep the block.
     for unit in (*model.blocks(), model):

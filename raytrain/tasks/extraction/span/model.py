@@ -1,10 +1,7 @@
-"""The extraction model: gliner2's weights under gliner2's names, with heads that run once for a micro-batch.
-
-`decode` turns its scores into answers.
-"""
+"""The span model. `decode` turns its scores into answers."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +12,13 @@ from raytrain.job import Extraction
 from raytrain.models.encoder import Adopting
 from raytrain.models.kernels import linear
 from raytrain.models.packing import move, select
-from raytrain.tasks.base_models import EncoderModel
 from raytrain.tasks.extraction import guidance
-from raytrain.tasks.extraction.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, Inputs
-from raytrain.tasks.extraction.gliner2_compat import Extractor, decode_labels, decode_spans
-from raytrain.tasks.extraction.span_layout import Asked, Block, Queries, SpanLayout, lay_out, valid_spans
+from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, decode_spans
+from raytrain.tasks.extraction.model import ExtractionModel, answers_of
+from raytrain.tasks.extraction.span.collate import IGNORED, RIGHT, RIGHT_FOR_A_ROLE, SpanInputs
+from raytrain.tasks.extraction.span.layout import Asked, Block, Queries, SpanLayout, lay_out, valid_spans
 from raytrain.tasks.extraction.windows import Example
-from raytrain.tasks.spans.rows import Answer, Kind
+from raytrain.tasks.spans.rows import Answer
 
 _FIRST_LOGIT = -6.0
 _FIRST_GAIN = 2.0
@@ -114,25 +111,21 @@ class Scores(NamedTuple):
     blocks: list[Block]
 
 
-class ExtractionModel(EncoderModel):
+class SpanModel(ExtractionModel):
+    span_rep: SpanScorer
+    count_pred: nn.Module
+    count_embed: CountingLayer
+
     def __init__(self, original: Extractor, settings: Extraction) -> None:
-        super().__init__(original.encoder)
-        self.span_rep = SpanScorer(original.span_rep)
-        self.classifier: nn.Sequential = original.classifier
-        self.count_pred = original.count_pred
-        self.count_embed = _COUNTING_LAYERS[original.config.counting_layer](original.count_embed)
-        weights = (1.0, 1.0) if settings.like_gliner2 else (settings.relation_weight, settings.label_weight)
-        self._relation_weight, self._label_weight = weights
-        self._guided = settings.guided and not settings.like_gliner2
+        counting = _COUNTING_LAYERS[original.config.counting_layer](original.count_embed)
+        super().__init__(original, settings, {"span_rep": SpanScorer(original.span_rep), "count_embed": counting})
+        self._relation_weight = 1.0 if settings.like_gliner2 else settings.relation_weight
         self._max_width: int = original.max_width
-        self._pooling = {"mean": "mean", "max": "amax"}.get(original.config.token_pooling)
 
     @torch.no_grad()
     def init_heads(self, labels_per_task: float) -> None:
-        """As gliner2 makes them, they damp their input to almost nothing, and give every span and label even odds.
-
-        A span's score is the product of its vector and a query, so opposite biases in the two shift them all.
-        """
+        """A span's score is the product of its vector and a query, so opposite biases in the two shift them all."""
+        super().init_heads(labels_per_task)
         for module in (*self.span_rep.modules(), *getattr(self.count_embed, "projector", nn.Module()).modules()):
             if isinstance(module, nn.Linear):
                 module.weight.mul_(_FIRST_GAIN)
@@ -141,41 +134,29 @@ class ExtractionModel(EncoderModel):
         size = (-_FIRST_LOGIT / len(of_spans)) ** 0.5
         of_spans.fill_(size)
         of_queries.fill_(-size)
-        self.classifier[-1].get_parameter("bias").fill_(-math.log(max(labels_per_task - 1, 1)))
 
     @torch.no_grad()
     def init_guided(self, stand_ins: Mapping[int, int]) -> None:
-        """Runs after `init_heads`. Every span then starts at exactly the same logit, which one coordinate holds."""
-        guidance.copy_embeddings(self.encoder.get_input_embeddings().weight, stand_ins)
+        """Every span starts at exactly the same logit, which one coordinate holds."""
+        super().init_guided(stand_ins)
         layer = self.span_rep.span_rep_layer
         guidance.pass_words_through((layer.project_start, layer.project_end), layer.out_project[0])
-        guidance.amplify_labels(self.classifier)
         spans = layer.out_project[-1]
         query_weight, query_bias = self.count_embed.output_weight_and_bias
         for values in (spans.weight[0], spans.bias, query_weight, query_bias):
             values.zero_()
         spans.bias[0], query_bias[..., 0] = math.sqrt(-_FIRST_LOGIT), -math.sqrt(-_FIRST_LOGIT)
 
-    def freeze_unused_heads(self, kinds: Set[Kind]) -> None:
-        """A head that the corpus never trains would only be worn down by weight decay."""
-        for head in self.heads().values():
-            head.requires_grad_("classification" in kinds if head is self.classifier else kinds != {"classification"})
-
-    def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | Scores:
+    def forward(self, inputs: SpanInputs, *, predict: bool = False) -> Tensor | Scores:
         """Every head runs once, in one order, whatever the rows ask: ranks must not differ in that."""
-        words, fields, counts, labels = self.encode(inputs.packed).split(inputs.output_sizes)
-        if self._pooling:
-            pooled = words.new_zeros(sum(inputs.word_counts), words.shape[1])
-            index = inputs.token_words[:, None].expand_as(words)
-            words = pooled.scatter_reduce(0, index, words, self._pooling, include_self=False)
-        label_logits = self.classifier(labels).squeeze(-1).float()
+        words, fields, counts, _, label_logits = states = self._read(prompts := inputs.prompts)
         count_logits = self.count_pred(counts).float()
 
         layouts = [inputs.layout]
         if predict:
             predicted = torch.argmax(count_logits, dim=1).tolist()
             asked = [each._replace(instances=count) for each, count in zip(inputs.asked, predicted, strict=True)]
-            predicted_layout, blocks = lay_out(asked, inputs.word_counts, self._max_width)
+            predicted_layout, blocks = lay_out(asked, prompts.word_counts, self._max_width)
             layouts.append(move(predicted_layout, words.device))
         span_logits = self.span_rep(words, *((self.count_embed(fields, layout.queries), layout) for layout in layouts))
 
@@ -183,12 +164,10 @@ class ExtractionModel(EncoderModel):
         weights = (targets != IGNORED).float().masked_fill_(targets == RIGHT_FOR_A_ROLE, self._relation_weight)
         loss = (
             _binary_loss(span_logits[0].float(), (targets >= RIGHT).float(), weights)
-            + _binary_loss(label_logits, inputs.label_targets) * self._label_weight
+            + _binary_loss(label_logits, prompts.label_targets) * self._label_weight
             + functional.cross_entropy(count_logits, inputs.count_targets, ignore_index=IGNORED, reduction="sum")
         )
-        if self._guided and self.training:  # Not in the validation loss, which stays gliner2's.
-            loss = loss + guidance.marker_loss(inputs.markers, fields, labels, inputs.label_targets)
-            loss = loss + guidance.choice_loss(inputs.markers, label_logits, inputs.label_targets) * self._label_weight
+        loss = self._with_guidance(loss, prompts, states)
         return Scores(loss, label_logits, span_logits[1].flatten(0, 1), asked, blocks) if predict else loss
 
 
@@ -196,24 +175,18 @@ def _binary_loss(logits: Tensor, targets: Tensor, weights: Tensor | None = None)
     return functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
 
-def decode(examples: Sequence[Example], scores: Scores, max_width: int, threshold: float) -> Iterator[list[Answer]]:
+def decode(examples: Sequence[Example], scores: Scores, source: Source, threshold: float) -> list[list[Answer]]:
     """Turns a micro-batch's scores into each row's answers."""
-    label_logits = scores.label_logits.cpu()
     probabilities = scores.span_logits.float().sigmoid().cpu()
-    span_questions = zip(scores.asked, scores.blocks, strict=True)
-    for example in examples:
-        valid = torch.from_numpy(valid_spans(example.word_count, max_width))
-        answers: list[Answer] = []
-        for question in example.questions:
-            if question.kind == "classification":
-                answers.append(decode_labels(question, label_logits[: len(question.fields)], threshold))
-                label_logits = label_logits[len(question.fields) :]
-                continue
-            (_, fields, instances), block = next(span_questions)
+
+    def of_spans() -> Iterator[Answer]:
+        questions = (question for example in examples for question in example.span_questions)
+        for question, (row, fields, instances), block in zip(questions, scores.asked, scores.blocks, strict=True):
+            example = examples[row]
+            valid = torch.from_numpy(valid_spans(example.word_count, source.limits.words))
             dense = torch.zeros(*valid.shape, instances, fields)
             if instances:
                 dense[valid] = probabilities[block].unflatten(1, (instances, fields))
-            answers.append(
-                decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words, threshold)
-            )
-        yield answers
+            yield decode_spans(question, dense.permute(2, 3, 0, 1), example.words, example.choice_words, threshold)
+
+    return answers_of(examples, of_spans(), scores.label_logits, threshold)
