@@ -34,9 +34,9 @@ class Case(NamedTuple):
 
 CASES = {
     "new span heads": Case("extraction", "encoder", MIXED, {"extraction.architecture": "span"}, "fsdp"),
-    "new boundary heads": Case("extraction", "encoder", MIXED, {}, "fsdp"),
+    "new boundary heads": Case("extraction", "encoder", MIXED, {}, "zero2"),
     "span": Case("extraction", "checkpoint", MIXED, {}, "zero2"),
-    "boundary": Case("extraction", "boundary", MIXED, {}, "zero3"),
+    "boundary": Case("extraction", "boundary", MIXED, {}, "zero1"),
     "tagging": Case("token_classification", "encoder", example_rows("train", 15), {}, "zero1"),
     "single": Case("classification", "encoder", sequences.ROWS["single"], {}, "zero3"),
     "multi": Case("classification", "encoder", sequences.ROWS["multi"], {}, "ddp"),

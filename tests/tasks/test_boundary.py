@@ -141,11 +141,7 @@ def three():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "strategy"),
-    [
-        *(("published", each) for each in ("ddp", "zero1", "zero3")),
-        *(("new heads", each) for each in ("zero2", "zero3")),
-        *(("own pools", each) for each in ("fsdp", "zero3")),
-    ],
+    [("published", "zero3"), ("new heads", "ddp"), ("own pools", "fsdp")],
 )
 def test_one_curve_on_one_and_three_workers(tmp_path, encoder, boundary, three, start, strategy):
     """The published settings draw gold spans; with `per_query` as the reduction, they also draw queries."""

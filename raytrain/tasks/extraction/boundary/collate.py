@@ -115,7 +115,9 @@ class BoundaryCollator(ExtractionCollator):
     def _needs(self, window: Example) -> Counter[str]:
         row = self._row(window, None)
         pairs = (len(_pairs(placed)) for question, _, placed in row.questions if _is_pair(question))
-        wanted = min(math.ceil(1.5 * max([len(row.spans), *pairs])), _MOST_MENTIONS)
+        # gliner2 scores a field's choices inside the pool, which has six places for each mention.
+        choices = (len(each) / 6 for question in window.questions for each in question.choices.values())
+        wanted = min(math.ceil(1.5 * max([len(row.spans), *pairs, *choices])), _MOST_MENTIONS)
         return Counter({"extraction.max_mentions": wanted} if wanted > self.source.limits.mentions else {})
 
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> BoundaryInputs:
