@@ -31,6 +31,7 @@ def launched(encoder):
             storage=f"s3://bucket/runs?{urlencode(s3.options)}",
             model={"name": "encoder"},
             data={"train": "rows.jsonl", "validation": "rows.jsonl"},
+            extraction={"architecture": "span"},
             train={"batch_size": 4, "log_every": 1, "eval_every": 1000, "save_every": 1000},
             scaling={"device": "cpu", "resources": {"CPU": 1, "stand_in": 1}},
         )

@@ -75,7 +75,7 @@ def write_project(folder, model, values):
     shutil.copytree(model, folder / "encoder")
     make_job(folder, model, train=MIXED, validation=MIXED[:3])
     job = {"model": {"name": "encoder"}, "data": {"train": "train.jsonl", "validation": "validation.jsonl"}}
-    job |= {"train": {"max_steps": 5, "batch_size": 4}, **values}
+    job |= {"train": {"max_steps": 5, "batch_size": 4}, "extraction": {"architecture": "span"}, **values}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
 
 

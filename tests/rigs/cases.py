@@ -33,8 +33,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "new span heads": Case("extraction", "encoder", MIXED, {"extraction.architecture": "span"}, "fsdp"),
-    "new boundary heads": Case("extraction", "encoder", MIXED, {}, "zero2"),
+    "new span heads": Case("extraction", "encoder", MIXED, {}, "fsdp"),
+    "new boundary heads": Case("extraction", "encoder", MIXED, {"extraction.architecture": "auto"}, "zero2"),
     "span": Case("extraction", "checkpoint", MIXED, {}, "zero2"),
     "boundary": Case("extraction", "boundary", MIXED, {}, "zero1"),
     "tagging": Case("token_classification", "encoder", example_rows("train", 15), {}, "zero1"),

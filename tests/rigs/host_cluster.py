@@ -76,6 +76,7 @@ class Site:
             storage_options=self.s3.options,
             model={"name": "encoder", "dropout": 0.0},
             data={"train": "rows.jsonl"},
+            extraction={"architecture": "span"},
             train={"batch_size": 4, "log_every": 1, "warmup": 5, "save_every": 10, "encoder_lr": 1e-5, "head_lr": 1e-5},
             scaling={"device": "cpu", "workers": 2, "resources": {"CPU": 1}},
         ).replace(values)

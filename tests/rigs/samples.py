@@ -113,6 +113,8 @@ KINDS = {
 }
 MIXED = [sample for samples in KINDS.values() for sample in samples]
 SHORT = {"train.batch_size": 4, "train.max_steps": 9, "train.log_every": 1}
+SPAN_HEADS = {"extraction.architecture": "span"}
+"""Their size follows the encoder's, while boundary heads would be most of a test's model, and of its time."""
 
 
 def example_rows(split, count=None):
@@ -130,10 +132,15 @@ def write_jsonl(path, rows):
 
 
 def make_job(folder, model, values=None, **splits):
-    """A job whose data and storage lie in `folder`."""
+    """A job whose data and storage lie in `folder`. New heads are `SPAN_HEADS`, unless `values` say otherwise."""
     data = {split: write_jsonl(folder / f"{split}.jsonl", rows) for split, rows in splits.items()}
     job = Job(storage=folder / "runs", model={"name": model}, data=data or {"train": "unused"})
-    return job.replace(values or {})
+    config = Path(model, "config.json")
+    gets_heads = config.exists() and '"extractor"' not in config.read_text()
+    would_be_boundary = gets_heads and any(
+        kind in str(splits.get("train")) for kind in ("relations", "json_structures")
+    )
+    return job.replace((SPAN_HEADS if would_be_boundary else {}) | (values or {}))
 
 
 def approximately(prediction):

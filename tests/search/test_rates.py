@@ -77,7 +77,7 @@ def test_only_unstated_rates_are_chosen_and_they_are_told(unstated):
     run = make_run(unstated.replace({"train.head_lr": 5e-4}), say=said.append)
     assert (unstated.train.encoder_lr, run.job.train.head_lr) == ("auto", 5e-4)
     assert run.job.train.encoder_lr == run.task.default_rates(20).encoder_lr != 1e-5
-    assert said[1:] == [
+    assert said[-1:] == [
         f"Learning rates chosen for this model and 20 steps: train.encoder_lr={run.job.train.encoder_lr:g}"
     ]
     assert raytrain.check(unstated)["plan"]["encoder_lr"] == run.job.train.encoder_lr

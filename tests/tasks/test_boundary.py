@@ -251,5 +251,5 @@ def test_new_heads_answer_alike_for_a_schema_in_any_order(tmp_path, encoder, arc
     ids=str,
 )
 def test_the_architecture_of_new_heads_follows_the_data_and_the_job(tmp_path, encoder, kind, values, expected):
-    run = make_run(make_job(tmp_path, encoder(), values, train=KINDS[kind]))
+    run = make_run(make_job(tmp_path, encoder(), {"extraction.architecture": "auto"} | values, train=KINDS[kind]))
     assert run.job.extraction.architecture == expected

@@ -142,6 +142,8 @@ def test_predictions(tmp_path, boundary, settings, mode):
     for record in records:
         schema = Schema.from_dict(corpus_schema)
         for given in record["output"].get("classifications", []):
+            if described := given.get("label_descriptions"):
+                given = given | {"label_descriptions": {each: described.get(each, each) for each in given["labels"]}}
             schema.classification(**given | {"multi_label": multi_label[given["task"]], "cls_threshold": 0.45})
         found = reference.extract(record["input"], schema, 0.45, include_confidence=True, include_spans=True)
         expected.append({name: [] for name in corpus_schema["structures"]} | found)

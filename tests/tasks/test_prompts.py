@@ -64,9 +64,9 @@ def test_training_varies_with_the_seed_alone(tmp_path, checkpoint):
     first, again, other = (
         collate(tmp_path, checkpoint(), MIXED, training=True, seed=seed).inputs for seed in (0, 0, 1)
     )
-    assert torch.equal(first.packed.token_ids, again.packed.token_ids)
+    assert torch.equal(first.prompts.packed.token_ids, again.prompts.packed.token_ids)
     assert torch.equal(first.span_targets, again.span_targets)
-    assert not torch.equal(first.packed.token_ids, other.packed.token_ids)
+    assert not torch.equal(first.prompts.packed.token_ids, other.prompts.packed.token_ids)
 
 
 def changes(record, seed, **rates):
@@ -140,7 +140,7 @@ def test_fresh_heads_train_on_the_prompt_of_evaluation(tmp_path, encoder):
     record = row(record["input"], **{key: each for key, each in record["output"].items() if key != "json_structures"})
     record["output"]["json_structures"] = []
     trained, scored = (collate(tmp_path, encoder(), [record], training=each).inputs for each in (True, False))
-    assert torch.equal(trained.packed.token_ids, scored.packed.token_ids)
+    assert torch.equal(trained.prompts.packed.token_ids, scored.prompts.packed.token_ids)
 
 
 def test_an_absent_type_is_one_instance_without_a_right_span(tmp_path, encoder):

@@ -9,7 +9,7 @@ from raytrain.storage.files import write_text
 from raytrain.tasks.extraction.span.collate import IGNORED, RIGHT_FOR_A_ROLE, WRONG
 from tests.rigs.prompts import collate
 from tests.rigs.ranks import begun, finished, fit, fit_and_finish, make_run
-from tests.rigs.samples import KINDS, MIXED, SHORT, make_job, row, write_jsonl
+from tests.rigs.samples import KINDS, MIXED, SHORT, SPAN_HEADS, make_job, row, write_jsonl
 
 KEY = "extraction.relation_instances"
 
@@ -17,7 +17,7 @@ KEY = "extraction.relation_instances"
 def chosen(folder, model, values=None):
     data = {"train": write_jsonl(folder / "rows.jsonl", MIXED)}
     job = Job(storage=folder / "runs", model={"name": model}, data=data, train={"max_steps": 1})
-    return make_run(job.replace(values or {}))
+    return make_run(job.replace(SPAN_HEADS | (values or {})))
 
 
 def test_new_heads_look_for_three_and_a_published_checkpoint_trains_as_before(tmp_path, encoder, checkpoint):

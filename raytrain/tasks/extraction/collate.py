@@ -21,6 +21,7 @@ from raytrain.tasks.extraction.augment import Augmenter
 from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
 from raytrain.tasks.extraction.guidance import Markers
 from raytrain.tasks.extraction.needs import needs_of
+from raytrain.tasks.extraction.portable import with_all_labels_described
 from raytrain.tasks.extraction.schema import Schema
 from raytrain.tasks.extraction.windows import Document, Example, cut, to_record
 from raytrain.tasks.lengths import length_for
@@ -112,6 +113,10 @@ class ExtractionCollator(Collator[Row]):
         with_choices = [question for question in questions if question.choices]
         if self.training and self.job.extraction.like_gliner2:
             with_choices = [question for question in with_choices for _ in question.instances or [{}]]
+        elif (
+            self.source.is_boundary or self.job.extraction.architecture
+        ):  # A span run without the key has not seen them.
+            questions = list(map(with_all_labels_described, questions))
         choice_words = self.prompter.choice_words(with_choices)
         return Example.encode(self.prompter, text, questions, choice_words, self.job.model.max_length)
 

@@ -399,7 +399,8 @@ class BoundaryDecoder(BoundaryExtractor):  # type: ignore[misc]
             batch.record_specs = [
                 compile_record_specs(query_layout=QueryLayout(queries), record_metadata={name: question.record})
             ]
-            if batch.record_specs[0][0].mode == "natural":  # It would fail on an anchor among the choice words.
+            if question.choices and batch.record_specs[0][0].mode == "natural":
+                # It would fail on an anchor among the choice words.
                 outside = record.seed_spans[:, 0] < len(choices)
                 record = record._replace(seed_logits=record.seed_logits.masked_fill(outside, MASKED))
             self.record_decoder = SimpleNamespace(forward_group=lambda spec, *_: _record_group(spec, record))

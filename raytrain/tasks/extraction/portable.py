@@ -1,6 +1,7 @@
 """What prediction takes: schemas in the form of `gliner2.Schema.from_dict`, and rows that have no answers."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -17,6 +18,13 @@ from raytrain.tasks.spans.rows import Kind, Question, Row
 _T = TypeVar("_T")
 _CACHED_SCHEMAS = 256
 _OF_A_RECORD = ("cardinality", "exclusive")
+
+
+def with_all_labels_described(question: Question) -> Question:
+    """In a schema, a classification describes all of its labels or none."""
+    if question.kind != "classification" or not question.descriptions:
+        return question
+    return replace(question, descriptions={label: question.descriptions.get(label, label) for label in question.fields})
 
 
 def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Record:
@@ -38,9 +46,7 @@ def portable_schema(questions: Sequence[Question], threshold: float = 0.5) -> Re
         return {"fields": [structure_field(question, name) for name in question.fields], **record}
 
     def classification(question: Question) -> Record:
-        labels: Iterable[str] = question.fields
-        if question.descriptions:
-            labels = {label: question.descriptions.get(label, label) for label in labels}
+        labels = with_all_labels_described(question).descriptions or question.fields
         given: Record = {"prompt": question.prompt, "examples": question.examples}
         given |= {"cls_threshold": threshold} if threshold != 0.5 else {}
         optional = {key: value for key, value in given.items() if value}

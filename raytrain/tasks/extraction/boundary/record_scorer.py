@@ -72,11 +72,13 @@ class RecordScorer(Adopting):
         own = slice(asked.first_query, asked.first_query + len(asked.scalar))
         is_shared, filled = candidates.spans.shape[1] == 1, candidates.filled[asked.row, own]
         spans = candidates.spans[asked.row] if is_shared else candidates.spans[asked.row, own]
+        size = int(filled.sum(1).max())  # The real candidates come first.
+        spans, filled = spans[:, :size], filled[:, :size]
         states = halves[0][spans[..., 0]] + halves[1][spans[..., 1]]
         if asked.mode == "natural":
             real, pool = filled[asked.anchor], 0 if is_shared else asked.anchor
             seeds, seed_spans = states[pool][real], spans[pool][real]
-            seed_logits = candidates.logits[asked.row, asked.first_query + asked.anchor][real]
+            seed_logits = candidates.logits[asked.row, asked.first_query + asked.anchor, :size][real]
         else:
             seeds, seed_spans = states[filled[: len(states)]], spans[filled[: len(states)]]
             if asked.mode == "anchorless":
