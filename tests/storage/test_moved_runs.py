@@ -61,7 +61,7 @@ def test_an_earlier_releases_run_is_scored_from_another_folder(tmp_path, monkeyp
     folder = next(
         each.parent
         for each in sorted(tmp_path.glob("project/finished/*/result.json"))
-        if "test" in each.read_text() and read_json(each)["test"]
+        if "test" in each.read_text() and read_json(each)["test"] and each.parent.name != "boundary"  # Its loss is new.
     )
     result = read_json(folder / "result.json")
     assert raytrain.evaluate(folder)["loss"] == pytest.approx(result["test"]["loss"], rel=1e-4)

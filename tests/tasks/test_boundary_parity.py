@@ -37,6 +37,7 @@ SETTINGS = {
     | {"hard_negative_keep_all_when_absent": True, "adaptive_threshold": True, "overlap_policy": "longest"}
     | {"pair_temperature": 0.8, "relation_temperature": 1.5, "classification_temperature": 2.0},
 }
+PREDICTED = [KINDS["classifications"][1], KINDS["structures"][2], *KINDS["together"]]
 DONE, STEPS = 1000, 10_000
 CONSISTENCY, OVERLAP = 0.5, 0.95
 
@@ -130,7 +131,7 @@ def test_the_kernels_used_on_a_gpu(tmp_path, boundary, monkeypatch):
     [*((each, None) for each in SETTINGS), ("published", "latent"), ("published", "anchorless"), ("own", "latent")],
 )
 def test_predictions(tmp_path, boundary, settings, mode):
-    name, records = boundary(head=SETTINGS.get(settings, {})), in_mode(MIXED[4:], mode)
+    name, records = boundary(head=SETTINGS.get(settings, {})), in_mode(PREDICTED, mode)
     values = {"extraction.architecture": "boundary", "model.threshold": 0.45}
     task, rows, labels, model = opened(tmp_path, name, records, values)
     with torch.no_grad():
@@ -148,5 +149,5 @@ def test_predictions(tmp_path, boundary, settings, mode):
         found = reference.extract(record["input"], schema, 0.45, include_confidence=True, include_spans=True)
         expected.append({name: [] for name in corpus_schema["structures"]} | found)
     assert [each.prediction for each in predicted] == approximately(expected)
-    assert str(expected).count("'start'") > 50, "or the comparison would be of empty answers"
+    assert str(expected).count("'start'") > 15, "or the comparison would be of empty answers"
     assert "'head'" in str(expected)

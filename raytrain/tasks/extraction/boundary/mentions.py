@@ -73,7 +73,7 @@ class MentionScorer(Adopting):
             layout.queries.pad(self.null_projection(queries)[:, 0]).float() if settings.enable_abstention else None,
             layout.queries.pad(self.count_head(queries)[:, 0]).float() if settings.enable_count_head else None,
             self._halves(states, layout) if records else None,
-            self._choices(words, queries, layout, choices) if choices else None,
+            self._choices(states, words, queries, marginals, layout, choices) if choices else None,
         )
 
     def _boundaries(self, words: Tensor, layout: Layout) -> Any:
@@ -114,9 +114,25 @@ class MentionScorer(Adopting):
         gold: Tensor,
         injected: Tensor,
     ) -> Candidates:
-        builder, grid, (starts, ends, inside) = self.shared_pool_builder, layout.boundaries.grid, marginals
-        fits = _scaled_products(grid.pad(builder.start_projection(states)), grid.pad(builder.end_projection(states)))
-        chosen = pool.choose(starts, ends, fits, gold, injected.any(1), self.settings)
+        fits = self._fits(states, layout)
+        chosen = pool.choose(marginals.starts, marginals.ends, fits, gold, injected.any(1), self.settings)
+        return self._scored(chosen, fits, states, words, queries, marginals, layout)
+
+    def _fits(self, states: Tensor, layout: Layout) -> Tensor:
+        builder, grid = self.shared_pool_builder, layout.boundaries.grid
+        return _scaled_products(grid.pad(builder.start_projection(states)), grid.pad(builder.end_projection(states)))
+
+    def _scored(
+        self,
+        chosen: pool.Pool,
+        fits: Tensor,
+        states: Tensor,
+        words: Tensor,
+        queries: Tensor,
+        marginals: Marginals,
+        layout: Layout,
+    ) -> Candidates:
+        starts, ends, inside = marginals
         first, last = chosen.spans.unbind(-1)
         fits = fits.flatten(1).gather(1, first * fits.shape[-1] + last)
         proposal_logits = fits + starts.amax(1).gather(1, first) + ends.amax(1).gather(1, last)
@@ -204,10 +220,19 @@ class MentionScorer(Adopting):
         halves = linear(states, of_start, self.candidate_encoder.bias), linear(states, of_end)
         return torch.stack(list(map(layout.boundaries.grid.pad, halves)), 1)
 
-    def _choices(self, words: Tensor, queries: Tensor, layout: Layout, choices: Choices) -> Tensor:
-        """Scores each choice as a span, whether or not it is a candidate. As in gliner2, its field is asked alone."""
-        rows, own, offered = choices
+    def _choices(
+        self, states: Tensor, words: Tensor, queries: Tensor, marginals: Marginals, layout: Layout, choices: Choices
+    ) -> Tensor:
+        """Scores each choice as a span, whether or not it is a candidate."""
+        (rows, own, offered), settings = choices, self.settings
         firsts = torch.arange(offered.shape[1], device=words.device)
+        if settings.candidate_pool == "shared" and not (
+            settings.candidate_attention_layers or settings.query_attention_layers
+        ):
+            filled = layout.words.filled[:, : len(firsts)]
+            chosen = pool.Pool(torch.stack([firsts, firsts + 1], 1) * filled[..., None], filled, filled.sum(1).tolist())
+            return self._scored(chosen, self._fits(states, layout), states, words, queries, marginals, layout).logits
+        # Here a score depends on the other candidates and queries, so as in gliner2 the field is asked alone.
         spans = torch.stack([firsts, firsts + 1], 1).expand(len(rows), 1, -1, -1)
         asked = select(queries, layout.queries.items[rows, own, None])
         given = layout.words.pad(words)[rows], layout.words.filled[rows], asked, layout.queries.filled[rows, own, None]
