@@ -61,8 +61,9 @@ def on_todays_grid(evaluation):
 @each_run
 def test_a_run_scores_as_it_did(name, expected):
     found = raytrain.evaluate(f"finished/{name}", expected["corpus"]["files"]["test"])
-    # A boundary model's loss depended on its micro-batches.
-    kept = {key: value for key, value in expected["evaluation"].items() if (name, key) != ("boundary", "loss")}
+    # A boundary model's loss depended on its micro-batches, and its prompt had the choices once for each instance.
+    changed = {"loss", "data"} if name == "boundary" else set()
+    kept = {key: value for key, value in expected["evaluation"].items() if key not in changed}
     assert_holds(found, on_todays_grid(kept))
 
 

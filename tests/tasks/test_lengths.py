@@ -21,7 +21,7 @@ from raytrain.tasks.causal_lm.rows import Chat
 from raytrain.tasks.registry import create_task
 from tests.rigs import models
 from tests.rigs.ranks import Ranks, begun, finished, fit, fit_and_finish, make_run
-from tests.rigs.samples import MIXED, approximately, make_job, mood, read_jsonl, row, write_jsonl
+from tests.rigs.samples import MIXED, SPAN_HEADS, approximately, make_job, mood, read_jsonl, row, write_jsonl
 
 NAMES = "Mira Nils Greta Vera Ravi Noor Jill Kofi".split()
 FILLER = "and then the parcel left "
@@ -136,14 +136,14 @@ def test_a_prompt_that_the_model_cannot_take_is_still_refused(tmp_path, encoder)
 
 
 @pytest.mark.slow
-def test_new_heads_find_as_many_instances_as_the_data_has(tmp_path, encoder):
+def test_new_span_heads_find_as_many_instances_as_the_data_has(tmp_path, encoder):
     def listing(names):
         relations = [{"knows": {"head": name, "tail": "Oslo"}} for name in names]
         return row(" ".join([*names, "Oslo"]), relations=relations, json_structures=[{"a": {"b": n}} for n in names])
 
     rows = [listing(NAMES[:5]), *(listing([name]) for name in NAMES)]
     values = {"train.max_steps": 250, "train.batch_size": 9, "train.encoder_lr": 3e-3, "train.head_lr": 3e-3}
-    run = make_run(default_job(tmp_path, encoder(), rows, values | {"model.dropout": 0.0}))
+    run = make_run(default_job(tmp_path, encoder(), rows, values | SPAN_HEADS | {"model.dropout": 0.0}))
     assert (run.job.extraction.relation_instances, run.job.extraction.structure_instances) == (5, 5)
     test = fit_and_finish(run)["test"]
     assert (test["relation_recall"], test["structure_recall"]) == (1, 1)

@@ -113,9 +113,7 @@ class ExtractionCollator(Collator[Row]):
         with_choices = [question for question in questions if question.choices]
         if self.training and self.job.extraction.like_gliner2:
             with_choices = [question for question in with_choices for _ in question.instances or [{}]]
-        elif (
-            self.source.is_boundary or self.job.extraction.architecture
-        ):  # A span run without the key has not seen them.
+        elif self.source.is_boundary:
             questions = list(map(with_all_labels_described, questions))
         choice_words = self.prompter.choice_words(with_choices)
         return Example.encode(self.prompter, text, questions, choice_words, self.job.model.max_length)

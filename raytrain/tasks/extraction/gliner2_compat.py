@@ -399,16 +399,18 @@ class BoundaryDecoder(BoundaryExtractor):  # type: ignore[misc]
             batch.record_specs = [
                 compile_record_specs(query_layout=QueryLayout(queries), record_metadata={name: question.record})
             ]
-            if question.choices and batch.record_specs[0][0].mode == "natural":
-                # It would fail on an anchor among the choice words.
-                outside = record.seed_spans[:, 0] < len(choices)
-                record = record._replace(seed_logits=record.seed_logits.masked_fill(outside, MASKED))
-            self.record_decoder = SimpleNamespace(forward_group=lambda spec, *_: _record_group(spec, record))
             with_states = *self._scores, self._scores[2][..., None]  # It only asks whether there are any.
-            scores = (None if each is None else each[row, None, own] for each in with_states)
-            found = self._decode_records(
-                batch, 0, core, CandidateTensorBatch(*scores), *text, True, True, threshold, metadata
-            )
+            scores = CandidateTensorBatch(*(None if each is None else each[row, None, own] for each in with_states))
+
+            def decoded(seed_logits: Tensor) -> Any:
+                seeds = record._replace(seed_logits=seed_logits)
+                self.record_decoder = SimpleNamespace(forward_group=lambda spec, *_: _record_group(spec, seeds))
+                return self._decode_records(batch, 0, core, scores, *text, True, True, threshold, metadata)
+
+            try:
+                found = decoded(record.seed_logits)
+            except ValueError:  # gliner2 cannot place a choice whose anchor lies among the choice words.
+                found = decoded(record.seed_logits.masked_fill(record.seed_spans[:, 0] < len(choices), MASKED))
         return list(map(dict, found.get(name, ())))
 
     def relations(self, pairs: Sequence[Pair], words: Words, choices: list[str]) -> list[Found]:

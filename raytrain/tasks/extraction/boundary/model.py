@@ -18,6 +18,9 @@ from raytrain.tasks.extraction.gliner2_compat import Extractor, HeadSettings, Re
 from raytrain.tasks.extraction.model import ExtractionModel, States
 from raytrain.tasks.spans.rows import Question
 
+_LEAST_TAUGHT_CHANCE = 0.05
+"""Guided heads are also trained on pairs of spans that are too unlikely to be proposed in prediction."""
+
 
 class ScoredPairs(NamedTuple):
     pairs: Pairs
@@ -103,7 +106,9 @@ class BoundaryModel(ExtractionModel):
 
     def _relate(self, states: States, mentions: Mentions, inputs: BoundaryInputs) -> tuple[Tensor, ScoredPairs]:
         asked, (rows, _, width) = inputs.relations, mentions.marginals.starts.shape
-        numbers, role_chances = propose(mentions.candidates, asked, width, self._head)
+        least = self._head.relation_argument_proposal_threshold
+        least = min(least, _LEAST_TAUGHT_CHANCE) if self.training and self._guided else least
+        numbers, role_chances = propose(mentions.candidates, asked, width, self._head, least)
         if len(asked.taught):
             numbers = torch.cat([numbers, asked.taught]).unique()
         pairs = Pairs.of(numbers, width)

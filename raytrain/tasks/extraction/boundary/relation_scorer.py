@@ -26,7 +26,9 @@ class Pairs(NamedTuple):
 
 
 @torch.no_grad()
-def propose(candidates: Candidates, relations: Relations, width: int, settings: HeadSettings) -> tuple[Tensor, Tensor]:
+def propose(
+    candidates: Candidates, relations: Relations, width: int, settings: HeadSettings, least_chance: float
+) -> tuple[Tensor, Tensor]:
     """Returns the numbers of each type's likeliest pairs, and the chances of each one's head and tail."""
     keys = (candidates.spans[..., 0] * width + candidates.spans[..., 1]).expand_as(candidates.logits)
     roles = []
@@ -34,7 +36,7 @@ def propose(candidates: Candidates, relations: Relations, width: int, settings: 
     for queries, most in zip(relations.roles.T, caps, strict=True):
         own = relations.rows, queries
         chances = candidates.logits[own].sigmoid()
-        likely = candidates.filled[own] & (chances >= settings.relation_argument_proposal_threshold)
+        likely = candidates.filled[own] & (chances >= least_chance)
         best = chances.masked_fill(~likely, -1).topk(min(most, chances.shape[1]))
         roles.append((best.values, keys[own].gather(1, best.indices)))
     (heads, head_keys), (tails, tail_keys) = roles

@@ -38,7 +38,6 @@ FOR_NEW_HEADS: Mapping[str, Any] = {
     "consistency_loss_weight": 0.0,
     "enable_abstention": False,
     "enable_count_head": False,
-    "relation_argument_proposal_threshold": 0.05,
 }
 """Every candidate counts in a summed loss, so a score is a probability that one threshold suits."""
 _CAPS = ("pool_boundary_top_k", "start_top_k", "end_top_k", "candidate_budget", "training_candidate_budget")
