@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 CASES = {
     "goemotions": Case("goemotions", "classification", 3, ["macro_f1", "micro_f1"]),
-    "snips": Case("snips", "extraction", 2, ["classification_f1", "structure_f1"]),
+    "snips": Case("snips", "extraction", 3, ["classification_f1", "structure_f1"]),
     "crossner_ai": Case("crossner_ai", "extraction", None, ["entity_f1"]),
     "crossner_ai-tags": Case("crossner_ai", "token_classification", None, ["entity_f1"]),
     "conll04": Case("conll04", "extraction", 15, ["relation_f1", "entity_f1"]),
@@ -46,6 +46,7 @@ CASES = {
 }
 SWITCHES: dict[str, dict[str, object]] = {
     "guided": {"extraction.guided": False},
+    "boundary": {"extraction.architecture": "span"},
     "instances": {"extraction.relation_instances": 1},
     "threshold": {"model.threshold": 0.5},
     "steps": {"train.epochs": 3},

@@ -392,7 +392,7 @@ class BoundaryDecoder(BoundaryExtractor):  # type: ignore[misc]
         metadata = {"field_metadata": {f"{name}.{field}": each for field, each in fields.items()}}
         batch, threshold = SimpleNamespace(text_tokens=[choices]), self._threshold
         if record is None:
-            given = specs, likely, metadata, set(), self._policy, *text, threshold
+            given = specs, likely, metadata, set[str](), self._policy, *text, threshold
             found = self._decode_legacy_structures(batch, 0, core, *given, True, True)
         else:
             queries = tuple(QuerySpec(at, 0, kind, name, at, field) for at, field in enumerate(question.fields))

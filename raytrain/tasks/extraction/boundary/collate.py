@@ -121,7 +121,7 @@ class BoundaryCollator(ExtractionCollator):
         return Counter({"extraction.max_mentions": wanted} if wanted > self.source.limits.mentions else {})
 
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> BoundaryInputs:
-        own = randoms or [None] * len(examples)
+        own: Sequence[Random | None] = randoms or [None] * len(examples)
         asked = [self._row(each, random) for each, random in zip(examples, own, strict=True) if each.span_questions]
         rows = asked or [_Row(1, [], 1, {}, None)]
         labels = [sum(len(each.fields) for each in row.questions if each.kind == "classification") for row in examples]

@@ -108,7 +108,7 @@ def _boundary_loss(logits: Tensor, targets: Tensor, settings: HeadSettings) -> T
     if_right = chance.clamp(min=1e-8).log() * (1 - chance) ** settings.boundary_focal_gamma_positive
     if_wrong = (1 - chance + settings.boundary_focal_clip).clamp(1e-8, 1).log()
     if_wrong = if_wrong * chance**settings.boundary_focal_gamma_negative * settings.boundary_negative_weight
-    return -torch.where(targets > 0, if_right, if_wrong)
+    return torch.where(targets > 0, if_right, if_wrong).neg()
 
 
 @torch.no_grad()
@@ -128,7 +128,7 @@ def _hardest(candidates: Candidates, right: Tensor, settings: HeadSettings) -> T
 def _sampled_queries(answered: Tensor, asked: Tensor, draws: Tensor, settings: HeadSettings) -> Tensor:
     wanted = (answered.sum(1, keepdim=True) * settings.negative_query_ratio).ceil()
     ranks = draws.masked_fill(answered | ~asked, -1).argsort(dim=1, descending=True).argsort(dim=1)
-    return answered | (ranks < wanted.clamp(1, settings.max_negative_queries_per_batch))
+    return answered.logical_or(ranks < wanted.clamp(1, settings.max_negative_queries_per_batch))
 
 
 def _overlaps(spans: Tensor, gold: Gold) -> Tensor:

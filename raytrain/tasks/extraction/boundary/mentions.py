@@ -3,6 +3,7 @@
 Every product with a weight matrix runs on real words, boundaries, queries or candidates. Only their scores are padded.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -169,7 +170,7 @@ class MentionScorer(Adopting):
             )
         return scorer.candidate_norm(own)
 
-    def _pool_logits(self, own: Tensor, queries: Tensor, chosen: pool.Pool, layout: Layout) -> Tensor:
+    def _pool_logits(self, own: Tensor, queries: Tensor, chosen: pool.Pool, layout: Layout) -> Any:
         scorer, grid = self.shared_pool_scorer, layout.queries
         padded = own.new_zeros(*chosen.filled.shape, own.shape[1]).masked_scatter(chosen.filled[..., None], own)
         for layer in scorer.candidate_layers:
@@ -177,8 +178,8 @@ class MentionScorer(Adopting):
             own = padded[chosen.filled]
         queries = scorer.query_projection(queries)
         for layer in scorer.query_layers:
-            weights = (grid.pad(queries) @ padded.mT).masked_fill(~chosen.filled[:, None], MASKED).softmax(-1)
-            queries = grid.unpad(layer(grid.pad(queries), weights @ padded, grid.filled))
+            shares = (grid.pad(queries) @ padded.mT).masked_fill(~chosen.filled[:, None], MASKED).softmax(-1)
+            queries = grid.unpad(layer(grid.pad(queries), shares @ padded, grid.filled))
 
         hidden, _, drop, output = scorer.film_output
         gains, shifts = scorer.film(queries).chunk(2, 1)
@@ -245,11 +246,11 @@ def _sums_before(inside: Tensor) -> Tensor:
 
 
 def _scaled_products(left: Tensor, right: Tensor) -> Tensor:
-    return in_fp32(torch.bmm)(left.float(), right.float().mT).float() * left.shape[-1] ** -0.5
+    return in_fp32(torch.bmm)(left.float(), right.float().mT).float() / math.sqrt(left.shape[-1])
 
 
 @in_fp32
-def _modulated(spans: Tensor, gains: Tensor, shifts: Tensor, hidden: Tensor, output: Tensor, rate: float) -> Tensor:
+def _modulated(spans: Tensor, gains: Tensor, shifts: Tensor, hidden: Tensor, output: Tensor, rate: float) -> Any:
     """Runs a small network on each span as each query scales and shifts it, and returns [..., spans, queries].
 
     The query goes into the network's first layer, so no vector is built for a span and a query together.

@@ -1,6 +1,6 @@
 """Proposing pairs of spans for each relation type, and scoring them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class RelationScorer(Adopting):
         super().__init__(original)
         self._settings, self._learns_distance = settings, learns_distance
 
-    def forward(self, words: Tensor, queries: Tensor, pairs: Pairs, relations: Relations, layout: Layout) -> Tensor:
+    def forward(self, words: Tensor, queries: Tensor, pairs: Pairs, relations: Relations, layout: Layout) -> Any:
         """Each linear layer is applied to the words and the types before they are paired."""
         size, (first, activation, dropout, last) = words.shape[1], self.mlp
         roles = select(queries, layout.queries.items[relations.rows[:, None], relations.roles])
