@@ -27,11 +27,11 @@ _BATCH_SIZE, _FEW, _ROUNDING = 32, 32, 1e-3
 def predict_with_peer(task: str, model: str, source: str, target: str) -> None:
     texts = [row["text"] for row in read_json_lines(Path(source))]
     if task == "extraction":
-        from gliner2 import GLiNER2, Schema
+        from gliner2 import AutoExtractor, Schema
 
         schema = Schema.from_json(Path(model, "schema.json").read_text())
         options = {"include_confidence": True, "include_spans": True}
-        answers = GLiNER2.from_pretrained(model).batch_extract(texts, schema, _BATCH_SIZE, **options)
+        answers = AutoExtractor.from_pretrained(model).batch_extract(texts, schema, _BATCH_SIZE, **options)
     else:
         from transformers import pipeline
 

@@ -25,6 +25,7 @@ def scores_of(side: str, data: Path, seed: int, storage: Path) -> dict[str, floa
         storage=storage,
         model={"name": MINILM},
         data={"train": data / "train.jsonl"},
+        extraction={"architecture": "span"},
         train={"epochs": EPOCHS[data.name], "batch_size": 16, "encoder_lr": 1e-4, "head_lr": 5e-4, "seed": seed},
     )
     stored = storage / f"{job.name}.json"

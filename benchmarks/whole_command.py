@@ -23,6 +23,7 @@ def main(options: argparse.Namespace) -> None:
                 storage=storage,
                 model={"name": MINILM},
                 data={split: options.data / name / f"{split}.jsonl" for split in ("train", "test")},
+                extraction={"architecture": "span"},  # As the peer has.
                 train={"epochs": EPOCHS[name], "batch_size": 16, "encoder_lr": 1e-4, "head_lr": 5e-4},
             )
             ours, theirs = run_raytrain(job), run_peer(job.replace({"name": "peer"}))
