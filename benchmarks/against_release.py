@@ -71,7 +71,8 @@ def _wait_until(happened: Callable[[], object], process: subprocess.Popen[bytes]
 
 def first_step(side: Side) -> Figures:
     job = f"model.name={MINILM}", f"data.train={side.data}/conll04/train.jsonl", "train.batch_size=16", *_RATES
-    job += ("extraction.guided=false",) if side.code == ROOT else ()  # The first release has no such key.
+    if side.code == ROOT:  # The first release has no such keys.
+        job += "extraction.guided=false", "extraction.architecture=span"
     began = time.monotonic()
     with side.raytrain("train", *job, f"train.max_steps={_STEPS}", "train.log_every=1") as process:
         logged = _wait_until(lambda: _steps(side.folder), process)
