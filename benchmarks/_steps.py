@@ -116,13 +116,15 @@ class Gliner2Peer:
     """gliner2's model, on the rows of the run's first steps."""
 
     def __init__(self, run: Run, steps: int, device: torch.device) -> None:
-        from gliner2 import GLiNER2
+        from gliner2 import AutoExtractor
 
-        self._model = GLiNER2.from_pretrained(run.job.model.name, use_flashdeberta=False).to(device)
+        self._model = AutoExtractor.from_pretrained(run.job.model.name, use_flashdeberta=False).to(device)
         self._batches = []
         for rows in _rows_of_steps(run, steps):
             pairs = [(row["input"], row["output"]) for row in rows]
-            batch = self._model.processor.collate_fn_inference(pairs, error_policy="raise", build_targets=True)
+            batch = self._model.processor.collate_fn_inference(
+                pairs, error_policy="raise", architecture=self._model.config.architecture, build_targets=True
+            )
             self._batches.append(batch.pin_memory() if device.type == "cuda" else batch)
 
     def loss_and_gradients(self) -> tuple[float, dict[str, Tensor]]:

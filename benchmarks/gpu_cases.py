@@ -38,6 +38,7 @@ _NEW |= {"seq2seq.tokenizer.kind": "whitespace", "seq2seq.beams": 2}
 # At such rates, a pass that uses an LSTM's earlier weights is far off within a few steps.
 _LSTM = _NEW | {"train.encoder_lr": 1e-2, "train.head_lr": 1e-2}
 _ANSWERS = {"causal_lm.generate": True, "causal_lm.max_new_tokens": 4}
+_AS_GLINER2 = {"extraction.like_gliner2": True, "extraction.unlisted": "unknown", "extraction.augment.enabled": False}
 
 CASES = [
     Case("extraction", "extraction", "deberta-v2", "bf16"),
@@ -59,14 +60,8 @@ CASES = [
     Case("gemma3", "causal_lm", "gemma3_text", "bf16", _ANSWERS | {"train.gradient_checkpointing": True}),
     Case("bloom", "causal_lm", "bloom", "fp32", _ANSWERS),
     Case("llama-lora-size", "causal_lm", "llama", "bf16", _ANSWERS | _LORA, measured=True, memory_tolerance=0.15),
-    Case(
-        "extraction-size",
-        "extraction",
-        "bert",
-        "bf16",
-        {"extraction.like_gliner2": True, "extraction.unlisted": "unknown", "extraction.augment.enabled": False},
-        measured=True,
-    ),
+    Case("extraction-size", "extraction", "bert", "bf16", _AS_GLINER2, measured=True),
+    Case("boundary-size", "extraction", "boundary", "bf16", _AS_GLINER2, measured=True),
     Case("tagging-size", "token_classification", "bert", "bf16", measured=True),
     Case("classification-size", "classification", "bert", "bf16", measured=True),
     Case("regression-size", "regression", "bert", "bf16", measured=True),

@@ -59,6 +59,23 @@ def test_each_strategy(gpu, tmp_path, checkpoint, strategy, precision, half_weig
     assert_follows_the_cpu(gpu, tmp_path, checkpoint("deberta-v2"), values)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({"scaling.strategy": strategy} for strategy in STRATEGIES),
+        {"train.precision": "fp32", "train.cuda_graphs": True},
+        {"train.precision": "fp16"},
+        {"train.half_weights": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("start", ["new heads", "checkpoint"])
+def test_boundary_heads(gpu, tmp_path, encoder, boundary, start, values):
+    model = (boundary if start == "checkpoint" else encoder)("deberta-v2")
+    on_both = {"extraction.architecture": "boundary"}
+    assert_follows_the_cpu(gpu, tmp_path, model, {"train.precision": "bf16"} | values, on_both)
+
+
 @pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3"])
 def test_offload(gpu, tmp_path, checkpoint, strategy):
     scaling = {"strategy": strategy, "offload_optimizer": True, "offload_parameters": strategy == "zero3"}
