@@ -46,16 +46,16 @@ test: $(INSTALLED)
 	@$(MAKE) --keep-going --no-print-directory tools || echo "The tests that need what is missing will be skipped."
 	$(PYTEST)
 
-# The suite on the oldest torch and transformers that pyproject.toml allows, in an environment of its own.
+# The suite on the oldest Ray, torch and transformers that pyproject.toml allows, in an environment of its own.
 test-oldest: $(OLDEST)/.installed
 	@$(MAKE) --keep-going --no-print-directory tools || echo "The tests that need what is missing will be skipped."
 	$(OLDEST)/bin/pytest $(IN_PARALLEL)
 
 $(OLDEST)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(OLDEST)
-	grep -Ev '^(torch|transformers|tokenizers|huggingface_hub)==' constraints.txt >$(OLDEST)/constraints.txt
+	grep -Ev '^(ray|torch|transformers|tokenizers|huggingface_hub)==' constraints.txt >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '$(EXTRAS)' \
-		torch==2.11.0 transformers==5.17.0
+		ray==2.58.0 torch==2.11.0 transformers==5.17.0
 	touch $@
 
 # It installs nothing, so that it runs with a GPU machine's own Python, and without a network.

@@ -27,7 +27,7 @@ import psutil
 import torch
 
 from raytrain import Job
-from raytrain.cluster.ray_data import starmap_on_ray
+from raytrain.cluster.preparing import starmap_on_ray
 from raytrain.cluster.session import connected
 from raytrain.data.plan import Plan, Sampler
 from raytrain.data.prepare import RANGE_BYTES, prepare

@@ -6,7 +6,7 @@ kind: RayJob
 metadata:
   name: raytrain
 spec:
-  entrypoint: python -m raytrain tune jobs/sweep.yaml storage=s3://CHANGE-ME/runs scaling.device=gpu --stop-is-success
+  entrypoint: python -m raytrain tune jobs/sweep.yaml storage=s3://CHANGE-ME/runs scaling.device=gpu
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "120"

@@ -5,10 +5,11 @@
     result = raytrain.train(raytrain.Job.load("job.yaml"))
     rows = raytrain.predict(result["model"], [{"text": "Ada Lovelace lived in London."}])
 
-Public are the names in `__all__` here, in `raytrain.job` and in `raytrain.tasks`. All else may change in any release.
+Public are the names in `__all__` here, and in `raytrain.job`, `raytrain.events` and `raytrain.tasks`. All else may
+change in any release.
 """
 
-from raytrain.api import check, compare, evaluate, load, predict, report, train, tune
+from raytrain.api import check, compare, evaluate, load, predict, report, serve_app, train, tune
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "predict",
     "report",
+    "serve_app",
     "train",
     "tune",
 ]

@@ -26,9 +26,9 @@ from raytrain.job.keys import Values, dotted_fields
 from raytrain.job.yaml_file import parse_override, read_schema
 from raytrain.reporting.status import describe_leftovers, describe_status, tabulate_runs
 from raytrain.reporting.terminal import printable
-from raytrain.storage.control import StoppedOnRequest
+from raytrain.storage.control import STOPPED_ON_REQUEST, StoppedOnRequest
 from raytrain.storage.origin import stored_job
-from raytrain.storage.paths import as_typed
+from raytrain.storage.paths import as_typed, in_ray_job
 from raytrain.storage.run_folder import RunFolder
 
 __all__ = ["main"]
@@ -51,7 +51,7 @@ def _exiting_on_error(after_interrupt: str = "", when_stopped: int = 130) -> Ite
         print(printable(as_typed(f"Error: {error}")), file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
     except StoppedOnRequest:
-        print(f"Stopped, as raytrain stop asked.{after_interrupt}", file=sys.stderr)
+        print(STOPPED_ON_REQUEST + after_interrupt, file=sys.stderr)
         raise typer.Exit(when_stopped) from None
     except KeyboardInterrupt:
         print(f"Interrupted.{after_interrupt}", file=sys.stderr)
@@ -243,6 +243,9 @@ def _serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8000,
     max_bytes: Annotated[int, typer.Option(min=1, help="The largest request body, in bytes.")] = 2**20,
     max_queue: Annotated[int, typer.Option(min=1, help="The most rows that may wait for an answer.")] = 1024,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Listen beyond this machine without RAYTRAIN_SERVE_TOKEN.")
+    ] = False,
     schema: _Schema = None,
     top_k: _TopK = None,
 ) -> None:
@@ -251,7 +254,7 @@ def _serve(
     asked = read_schema(schema) if schema else None
     from raytrain.commands.serve import Options, open_server
 
-    options = Options(host, port, max_bytes, max_queue, asked, top_k)
+    options = Options(host, port, max_bytes, max_queue, asked, top_k, no_auth)
     with open_server(model, options, overrides, owns_process=True) as server:
         server.run()
 
@@ -358,9 +361,8 @@ def _clean(
 def _train_or_tune(command: _Command, arguments: list[str], as_json: bool, stop_is_success: bool) -> None:
     from raytrain.reporting.summary import summarise
 
-    with _exiting_on_error(
-        " Run the same command again to resume from the last checkpoint.", 0 if stop_is_success else 130
-    ):
+    when_stopped = 0 if stop_is_success or in_ray_job() else 130  # Ray shows any other status as a failed job.
+    with _exiting_on_error(" Run the same command again to resume from the last checkpoint.", when_stopped):
         job = _load(arguments)
         from raytrain.cluster.session import fork_server
 

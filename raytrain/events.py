@@ -1,9 +1,11 @@
-"""What a worker tells the driver. The driver's listeners `match` on these."""
+"""What a worker tells the driver. The driver's listeners `match` on these, and so may a caller's callbacks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from raytrain.results import Start, TrainingLine, TrialSummary, Validation
+
+__all__ = ["CheckpointSaved", "Event", "Notice", "StepsTrained", "TrainingBegan", "TrialEnded", "Validated"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class StepsTrained(Event):
 class Validated(Event):
     step: int
     scores: Validation
+
+
+@dataclass(frozen=True)
+class CheckpointSaved(Event):
+    step: int
+    path: str
 
 
 @dataclass(frozen=True)

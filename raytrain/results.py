@@ -174,6 +174,8 @@ class SweepSummary(TypedDict, total=False):
     at_edge: list[str]
     confirmation: Confirmation | None
     trials: list[TrialSummary]
+    ray_experiment: str
+    """The folder that `ray.tune.ExperimentAnalysis` opens."""
 
 
 class RunResult(SweepSummary):
@@ -333,6 +335,10 @@ def exceeds_chance(change: Change) -> bool:
 def objective(scores: Scores, metric: str) -> float:
     """The metric, signed so that higher is better."""
     return float(-scores[metric] if metric == "loss" else scores[metric])
+
+
+def numbers_in(figures: Mapping[str, object], prefix: str = "") -> dict[str, float]:
+    return {prefix + name: value for name, value in figures.items() if isinstance(value, int | float)}
 
 
 def label_rows(scores: Scores) -> dict[tuple[str, str], Scores]:

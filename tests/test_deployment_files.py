@@ -16,7 +16,7 @@ from ray.runtime_env import RuntimeEnv
 
 from raytrain import Job
 from raytrain.cluster.nodes import _node_types
-from tests.rigs.samples import ROOT, command
+from tests.rigs.samples import ROOT
 
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
@@ -72,8 +72,7 @@ def test_a_pod_drains_for_nearly_as_long_as_kubernetes_waits_for_it():
 
 def test_the_ray_job_runs_a_valid_job_on_the_pinned_ray():
     spec = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]
-    job_file, *overrides, flag = spec["entrypoint"].split()[4:]
-    assert flag in command("tune", "--help").stdout
+    job_file, *overrides = spec["entrypoint"].split()[4:]
     assert Job.load(ROOT / job_file, overrides).scaling.device == "gpu"
     assert f"ray=={spec['rayClusterSpec']['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
     assert RuntimeEnv(**yaml.safe_load(spec["runtimeEnvYAML"])).env_vars()
@@ -88,3 +87,5 @@ def test_the_dockerfile_copies_all_that_the_build_names_and_installs_ssh():
     assert [name for name in copied if not (ROOT / name).exists()] == []
     assert {project["readme"], *project["license-files"]} < set(copied)
     assert "openssh-client" in text
+    extras = re.search(r"'\.\[(.+)\]'", text)[1].split(",")
+    assert set(extras) == project["optional-dependencies"].keys() - {"bench", "dev"}

@@ -31,6 +31,8 @@ LAUNCHER_FILE = "ray_bootstrap_config.yaml"
 """`ray up` leaves its configuration under this name in the head's home folder."""
 JOB_FOLDERS = "runtime_resources"
 """Each job's working folder lies below a folder of this name."""
+TRAIN_FILES = (".validate_storage_marker", "checkpoint_manager_snapshot.json")
+"""Ray Train writes these to a run's folder."""
 EMBEDDED_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -44,6 +46,7 @@ EMBEDDED_SETTINGS = {
 _T = TypeVar("_T")
 _SECONDS_TO_ABORT = 20
 _REST_SECONDS = 0.05
+_TRACKING = "RAY_TRAIN_ENABLE_STATE_TRACKING"
 _TRAIN_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver looks for draining nodes itself.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # So long may a worker's end, or its death, go unseen.
@@ -77,6 +80,15 @@ def node_of_actor(actor_id: str) -> str:
     return str(state.actors(actor_id)["Address"]["NodeID"])
 
 
+def is_alive(actor: Any) -> bool:
+    return bool(state.actors(actor._actor_id.hex())["State"] == "ALIVE")
+
+
+def forget_auth_token() -> None:
+    """A process keeps the first token that it has used, also for a later Ray that has another."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+
+
 def restarts_of_this_actor() -> int:
     return int(state.actors(ray.get_runtime_context().get_actor_id())["NumRestarts"])
 
@@ -99,9 +111,10 @@ def send_worker_output_to(log: TextIO) -> None:
     dispatcher.add_handler("ray_print_logs", partial(worker.print_worker_logs, print_file=log))
 
 
-def ordered(dataset: "Dataset", bytes_ahead: int | None = None) -> "Dataset":
+def ordered(dataset: "Dataset", name: str, bytes_ahead: int | None = None) -> "Dataset":
     """Makes Ray Data keep the order of blocks, show nothing, and work no further ahead than `bytes_ahead`."""
     context, options = dataset.context, dataset.context.execution_options
+    dataset.set_name(name)
     options.preserve_order = True
     if bytes_ahead:
         options.resource_limits = options.resource_limits.copy(object_store_memory=bytes_ahead)
@@ -206,7 +219,9 @@ def fit_torch_trainer(
         def _register_sigint_handler(self, controller: object) -> None:
             controllers.append(controller)
 
-    with environment(_TRAIN_ENVIRONMENT), tempfile.TemporaryDirectory(prefix="raytrain-") as private:
+    # The dashboard lists runs only with this.
+    tracked = {} if embedded or _TRACKING in os.environ else {_TRACKING: "1"}
+    with environment(_TRAIN_ENVIRONMENT | tracked), tempfile.TemporaryDirectory(prefix="raytrain-") as private:
         backend = _torch_config(before_meeting, private if embedded else None)(timeout_s=timeout)
         try:
             result: Any = Trainer(work, torch_config=backend, **configs).fit()

@@ -77,7 +77,7 @@ class Connection:
         """Prepares on Ray Data, unless the cluster has no cores yet, or only this node sees the job's files."""
 
         def on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ...]]) -> Iterable[_T]:
-            from raytrain.cluster.ray_data import starmap_on_ray  # Slow to import, and `check` may not need it.
+            from raytrain.cluster.preparing import starmap_on_ray  # Slow to import, and `check` may not need it.
 
             self.start()
             if self._on_cluster:
@@ -85,7 +85,7 @@ class Connection:
                 files = [file for _, file in chain.from_iterable(split_files(job).values())]
                 if not has_cores or (function is not measure and not every_node_sees(files)):
                     return starmap(function, calls)
-            return starmap_on_ray(function, calls)
+            return starmap_on_ray(function, calls, job.name)
 
         return on_ray
 

@@ -5,10 +5,13 @@ it leaves a job's files on each node's disk. So the token travels as a one-time 
 a file. Neither tells anything alone.
 """
 
+import json
 import os
 import pkgutil
+import platform
 import secrets
 import sys
+from importlib import metadata
 from pathlib import Path
 
 MODULE = "raytrain_setup_hook"
@@ -37,3 +40,8 @@ def run() -> None:
 
 def _xor(one: bytes, other: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(one, other, strict=True))
+
+
+if __name__ == "__main__":  # `submit` runs this first, to learn what the cluster has.
+    found = {each.name: each.version for each in reversed(list(metadata.distributions())) if each.name}
+    print(json.dumps({"python": platform.python_version(), **found}))

@@ -1,11 +1,13 @@
 """Running a command on a cluster through Ray's Jobs API."""
 
 import asyncio
+import json
 import logging
 import re
 import shlex
 import shutil
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -24,6 +26,7 @@ from raytrain.cluster.nodes import answers
 from raytrain.cluster.session import HOLDS_ITS_FOLDER, SUBMITTED
 from raytrain.errors import TrainingError, UserError
 from raytrain.process import environment
+from raytrain.storage.control import STOPPED_ON_REQUEST
 
 MOST_BYTES = 98 * 2**20
 """The dashboard takes a request of 100 MiB, and the archive has headers."""
@@ -42,6 +45,21 @@ class JobsApi:
             raise UserError(f"--address: {self._shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
         logging.disable(logging.INFO)  # Ray's client sets the level of each of its loggers.
 
+    def installed(self, runtime_env: dict[str, Any]) -> dict[str, str]:
+        """Gives the versions of Python and of each package that a job gets. It sends only the program that asks."""
+        settings = {key: value for key, value in runtime_env.items() if key != "worker_process_setup_hook"}
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+            (folder := Path(scratch, "job")).mkdir()
+            job_id = self.submit([job_hook.MODULE], folder, settings, {"name": "versions"}, None)
+        with self._explained():
+            while not (info := self._client.get_job_info(job_id)).status.is_terminal():
+                time.sleep(0.2)
+            output = self._client.get_job_logs(job_id)
+            self._client.delete_job(job_id)
+        if not (found := re.search(r'^\{"python": .*', output, re.MULTILINE)):
+            raise TrainingError(f"the cluster cannot start a job in this runtime environment: {info.message}")
+        return dict(json.loads(found[0]))
+
     def submit(
         self,
         arguments: Sequence[str],
@@ -50,7 +68,7 @@ class JobsApi:
         metadata: dict[str, str],
         hub_token: str | None,
     ) -> str:
-        """Runs raytrain with `arguments` in a copy of `folder`. Returns the job's id."""
+        """Runs `python -m` with `arguments` in a copy of `folder`. Returns the job's id."""
         job_id = f"raytrain-{re.sub(r'[^a-zA-Z0-9_-]+', '-', metadata['name'])}-{uuid.uuid4().hex[:6]}"
         settings = dict(runtime_env)
         given, users_hook = settings.pop("env_vars", None) or {}, settings.pop("worker_process_setup_hook", None)
@@ -63,7 +81,7 @@ class JobsApi:
         }
         # Of an archive, Ray leaves nothing out, whatever `excludes` and its own defaults say.
         archive = shutil.make_archive(str(folder), "zip", folder)
-        entrypoint = f'echo "{_BEGINS}"; exec "$RAYTRAIN_PYTHON" -m raytrain {shlex.join(arguments)}'
+        entrypoint = f'echo "{_BEGINS}"; exec "$RAYTRAIN_PYTHON" -m {shlex.join(arguments)}'
         # Ray would put the address in either variable before the one that it is given.
         with self._explained(), environment(dict.fromkeys(["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"], self._address)):
             self._client = JobSubmissionClient(self._address)
@@ -78,14 +96,16 @@ class JobsApi:
     def follow(self, job_id: str) -> int:
         """Prints the job's output as it comes, and returns its exit status."""
 
-        async def print_all() -> None:
+        async def print_all() -> bool:
+            was_stopped = False
             async for line in self._lines(job_id):
+                was_stopped |= line.startswith(STOPPED_ON_REQUEST)
                 if line != HOLDS_ITS_FOLDER:
                     print(line, flush=True)
+            return was_stopped
 
         with self._explained(" The run may still be going; check with raytrain status."):
-            asyncio.run(print_all())
-            return self._exit_status(job_id)
+            return 130 if asyncio.run(print_all()) else self._exit_status(job_id)
 
     def wait_for_start(self, job_id: str) -> int:
         """Waits until the run holds its folder, where the next command looks. If it ends first, returns its status."""

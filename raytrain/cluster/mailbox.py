@@ -22,11 +22,12 @@ def on_this_node() -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": here}
 
 
-class _MailboxActor:
+class EventMailbox:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._stopping = False
         self._marks: dict[str, int] = {}
+        self._parcels: dict[str, object] = {}
 
     def post(self, event: Event) -> None:
         self._events.append(event)
@@ -37,6 +38,12 @@ class _MailboxActor:
 
     def stopping(self) -> bool:
         return self._stopping
+
+    def leave(self, key: str, parcel: object) -> None:
+        self._parcels[key] = parcel
+
+    def collect(self, key: str) -> object:
+        return self._parcels.pop(key, None)
 
     def set_mark(self, key: str, step: int) -> None:
         self._marks[key] = step
@@ -73,6 +80,15 @@ class Channel:
     def report(self, event: Event) -> None:
         self.actor.post.remote(replace(event, trial=self.trial))
 
+    def leave(self, key: str, parcel: object) -> None:
+        self.actor.leave.remote(key, parcel)
+
+    def collect(self, key: str) -> Any:
+        """Waits for what is left under the key."""
+        while (parcel := ray.get(self.actor.collect.remote(key))) is None:
+            time.sleep(_POLL_SECONDS / 10)
+        return parcel
+
     def should_stop(self) -> bool:
         if self._question is not None and ray.wait([self._question], timeout=0)[0]:
             if ray.get(self._question):
@@ -89,14 +105,15 @@ class Mailbox:
     If one of them fails, the workers are told to save and stop, and the error is raised when the block ends.
     """
 
-    def __init__(self, *listeners: Listener, wants_stop: Callable[[], bool]) -> None:
+    def __init__(self, name: str, *listeners: Listener, wants_stop: Callable[[], bool]) -> None:
+        self._name = f"{name}-events-{uuid.uuid4().hex[:6]}"
         self._listeners = listeners
         self._wants_stop = wants_stop
         self._stack = ExitStack()
         self.failure: BaseException | None = None
 
     def __enter__(self) -> Self:
-        self.channel = Channel(ray.remote(_MailboxActor).options(**on_this_node()).remote())
+        self.channel = Channel(ray.remote(EventMailbox).options(name=self._name, **on_this_node()).remote())
         self._stack.enter_context(repeating(self._relay, _POLL_SECONDS, "relay", at_end=True))
         return self
 

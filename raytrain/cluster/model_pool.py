@@ -1,7 +1,8 @@
-"""Predicting on Ray Data: one task reads on the driver's node, and a pool of actors holds the model."""
+"""Predicting on Ray Data: one task reads on the caller's node, and a pool of actors holds the model."""
 
 import pickle
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,30 +46,35 @@ def _check_is_shared(trained: Trained) -> None:
         raise UserError(f"{trained.export}: not every node sees it; use a shared mount, or a URI")
 
 
-def predict_dataset(trained: Trained, dataset: Any) -> ray.data.Dataset:
-    """Adds a lazy step on the caller's Ray. An actor takes one core, since the other steps need the rest."""
+def place_beside_others(trained: Trained) -> Placement:
+    """Places one actor on the caller's Ray. It takes one core, since other work needs the rest."""
     scaling = trained.task.job.scaling
     offered = ray.cluster_resources() if ray.is_initialized() else {}
     if offered and len(ray.nodes()) > 1:
         _check_is_shared(trained)
     on_gpu = scaling.device == "gpu" or (scaling.device == "auto" and "GPU" in offered)
-    # On a lone core, an actor that reserved it would leave those steps waiting for ever.
+    # On a lone core, an actor that reserved it would leave that work waiting for ever.
     needs = {"CPU": float(offered.get("CPU") != 1), **({"GPU": 1.0} if on_gpu else {}), **scaling.resources}
-    placement = Placement(1, needs, 0, (), embedded=False)
+    needs |= {f"accelerator_type:{scaling.accelerator_type}": 0.001} if scaling.accelerator_type else {}
+    return Placement(1, needs, 0, (), embedded=False)
+
+
+def predict_dataset(trained: Trained, dataset: Any) -> ray.data.Dataset:
+    """Adds a lazy step."""
+    placement = place_beside_others(trained)
     least, most = worker_range(trained.task.job)
     predicted: ray.data.Dataset = dataset.map_batches(
-        _TableActor,
+        TablePredictor,
         fn_constructor_args=(trained, placement),
         compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most),
         batch_size=_ROWS_PER_TABLE,
         batch_format="pyarrow",
-        accelerator_type=scaling.accelerator_type,
         **placement.options,
     )
     return predicted
 
 
-class _TableActor:
+class TablePredictor:
     def __init__(self, trained: Trained, placement: Placement) -> None:
         self._world, self._threads = lone_world(placement.on_gpu, threads=1), placement.threads
         self._trained, self._predict = trained, Predictor(trained, self._world.device)
@@ -78,35 +84,40 @@ class _TableActor:
         return with_predictions(table, self._trained, self._predict)
 
 
-def predict_on_pool(
-    trained: Trained, files: Sequence[AnyPath], terminal: Terminal
-) -> Generator[OutputRows, None, None]:
+@contextmanager
+def pool_for(trained: Trained, terminal: Terminal) -> Iterator[Placement]:
     with connected(terminal.log, trained.task.job):
         placement = place_models(trained, terminal)
         if not placement.embedded:
             start_ray_data_services()
         terminal.say(f"Predicting on {placement}")
-        dataset = ordered(ray.data.from_items([{"start": 0}]), _BYTES_AHEAD)
-        dataset.context.target_max_block_size = 1  # Each chunk goes on as soon as it is read.
-        chunks = dataset.map_batches(
-            _read,  # type: ignore[arg-type]
-            fn_args=(files, trained.task, Path.cwd()),
-            batch_size=None,
-            num_cpus=0,
-            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-        )
-        predicted = chunks.map_batches(
-            _ModelActor,
-            fn_constructor_args=(trained, placement),
-            compute=ray.data.ActorPoolStrategy(size=placement.workers),
-            batch_size=None,
-            **placement.options,
-        )
-        for block in predicted.iter_batches(batch_size=None, prefetch_batches=0):
-            for chunk in _unpacked(block["chunk"]):
-                if isinstance(chunk, Exception):
-                    raise chunk
-                yield chunk
+        yield placement
+
+
+def predict_on_pool(
+    trained: Trained, files: Sequence[AnyPath], placement: Placement
+) -> Generator[OutputRows, None, None]:
+    dataset = ordered(ray.data.from_items([{"start": 0}]), "raytrain-predict", _BYTES_AHEAD)
+    dataset.context.target_max_block_size = 1  # Each chunk goes on as soon as it is read.
+    chunks = dataset.map_batches(
+        _read,  # type: ignore[arg-type]
+        fn_args=(files, trained.task, Path.cwd()),
+        batch_size=None,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+    )
+    predicted = chunks.map_batches(
+        ChunkPredictor,
+        fn_constructor_args=(trained, placement),
+        compute=ray.data.ActorPoolStrategy(size=placement.workers),
+        batch_size=None,
+        **placement.options,
+    )
+    for block in predicted.iter_batches(batch_size=None, prefetch_batches=0):
+        for chunk in _unpacked(block["chunk"]):
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk
 
 
 def _read(_: Block, files: Sequence[AnyPath], task: Task, folder: Path) -> Iterator[pa.Table]:
@@ -117,7 +128,7 @@ def _read(_: Block, files: Sequence[AnyPath], task: Task, folder: Path) -> Itera
         yield _packed(error)
 
 
-class _ModelActor:
+class ChunkPredictor:
     def __init__(self, trained: Trained, placement: Placement) -> None:
         # One thread here: with a second team of threads, OpenMP would put the working team to sleep between operations.
         self._threads = placement.threads

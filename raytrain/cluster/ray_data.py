@@ -1,23 +1,21 @@
-"""The work that runs on Ray Data: preparing shards, and collating steps in a pool of actors."""
+"""Collating a worker's steps in a pool of actors, on Ray Data."""
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import ray.data
 import torch
-from ray import cloudpickle
 
 from raytrain.cluster.compat import ordered, restarts_of_this_actor
 from raytrain.cluster.mailbox import Channel, Position
 from raytrain.cluster.placement import Placement
-from raytrain.errors import UserError
 from raytrain.events import PoolTookOver
 from raytrain.process import in_background
 from raytrain.tasks.contract import Batch
@@ -29,28 +27,12 @@ _STEPS_PER_BLOCK = 8
 """Ray Data spends milliseconds of the worker's time on each block, whatever its size."""
 _MOST_BLOCKS = 2048
 _BYTES_AHEAD = 64 * 2**20
-_T = TypeVar("_T")
 Block = dict[str, Any]
 """A batch of Ray Data, by column."""
 
 
 class ActorKeepsDying(Exception):
     """Ray Data itself would start it again without end."""
-
-
-def starmap_on_ray(function: Callable[..., _T], calls: Sequence[tuple[object, ...]]) -> Iterator[_T]:
-    def call(item: dict[str, bytes]) -> dict[str, bytes]:
-        try:
-            return {"result": pickle.dumps(function(*pickle.loads(item["arguments"])))}
-        except UserError as error:  # As a row, or Ray would wrap it in its own.
-            return {"result": pickle.dumps(error)}
-
-    items = [{"arguments": cloudpickle.dumps(arguments)} for arguments in calls]
-    dataset = ordered(ray.data.from_items(items, override_num_blocks=len(items))).map(call)
-    for item in dataset.iter_rows():
-        if isinstance(result := pickle.loads(item["result"]), UserError):
-            raise result
-        yield result
 
 
 def pool_loader(run: Run, world: World, placement: Placement, channel: Channel) -> Loader:
@@ -86,9 +68,10 @@ def collate_in_pool(
     size = max(_STEPS_PER_BLOCK, len(steps) // _MOST_BLOCKS)
     # Items, since `ray.data.range` would need a free CPU for its read tasks.
     spans = [{"start": start, "stop": min(start + size, steps.stop)} for start in steps[::size]]
-    dataset = ordered(ray.data.from_items(spans, override_num_blocks=len(spans)), _BYTES_AHEAD)
+    name = f"{run.job.name}-batches-of-worker-{world.rank}"
+    dataset = ordered(ray.data.from_items(spans, override_num_blocks=len(spans)), name, _BYTES_AHEAD)
     collated = dataset.map_batches(
-        _CollatorActor,
+        BatchCollator,
         fn_constructor_args=(run, replace(world), last_own),
         compute=ray.data.ActorPoolStrategy(size=placement.collators),
         batch_size=None,
@@ -101,7 +84,7 @@ def collate_in_pool(
         yield from (pickle.loads(step.as_buffer()) for step in block["step"])
 
 
-class _CollatorActor:
+class BatchCollator:
     def __init__(self, run: Run, world: World, last_own: Position) -> None:
         print(f"a collator of worker {world.rank} is on node {ray.get_runtime_context().get_node_id()}")
         gives_up = restarts_of_this_actor() > run.job.scaling.retries

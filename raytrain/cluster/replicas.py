@@ -1,127 +1,69 @@
-"""A model's replicas on Ray Serve, fed with batches that are gathered across requests.
+"""The replicas of `raytrain serve`. They are actors of the command's own, so they end with it, however it ends.
 
-Serve's own HTTP proxy is not used. Its address belongs to the whole cluster, it takes in a body of any size, and it
-makes a call to a replica for each request. Here a whole batch costs one call.
+Ray Serve is left alone, since its proxies and its settings belong to the whole cluster.
 """
 
 import asyncio
-import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import ray
-from fastapi import HTTPException
-from ray import serve
-from ray.serve.exceptions import RayServeException
 
+from raytrain.cluster.compat import is_alive
 from raytrain.cluster.placement import Placement
 from raytrain.data.inputs import Line
 from raytrain.errors import TrainingError, UserError
-from raytrain.inference.batching import Batcher
-from raytrain.inference.predictor import Predictor, Trained
-from raytrain.inference.web import unavailable
-from raytrain.training.world import lone_world
+from raytrain.inference.predictor import Trained
+from raytrain.inference.replica import Answers, Replica, batches_at_a_time
+from raytrain.inference.web import Backend, unavailable
 
 _ANSWER_SECONDS = 120
 
 
-class _Failure(NamedTuple):
-    cause: str
-    trace: str
-
-
-_Answers = list[dict[str, object] | _Failure]
-
-
-class _Replica:
+class ModelReplica(Replica):
     def __init__(self, trained: Trained, placement: Placement) -> None:
-        self._world, self._threads = lone_world(placement.on_gpu, threads=1), placement.threads
-        self._predict: Predictor | UserError
+        self._fault: UserError | None = None
         try:
-            self._predict = Predictor(trained, self._world.device)
-        except UserError as error:  # Serve would try again and again, and then wrap it in an error of its own.
-            self._predict = error
+            super().__init__(trained, on_gpu=placement.on_gpu, threads=placement.threads)
+        except UserError as error:  # Ray would wrap it in an error of its own.
+            self._fault = error
 
-    async def fault(self) -> UserError | None:
-        return self._predict if isinstance(self._predict, UserError) else None
-
-    async def predict(self, lines: list[Line]) -> _Answers:
-        """It never awaits. As a coroutine it stays on one thread, and so on one team of OpenMP's."""
-        self._world.settle(self._threads)
-        return self._isolated(lines)
-
-    def _isolated(self, lines: list[Line]) -> _Answers:
-        try:
-            if isinstance(self._predict, UserError):
-                raise self._predict
-            return list(self._predict(lines))
-        except Exception as error:  # noqa: BLE001 - it goes to the request that caused it, and to the terminal.
-            if len(lines) == 1:
-                return [_Failure(f"{lines[0].place}: {type(error).__name__}: {error}", traceback.format_exc())]
-        return [answer for line in lines for answer in self._isolated([line])]
-
-
-class Replicas:
-    def __init__(self, name: str, handle: Any, count: int, say: Callable[[str], None]) -> None:
-        self._name = name
-        self._predict = handle.predict
-        self._in_batch = Batcher(self._send, count)
-        self._say = say
-
-    def running(self) -> int:
-        application = serve.status().applications.get(self._name)
-        deployments = application.deployments.values() if application else ()
-        return sum(count for each in deployments for state, count in each.replica_states.items() if state == "RUNNING")
-
-    async def answer(self, line: Line) -> dict[str, object]:
-        if isinstance(found := await self._in_batch(line), _Failure):
-            self._say(f"Warning: the model failed on a row:\n{found.trace}")
-            raise HTTPException(500, found.cause)
-        return found
-
-    async def _send(self, lines: list[Line]) -> _Answers:
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                try:
-                    answers = await self._predict.remote(lines)
-                except ray.exceptions.RayActorError:
-                    self._say("Warning: a replica has died. Its rows go to another, or wait until it is back.")
-                    answers = await self._predict.remote(lines)
-        except TimeoutError:
-            raise unavailable(f"no replica answered within {_ANSWER_SECONDS} seconds") from None
-        except (ray.exceptions.RayError, RayServeException) as error:
-            self._say(f"Warning: a batch failed: {error}")
-            raise unavailable("no replica could answer") from None
-        return cast(_Answers, answers)
+    def fault(self) -> UserError | None:
+        return self._fault
 
 
 @contextmanager
-def deployed(name: str, trained: Trained, placement: Placement, say: Callable[[str], None]) -> Iterator[Replicas]:
-    """Deploys the model as one application. Any others on the cluster are left alone."""
-    status = serve.status()
-    is_first = not (status.applications or status.proxies)
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
-    if is_first:
-        serve.start(proxy_location="Disabled", logging_config=quiet)
-    deployment = serve.deployment(
-        name="model",
-        num_replicas=placement.workers,
-        ray_actor_options=placement.options,
-        max_ongoing_requests=1,
-        graceful_shutdown_wait_loop_s=0.1,
-        logging_config=quiet,
-    )(_Replica)
+def running_replicas(trained: Trained, placement: Placement, say: Callable[[str], None]) -> Iterator[Backend]:
+    options: dict[str, Any] = placement.options | {"max_restarts": -1, "max_concurrency": batches_at_a_time(trained)}
+    actors: list[Any] = [
+        ray.remote(**options)(ModelReplica).remote(trained, placement) for _ in range(placement.workers)
+    ]
+    load = Counter(dict.fromkeys(actors, 0))
+
+    async def predict(lines: list[Line]) -> Answers:
+        """If its replica dies, a batch is sent again to the one that takes its place."""
+        load[actor := min(actors, key=load.__getitem__)] += 1
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return cast(Answers, await actor.predict.options(max_task_retries=1).remote(lines))
+        except TimeoutError:
+            raise unavailable(f"no replica answered within {_ANSWER_SECONDS} seconds") from None
+        except ray.exceptions.RayError as error:
+            say(f"Warning: a batch failed: {error}")
+            raise unavailable("no replica could answer") from None
+        finally:
+            load[actor] -= 1
+
     try:
         try:
-            handle = serve.run(deployment.bind(trained, placement), name=name, route_prefix=None)
-        except RuntimeError as error:
+            faults = ray.get([actor.fault.remote() for actor in actors])
+        except ray.exceptions.RayActorError as error:
             raise TrainingError(f"the replicas did not start: {error}") from None
-        if fault := handle.fault.remote().result():
+        if fault := next(filter(None, faults), None):
             raise fault
-        yield Replicas(name, handle, placement.workers, say)
+        yield Backend(predict, len(actors), lambda: sum(map(is_alive, actors)), say)
     finally:
-        if is_first and serve.status().applications.keys() <= {name}:
-            serve.shutdown()
-        else:
-            serve.delete(name)
+        for actor in actors:
+            ray.kill(actor)

@@ -33,8 +33,6 @@ HOLDS_ITS_FOLDER = "[raytrain holds its folder]"
 """A driver that has the variable `SUBMITTED` prints this line, for `raytrain submit --detach` to wait for."""
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EMBEDDED_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK, **compat.EMBEDDED_SETTINGS}
-# Ray keeps the first token that a process uses, so every embedded Ray of this process has the same one.
-_TOKEN = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 _WORKER_SCRIPT = str(Path(__file__).with_name("forked_worker.py"))
 _fork_servers: list[str] = []
 
@@ -126,7 +124,9 @@ def _embedded() -> Iterator[None]:
         real_home, forked = str(Path.home()), {"py_executable": _fork_servers[0]} if _fork_servers else {}
         stack.enter_context(environment(_EMBEDDED_ENVIRONMENT))
         stack.enter_context(compat.listening_on_loopback())
-        stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
+        stack.enter_context(environment({"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)}))
+        compat.forget_auth_token()
+        stack.callback(compat.forget_auth_token)
         stack.callback(_kill, started, first=ray.shutdown)
         with environment({"HOME": str(home)}), _explaining_failed_start(), ExitStack() as starting:
             # Not at the end, when a tracker or the caller may have processes too.

@@ -15,6 +15,7 @@ from raytrain.cluster.mailbox import Channel, on_this_node
 from raytrain.cluster.placement import Placement, runs_as_group
 from raytrain.cluster.ray_data import pool_loader
 from raytrain.cluster.restarts import GroupLost, as_group_lost
+from raytrain.cluster.train_reports import reporting_to_ray_train
 from raytrain.cluster.workers import announce_workers, run_once_placed
 from raytrain.errors import TrainingError, UserError
 from raytrain.job.keys import Values
@@ -58,8 +59,8 @@ class TrialSetting:
     channel: Channel
 
 
-class Assignment(BaseModel):
-    """What a trial's actor is to do. Like `Stage` it travels as JSON, since Tune takes mappings apart."""
+class Assignment(NamedTuple):
+    """What a trial's actor is to do. It comes through the mailbox, so that Tune's config has only the values."""
 
     number: int
     values: dict[str, object]
@@ -70,7 +71,10 @@ class Assignment(BaseModel):
 
 
 class Stage(BaseModel):
-    """How a trial's training up to its next rung, or to its end, went. It is empty if the trial was interrupted."""
+    """How a trial's training up to its next rung, or to its end, went. It is empty if the trial was interrupted.
+
+    It travels as JSON, since Tune takes mappings apart.
+    """
 
     point: Point | None = None
     progress: Progress | None = None
@@ -89,16 +93,16 @@ class Stage(BaseModel):
 class TrialActor(ray.tune.Trainable):
     """A one-device trial trains in this process. A larger one starts a worker group."""
 
-    def setup(self, config: dict[str, str], setting: TrialSetting) -> None:  # type: ignore[override]
+    def setup(self, config: Values, setting: TrialSetting) -> None:  # type: ignore[override]
         self._setting = setting
         self._starting_points = StartingPoints()
-        self._stages = self._train(config)
+        self._stages = self._train()
 
-    def reset_config(self, new_config: dict[str, str]) -> bool:
+    def reset_config(self, new_config: Values) -> bool:
         self._stages.close()
         if self._setting.placement.on_gpu:  # The last model lies in reference cycles, and would keep its memory.
             gc.collect()
-        self._stages = self._train(new_config)
+        self._stages = self._train()
         return True
 
     def cleanup(self) -> None:
@@ -123,12 +127,10 @@ class TrialActor(ray.tune.Trainable):
                 stage = Stage(failure=str(error), is_user_error=isinstance(error, UserError))
             else:
                 raise
-        point = stage.point
-        judged = {"step": point.step, "score": point.score, "objective": point.objective} if point else {}
-        return {"stage": stage.model_dump_json(), **judged, "done": bool(stage.progress or not point)}
+        return {"stage": stage.model_dump_json()}
 
-    def _train(self, config: dict[str, str]) -> Generator[Stage, None, None]:
-        trial = Assignment.model_validate_json(config["assignment"])
+    def _train(self) -> Generator[Stage, None, None]:
+        trial: Assignment = self._setting.channel.collect(self.trial_id)
         placement, channel = self._setting.placement, self._setting.channel.for_trial(trial.number)
         run = self._setting.variants.of_trial(trial.number, trial.values, trial.max_tokens)
         rungs = rung_steps(run.job, run.steps, trial.rungs)
@@ -195,14 +197,15 @@ def _on_each_worker(
             return False
 
     try:
-        trainer = Trainer(run, world, channel.report, channel.should_stop)
-        announce_workers(world, channel, trainer.progress.step)
-        with closing(_stages(trainer, pool_loader(run, world, placement, channel), run, rungs)) as stages:
-            for stage in stages:
-                if stage.progress or stage.spent:
-                    return stage
-                if not world.gather(world.leads and goes_on(stage))[0]:
-                    break
+        with reporting_to_ray_train(channel.report, leads=world.leads) as report:
+            trainer = Trainer(run, world, report, channel.should_stop)
+            announce_workers(world, channel, trainer.progress.step)
+            with closing(_stages(trainer, pool_loader(run, world, placement, channel), run, rungs)) as stages:
+                for stage in stages:
+                    if stage.progress or stage.spent:
+                        return stage
+                    if not world.gather(world.leads and goes_on(stage))[0]:
+                        break
     except UserError as error:
         if is_machine_fault(error):  # Here, since an error loses its cause on the way from a worker.
             raise MachineFault(str(error)) from None

@@ -1,28 +1,28 @@
-"""A sweep on Ray Tune: its `Searcher` and its `TrialScheduler`, which both take their decisions from `Sweep`."""
+"""Running a sweep's trials: how many at a time, and what becomes of one that ends, fails or is lost."""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import ray.tune
-from ray.tune.schedulers import FIFOScheduler
-from ray.tune.search import Searcher
 
-from raytrain.cluster.compat import error_of_trial, node_of_actor, was_ended_for_memory
+from raytrain.cluster.compat import node_of_actor, was_ended_for_memory
+from raytrain.cluster.experiment import run_experiment
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.nodes import live_nodes, look_at_cluster
-from raytrain.cluster.placement import Placement, room_for_trials, runs_as_group
+from raytrain.cluster.placement import Placement, room_for_trials
 from raytrain.cluster.restarts import GroupLost, Retries, out_of_memory, record_restart
-from raytrain.cluster.trial import Assignment, Stage, TrialActor, TrialSetting, Variants
-from raytrain.cluster.workers import Group, scratch_storage
+from raytrain.cluster.trial import Assignment, Stage, TrialSetting, Variants
+from raytrain.cluster.workers import Group
 from raytrain.errors import LeaseLost, UserError
-from raytrain.events import Event, TrainingBegan, TrialEnded, WorkersStarted
+from raytrain.events import Event, Listener, TrainingBegan, TrialEnded, WorkersStarted
 from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable, as_csv, format_values
+from raytrain.search.state import Trial
 from raytrain.search.sweep import Sweep
 from raytrain.storage.control import Control
 from raytrain.storage.files import write_text
@@ -34,15 +34,20 @@ _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failure has no score.
 }
-_AS_MANY_AS_ASKED = -1
 _SECONDS_BETWEEN_LOOKS = 10
 
 
-class TrialRunner(Searcher):
-    """Hands the sweep's trials to Tune, and their results back. One that has waited at a rung is handed out anew."""
-
-    def __init__(self, run: Run, sweep: Sweep, table: TrialTable, tracking: Tracking, control: Control) -> None:
-        super().__init__(metric="objective", mode="max")
+class TrialRunner:
+    def __init__(
+        self,
+        run: Run,
+        sweep: Sweep,
+        table: TrialTable,
+        tracking: Tracking,
+        control: Control,
+        callbacks: Sequence[Any],
+    ) -> None:
+        """Each of the `callbacks` is one of Tune's, or a function that takes events."""
         self._run = run
         self._sweep = sweep
         self._table = table
@@ -50,8 +55,9 @@ class TrialRunner(Searcher):
         self._say = control.say
         self._interruption = control.interruption
         self._fault: Exception | None = None
-        self._listeners = self._see, table.see, tracking.see, control.see
-        self._numbers: dict[str, int] = {}
+        self._callbacks = [each for each in callbacks if isinstance(each, ray.tune.Callback)]
+        self._listeners: list[Listener] = [self._see, table.see, tracking.see, control.see]
+        self._listeners += [each for each in callbacks if each not in self._callbacks]
         self._handed_out: dict[int, float] = {}
         self._retries = defaultdict[int, Retries](Retries)
         self._announced = {trial.number for trial in sweep.state.trials if trial.status != "running"}
@@ -64,12 +70,12 @@ class TrialRunner(Searcher):
         self._variants, self._placement, self._at_a_time, self._looked_at = variants, placement, at_a_time, -math.inf
         self._may_grow = self._run.job.tune.concurrency == "auto" and not placement.embedded
         # Trials that wait for their resources are what an autoscaler acts on.
-        pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(min(self._sweep.most_at_a_time, 256))} if self._may_grow else {}
-        with environment(_TUNE_ENVIRONMENT | pending):
+        most = self._sweep.most_at_a_time if self._may_grow else at_a_time
+        with environment(_TUNE_ENVIRONMENT | ({} if placement.embedded else {"TUNE_MAX_PENDING_TRIALS_PG": str(most)})):
             while not self._run_tuner():
                 pass
         self._interruption.worth_waiting = False
-        if isinstance(self._fault, LeaseLost):
+        if isinstance(self._fault, LeaseLost) or type(self._fault) is UserError:
             raise self._fault
         if self._fault:
             raise MachineFault(
@@ -82,16 +88,17 @@ class TrialRunner(Searcher):
 
     def _run_tuner(self) -> bool:
         """Returns False if it must be run again. Tune gives up all its trials when Ray ends one for its memory."""
-        self._mailbox, self._has_lost = Mailbox(*self._listeners, wants_stop=self._wants_stop), False
+        self._mailbox = Mailbox(self._run.job.name, *self._listeners, wants_stop=self._wants_stop)
+        self._has_lost, trials = False, self._sweep.state.trials
         try:
             with self._mailbox:
-                self._tuner(TrialSetting(self._variants, self._placement, self._mailbox.channel)).fit()
+                setting = TrialSetting(self._variants, self._placement, self._mailbox.channel)
+                run_experiment(self, self._run, trials, setting, self._callbacks)
         except Exception as error:
             if was_ended_for_memory(error) and (self._sweep.live or self._has_lost):
-                trial_ids = {number: trial_id for trial_id, number in self._numbers.items()}
                 for number in sorted(self._sweep.live):
-                    with self._halting_on_fault(trial_ids[number]):
-                        self._lose(trial_ids[number], out_of_memory(self._run.job))
+                    with self._halting_on_fault(trials[number - 1]):
+                        self._lose(trials[number - 1], out_of_memory(self._run.job))
                 return self._wants_stop()
             if not (self._fault or is_machine_fault(error)):  # Tune writes files of its own, to the same storage.
                 raise
@@ -101,105 +108,70 @@ class TrialRunner(Searcher):
     def _wants_stop(self) -> bool:
         return self._interruption.asked or bool(self._fault)
 
-    def _tuner(self, setting: TrialSetting) -> ray.tune.Tuner:
-        # An actor that only starts groups holds no core, or enough of them would leave none for the workers.
-        resources = {"memory": 1.0} if runs_as_group(self._run.job) else setting.placement.resources
-        trainable = ray.tune.with_parameters(TrialActor, setting=setting)
-        return ray.tune.Tuner(
-            ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([resources])),
-            tune_config=ray.tune.TuneConfig(
-                search_alg=self,
-                scheduler=RungScheduler(self),
-                num_samples=_AS_MANY_AS_ASKED,
-                reuse_actors=True,
-                trial_dirname_creator=lambda trial: str(trial.trial_id),
-            ),
-            run_config=ray.tune.RunConfig(
-                callbacks=[_Errors(self)],
-                checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
-                verbose=0,
-                **scratch_storage(self._run),
-            ),
-        )
+    def is_idle(self) -> bool:
+        return not self._sweep.live
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """Tune pickles its searcher to restore a sweep from, which raytrain never asks it to."""
-        return Searcher, ()
-
-    def save(self, checkpoint_path: str) -> None:
-        raise NotImplementedError  # Which Tune takes to mean that there is nothing to save.
-
-    def suggest(self, trial_id: str) -> Any:
-        with self._halting_on_fault(trial_id):
-            if not self._fault:
-                return self._next_assignment(trial_id)
-        return Searcher.FINISHED
-
-    def _next_assignment(self, trial_id: str) -> Any:
+    def next_trial(self) -> Trial | None:
         if self._may_grow and time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
             room = min(room_for_trials(look_at_cluster(), self._placement), self._sweep.most_at_a_time)
             self._at_a_time, self._looked_at = max(int(room), 1), time.monotonic()
-        if len(self._sweep.live) >= self._at_a_time:
+        if len(self._sweep.live) >= self._at_a_time or self._wants_stop() or self._mailbox.failure:
             return None
-        if self._interruption.asked or self._mailbox.failure or not (trial := self._sweep.next_trial()):
-            return None if self._sweep.live else Searcher.FINISHED
-        self._numbers[trial_id], self._handed_out[trial.number] = trial.number, time.monotonic()
+        live = set(self._sweep.live)
+        with self._halting_on_fault(None):
+            if trial := self._sweep.next_trial():
+                self._tracking.begin_trial(trial.number, trial.values)
+            return trial
+        self._sweep.live &= live
+        return None
+
+    def assign(self, trial: Trial, trial_id: str) -> None:
+        self._handed_out[trial.number] = time.monotonic()
         self._announced.discard(trial.number)
-        self._tracking.begin_trial(trial.number, trial.values)
         self._show()
         self._retries[trial.number].note_start()
-        rungs = self._sweep.rungs_ahead(trial)
-        assignment = Assignment(number=trial.number, values=trial.values, rungs=rungs, max_tokens=trial.max_tokens)
-        return {"assignment": assignment.model_dump_json()}
+        assignment = Assignment(trial.number, trial.values, self._sweep.rungs_ahead(trial), trial.max_tokens)
+        self._mailbox.channel.leave(trial_id, assignment)
 
-    def goes_on(self, trial_id: str, stage: Stage) -> bool:
-        """Record a trial's score at a rung, or at its end."""
-        assert stage.point
-        with self._halting_on_fault(trial_id):
-            verdict = self._sweep.reached(self._numbers[trial_id], stage.point, stage.progress)
-            self._show()
-            return verdict
-        return False
-
-    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        if error or not result:  # `on_error` has the cause.
-            return
-        stage = Stage.model_validate_json(result["stage"])
-        with self._halting_on_fault(trial_id):
+    def goes_on(self, trial: Trial, stage: Stage) -> bool:
+        """Records how a stage went. Unless the trial trains on at once, it has then ended, or waits."""
+        with self._halting_on_fault(trial):
             if stage.fault:
                 raise MachineFault(stage.fault)
-            if stage.progress:  # Tune shows a trial's last result to no scheduler.
-                self.goes_on(trial_id, stage)
             self._user_error = stage.failure if stage.is_user_error else self._user_error
+            if stage.point and self._sweep.reached(trial.number, stage.point, stage.progress):
+                self._show()
+                return True
             if stage.lost:
-                self._lose(trial_id, stage.lost)
+                self._lose(trial, stage.lost)
             else:
-                self._end(trial_id, error=stage.failure)
+                self._end(trial, error=stage.failure)
+        return False
 
-    def on_error(self, trial_id: str, error: BaseException | None) -> None:
+    def on_error(self, trial: Trial, error: BaseException | None) -> None:
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
         actor = error.actor_id if isinstance(error, ray.exceptions.RayActorError) else None
-        with self._halting_on_fault(trial_id):
+        with self._halting_on_fault(trial):
             if was_ended_for_memory(cause):
-                self._lose(trial_id, out_of_memory(self._run.job))
+                self._lose(trial, out_of_memory(self._run.job))
             elif isinstance(cause, Exception) and not isinstance(cause, ray.exceptions.RayError):
                 if is_machine_fault(cause):
                     raise MachineFault(str(cause))
-                self._end(trial_id, error=f"{type(cause).__name__}: {cause}")
+                self._end(trial, error=f"{type(cause).__name__}: {cause}")
             elif actor and node_of_actor(actor) not in live_nodes():
-                self._lose(trial_id, GroupLost("its node was lost"))
+                self._lose(trial, GroupLost("its node was lost"))
             else:
-                self._lose(trial_id, GroupLost("its process died", "death"))
+                self._lose(trial, GroupLost("its process died", "death"))
 
     @contextmanager
-    def _halting_on_fault(self, trial_id: str) -> Iterator[None]:
+    def _halting_on_fault(self, trial: Trial | None) -> Iterator[None]:
         """Tune would take an error here for the trial's. The trial stays unfinished, and the others save and stop."""
         try:
             with explaining_full_disk(self._run.folder):
                 yield
-        except (MachineFault, OSError, LeaseLost) as error:
+        except (MachineFault, OSError, UserError) as error:
             self._fault = self._fault or error
-            self._sweep.live.discard(self._numbers.get(trial_id, 0))
+            self._sweep.live.discard(trial.number if trial else 0)
 
     def _see(self, event: Event) -> None:
         self._interruption.worth_waiting = True
@@ -210,9 +182,8 @@ class TrialRunner(Searcher):
                 if (trial := self._sweep.state.trials[number - 1]).start_seconds is None:
                     trial.start_seconds = time.monotonic() - self._handed_out[number]
 
-    def _lose(self, trial_id: str, lost: GroupLost) -> None:
+    def _lose(self, trial: Trial, lost: GroupLost) -> None:
         """The trial goes on from its checkpoint. If it is lost too often before the next, the sweep stops."""
-        trial = self._sweep.state.trials[self._numbers[trial_id] - 1]
         self._has_lost = True
         self._groups.pop(trial.number, Group()).release()
         run = self._variants.of_trial(trial.number, trial.values, trial.max_tokens)
@@ -223,10 +194,10 @@ class TrialRunner(Searcher):
         trial.max_tokens = restart.get("max_tokens", trial.max_tokens)
         warning = record_restart(self._run.folder, restart | {"cause": f"trial {trial.number}: {restart['cause']}"})
         self._say(warning)
-        self._end(trial_id, error=None)
+        self._end(trial, error=None)
 
-    def _end(self, trial_id: str, *, error: str | None) -> None:
-        self._sweep.ended(self._numbers[trial_id], error=error)
+    def _end(self, ended: Trial, *, error: str | None) -> None:
+        self._sweep.ended(ended.number, error=error)
         for trial in self._sweep.state.trials:  # Its result may have ended others, which were waiting for it.
             if trial.status == "running" or trial.number in self._announced | self._sweep.live:
                 continue
@@ -241,31 +212,3 @@ class TrialRunner(Searcher):
 
     def _show(self) -> None:
         self._table.update([trial.summary() for trial in self._sweep.state.trials], self._sweep.live)
-
-
-class RungScheduler(FIFOScheduler):
-    """A trial that is to wait at a rung is stopped too. It has a checkpoint of its own, so Tune need not keep one."""
-
-    def __init__(self, runner: TrialRunner) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._runner = runner
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return FIFOScheduler, ()
-
-    def on_trial_result(self, tune_controller: object, trial: Any, result: dict[str, Any]) -> str:
-        goes_on = self._runner.goes_on(trial.trial_id, Stage.model_validate_json(result["stage"]))
-        return self.CONTINUE if goes_on else self.STOP
-
-
-class _Errors(ray.tune.Callback):
-    """A searcher is told only that a trial failed, and not why."""
-
-    def __init__(self, runner: TrialRunner) -> None:
-        self._runner = runner
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return ray.tune.Callback, ()
-
-    def on_trial_error(self, iteration: int, trials: object, trial: Any, **info: object) -> None:
-        self._runner.on_error(trial.trial_id, error_of_trial(trial))

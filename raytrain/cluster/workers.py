@@ -2,7 +2,6 @@
 
 import math
 import time
-import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -22,7 +21,8 @@ from raytrain.cluster.rendezvous import check_workers
 from raytrain.cluster.restarts import GroupLost, out_of_memory
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import WorkersStarted
-from raytrain.storage.paths import RemotePath
+from raytrain.storage.files import remove
+from raytrain.storage.paths import AnyPath, RemotePath
 from raytrain.training.failures import MachineFault, explaining_full_disk, is_machine_fault
 from raytrain.training.loop import Stopped
 from raytrain.training.run import Run
@@ -61,7 +61,7 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
     """What `work` returns on the leader."""
     group, timeout = group or Group(), math.ceil(max(run.job.scaling.timeout * BACKEND_GRACE, _SECONDS_TO_MEET))
 
-    def on_worker() -> _T:
+    def on_worker() -> _T | Stopped:
         context = ray.train.get_context()
         world = World(get_device(), context.get_world_rank(), context.get_world_size(), timedelta(seconds=timeout))
 
@@ -70,10 +70,19 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
             with explaining_full_disk(run.folder):
                 return work(world)
 
-        return watched(settled_work, world, run.job.scaling.timeout)
+        try:
+            return watched(settled_work, world, run.job.scaling.timeout)
+        except Stopped as stopped:  # As a value, or Ray Train would show the run as failed.
+            return stopped
 
+    # Train takes only checkpoints that lie in its own folder. Its list of them would name some that are long pruned.
+    is_trial = run.folder.path.name != run.job.name
+    storage = run.folder.path.parent.parent.parent if is_trial else run.folder.path.parent
+    leftovers = [run.folder.path / name for name in compat.TRAIN_FILES]
     try:
-        return compat.fit_torch_trainer(
+        for file in leftovers:
+            remove(file)
+        outcome = compat.fit_torch_trainer(
             on_worker,
             partial(check_workers, on_gpu=placement.on_gpu),
             group.controllers,
@@ -86,10 +95,9 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
                 label_selector=not_on(placement.avoided) or None,
             ),
             run_config=ray.train.RunConfig(
-                name=f"{run.job.name}-{uuid.uuid4().hex[:8]}",
                 # Ray would retry any error alike, and on the same number of workers.
                 failure_config=ray.train.FailureConfig(0, controller_failure_limit=0, max_preemption_failures=0),  # type: ignore[call-arg]
-                **scratch_storage(run),
+                **ray_storage(storage, run.folder.path),
             ),
         )
     except ray.train.TrainingFailedError as error:
@@ -98,6 +106,11 @@ def run_on_group(work: Callable[[World], _T], run: Run, placement: Placement, gr
         raise out_of_memory(run.job) from None
     except ray.exceptions.RayActorError:
         raise GroupLost(group.cause) from None
+    for file in leftovers:
+        remove(file)
+    if isinstance(outcome, Stopped):
+        raise outcome
+    return outcome
 
 
 def run_once_placed(work: Callable[[World], _T], run: Run, placement: Placement) -> _T:
@@ -133,12 +146,12 @@ def announce_workers(world: World, channel: Channel, resumed_step: int) -> None:
         channel.report(WorkersStarted(nodes, resumed_step, ray.util.get_current_placement_group()))
 
 
-def scratch_storage(run: Run) -> dict[str, Any]:
-    """Says where Ray keeps its own state, which is of no use afterwards: a run resumes from its checkpoints."""
-    scratch = run.folder.scratch
-    if isinstance(scratch, RemotePath):
-        return {"storage_path": scratch.inner, "storage_filesystem": scratch.filesystem}
-    return {"storage_path": str(scratch)}
+def ray_storage(storage: Any, folder: AnyPath) -> dict[str, Any]:
+    """Tells Train or Tune to keep its files in `folder`. Its name there is the path from `storage`."""
+    name = str(folder.relative_to(storage))
+    if isinstance(storage, RemotePath):
+        return {"name": name, "storage_path": storage.inner, "storage_filesystem": storage.filesystem}
+    return {"name": name, "storage_path": str(storage)}
 
 
 def _classified(error: Exception, run: Run) -> BaseException:
@@ -148,7 +161,7 @@ def _classified(error: Exception, run: Run) -> BaseException:
     if compat.is_startup_timeout(at_start):
         return GroupNotPlaced("the room for the workers was taken before they could start")
     for failure in failures.values():
-        if isinstance(failure, UserError | TrainingError | Stopped):
+        if isinstance(failure, UserError | TrainingError):
             return failure
     if faults := [failure for failure in failures.values() if not _is_transient(failure)]:
         # Named apart, since Ray cuts the middle out of a long traceback.

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from raytrain.data.inputs import as_sources
+from raytrain.commands.given import as_sources
 from raytrain.data.sources import named_validation_splits
 from raytrain.errors import UserError
 from raytrain.inference.labelled import (

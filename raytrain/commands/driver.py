@@ -34,7 +34,6 @@ def hold_folder(
         if os.environ.get(SUBMITTED):
             print(HOLDS_ITS_FOLDER, flush=True)
         terminal = stack.enter_context(open_terminal(folder, owns_process=owns_process))
-        stack.callback(remove, folder.scratch)
         status = Status(command=command, task=job.task)
         stack.callback(
             lambda: terminal.record(f"Error: {status.error}" if status.error else f"The run has {status.state}.")

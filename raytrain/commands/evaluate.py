@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from raytrain.data.inputs import as_sources
+from raytrain.commands.given import as_sources
 from raytrain.data.sources import find_files
 from raytrain.errors import UserError
 from raytrain.inference.labelled import (

@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 from raytrain.commands.predict import open_to_predict
-from raytrain.data.inputs import Dataset, Line, as_lines, in_chunks
+from raytrain.data.inputs import Dataset, Line, as_lines, in_chunks, read_inputs, rows_of
+from raytrain.data.sources import find_files
 from raytrain.errors import UserError
 from raytrain.inference.predictor import Predictor, Trained
 from raytrain.job.keys import Values
@@ -36,8 +38,8 @@ class LoadedModel:
     @overload
     def __call__(self, data: Dataset) -> Any: ...
     @overload
-    def __call__(self, data: Iterable[_Item]) -> OutputRows: ...
-    def __call__(self, data: _Item | Dataset | Iterable[_Item]) -> object:
+    def __call__(self, data: Iterable[_Item] | os.PathLike[str]) -> OutputRows: ...
+    def __call__(self, data: _Item | Dataset | Iterable[_Item] | os.PathLike[str]) -> object:
         """One text or row gives one row, and a `UserError` if it is bad. Among several, a bad one has an `error`."""
         if isinstance(data, str | Mapping):
             [row] = self._answer([data])
@@ -48,15 +50,19 @@ class LoadedModel:
             from raytrain.cluster.model_pool import predict_dataset  # Ray takes seconds to import.
 
             return predict_dataset(self._trained, data)
-        if isinstance(data, bytes | os.PathLike) or hasattr(data, "columns") or not isinstance(data, Iterable):
-            raise UserError(f"give a text, a row, a list of them or a Ray Dataset, not a {type(data).__name__}")
-        return self._answer(list(data))
+        if isinstance(data, os.PathLike):
+            job = self._trained.task.job
+            return self._predicted(read_inputs(find_files(os.fspath(data), "data", job), job, Path()))
+        return self._answer(list(rows_of(data, "data")))
 
-    def _answer(self, items: list[_Item]) -> OutputRows:
+    def _answer(self, items: Sequence[object]) -> OutputRows:
         encoded = as_lines([dict(item) if isinstance(item, Mapping) else item for item in items], "data")
         lines = [
             Line(f"data:{number}", item if isinstance(item, str) else line)
             for number, (item, line) in enumerate(zip(items, encoded, strict=True), 1)
         ]
+        return self._predicted(lines)
+
+    def _predicted(self, lines: Iterable[Line]) -> OutputRows:
         with self._one_at_a_time, local_world(self._trained.task.job, owns_process=False):
             return [row for chunk in in_chunks(lines) for row in self._predict(chunk)]

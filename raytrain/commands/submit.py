@@ -10,6 +10,7 @@ from typing import Any
 
 from raytrain.cluster.hub_token import hub_token_for
 from raytrain.cluster.jobs_api import MOST_BYTES, JobsApi
+from raytrain.cluster.requirements import check_installed
 from raytrain.cluster.session import check_storage_lasts
 from raytrain.data.formats.parallel import with_targets
 from raytrain.data.sources import find_files
@@ -23,7 +24,7 @@ from raytrain.job.migrate import DEFAULT_MODELS
 from raytrain.job.yaml_file import read_mapping
 from raytrain.reporting.terminal import printable
 from raytrain.storage.files import copy
-from raytrain.storage.paths import SENT, RemotePath, files_below, locate
+from raytrain.storage.paths import SENT, files_below, locate, uri_of
 from raytrain.storage.run_folder import RunFolder
 
 _JOB_FILE = "submitted-job.yaml"
@@ -35,12 +36,13 @@ def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, de
     """Returns the job's exit status."""
     check_storage_lasts(job, submitting=True)
     settings, api = read_mapping(runtime_env)[0] if runtime_env else {}, JobsApi(address)
-    path = RunFolder.of(job).path
-    run = f"{path}?{path.query}".removesuffix("?") if isinstance(path, RemotePath) else str(path)
+    run = uri_of(RunFolder.of(job).path)
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         pack_job(job, folder := Path(scratch, "job"))
+        if warning := check_installed(api.installed(settings), job):
+            print(printable(warning), file=sys.stderr)
         metadata = {"name": job.name, "folder": run}
-        job_id = api.submit([command, _JOB_FILE], folder, settings, metadata, hub_token_for(job))
+        job_id = api.submit(["raytrain", command, _JOB_FILE], folder, settings, metadata, hub_token_for(job))
     commands = "".join(f"\n  raytrain {each.format(shlex.quote(run))}" for each in _COMMANDS)
     print(printable(f"Submitted {job_id}. From any machine that sees the storage:{commands}"), file=sys.stderr)
     try:
@@ -54,8 +56,9 @@ def submit(command: str, job: Job, address: str, runtime_env: Path | None, *, de
 
 
 def pack_job(job: Job, folder: Path) -> None:
-    """The job file, raytrain itself, a task's module, and the local data and model if they are small."""
-    for module in {"raytrain", job.task.partition(":")[0].partition(".")[0] if job.has_own_task else "raytrain"}:
+    """The job file, raytrain itself, the user's own modules, and the local data and model if they are small."""
+    classes = [name for name in (job.task, job.tune.search, job.tune.scheduler, *job.tune.callbacks) if ":" in name]
+    for module in {"raytrain", *(name.partition(":")[0].partition(".")[0] for name in classes)} - {"ray"}:
         _copy_module(module, folder)
     packer = _Packer(folder)
     values: dict[str, Any] = {"data": job.data.model_dump()}

@@ -1,6 +1,7 @@
 """`raytrain train`: load, prepare, plan, place, fit, export, test, report."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,14 @@ from raytrain.cluster.mailbox import Channel, Mailbox
 from raytrain.cluster.placement import Placement, place
 from raytrain.cluster.ray_data import pool_loader
 from raytrain.cluster.restarts import Retries, as_group_lost, record_restart
+from raytrain.cluster.train_reports import reporting_to_ray_train
 from raytrain.cluster.watch import GroupWatch
 from raytrain.cluster.workers import announce_workers, run_on_group
 from raytrain.commands import finish, steps
 from raytrain.commands.choices import resolved_run
 from raytrain.commands.driver import hold_folder
 from raytrain.commands.extend import extend
+from raytrain.events import Listener
 from raytrain.job import Job
 from raytrain.reporting.model_card import write_model_card
 from raytrain.reporting.terminal import Terminal
@@ -30,7 +33,7 @@ from raytrain.training.strategies.zero_config import with_deepspeed_checked
 from raytrain.training.world import World
 
 
-def train(job: Job, *, owns_process: bool) -> RunResult:
+def train(job: Job, *, owns_process: bool, callbacks: Sequence[Listener] = ()) -> RunResult:
     job = with_deepspeed_checked(job)
     with hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)
@@ -45,12 +48,14 @@ def train(job: Job, *, owns_process: bool) -> RunResult:
         cluster.start()
         with closing(Tracking(run.job, folder, terminal.say, is_sweep=False)) as tracking:
             control.timeline.ended("ray")
-            result = _run_workers(run, cluster, terminal, tracking, control)
+            result = _run_workers(run, cluster, terminal, control, [tracking.see, control.see, *callbacks])
             control.timeline.ended("workers", within=result["timeline"])
             return finish.report(result, tracking, control)
 
 
-def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tracking, control: Control) -> RunResult:
+def _run_workers(
+    run: Run, cluster: Connection, terminal: Terminal, control: Control, listeners: Sequence[Listener]
+) -> RunResult:
     """Place a group of workers on the cluster as it is now, again and again, until one group finishes."""
     retries, restart, collators = Retries(), None, 0
     while True:
@@ -62,7 +67,7 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
             with (
                 terminal.training_progress(run.steps, run.selection_metric()) as show,
                 closing(GroupWatch(run.job, placement, control.interruption, show)) as watch,
-                Mailbox(watch.see, show, tracking.see, control.see, wants_stop=watch.wants_stop) as mailbox,
+                Mailbox(run.job.name, watch.see, show, *listeners, wants_stop=watch.wants_stop) as mailbox,
             ):
                 return run_on_group(
                     partial(_on_each_worker, run, placement, mailbox.channel), run, placement, watch.group
@@ -87,15 +92,16 @@ def _run_workers(run: Run, cluster: Connection, terminal: Terminal, tracking: Tr
 
 
 def _on_each_worker(run: Run, placement: Placement, channel: Channel, world: World) -> RunResult:
-    trainer = Trainer(run, world, channel.report, channel.should_stop)
-    announce_workers(world, channel, trainer.progress.step)
-    progress = trainer.fit(pool_loader(run, world, placement, channel))
-    trainer.release()
-    export_model(run, world, progress, run.folder)
-    trainer.timeline.ended("export")
-    result = evaluate_export(run, world, progress)
-    if world.leads:
-        write_model_card(run, result)
+    with reporting_to_ray_train(channel.report, leads=world.leads) as report:
+        trainer = Trainer(run, world, report, channel.should_stop)
+        announce_workers(world, channel, trainer.progress.step)
+        progress = trainer.fit(pool_loader(run, world, placement, channel))
+        trainer.release()
+        export_model(run, world, progress, run.folder)
+        trainer.timeline.ended("export")
+        result = evaluate_export(run, world, progress)
+        if world.leads:
+            write_model_card(run, result)
     trainer.timeline.ended("test")
     result["timeline"] = trainer.timeline.seconds()
     return result

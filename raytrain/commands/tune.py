@@ -1,5 +1,6 @@
 """`raytrain tune`: load, prepare, plan, place, run the trials, export and test the winner, report."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
@@ -7,6 +8,7 @@ from raytrain.cluster.connection import Connection
 from raytrain.cluster.placement import Placement, place_trials, runs_as_group
 from raytrain.cluster.restarts import GroupLost
 from raytrain.cluster.trial import Variants
+from raytrain.cluster.tune_plugins import TuneScheduler, TuneSearcher, callbacks_of
 from raytrain.cluster.tuner import TrialRunner
 from raytrain.cluster.workers import run_alone, run_once_placed
 from raytrain.commands import finish, steps
@@ -23,6 +25,7 @@ from raytrain.search.state import Trial
 from raytrain.search.sweep import Sweep, check_sweep
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import remove
+from raytrain.storage.paths import uri_of
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder
 from raytrain.training.batches import local_loader
 from raytrain.training.export import evaluate_export, export_model
@@ -33,9 +36,13 @@ from raytrain.training.strategies.zero_config import with_deepspeed_checked
 from raytrain.training.world import World
 
 
-def tune(job: Job, *, owns_process: bool) -> RunResult:
+def tune(
+    job: Job, *, owns_process: bool, searcher: object = None, scheduler: object = None, callbacks: Sequence[object] = ()
+) -> RunResult:
+    """`searcher` and `scheduler` are objects of the classes that the job names, if the caller has created them."""
     job = with_deepspeed_checked(job)
     check_sweep(job)
+    callbacks = [*callbacks_of(job), *callbacks]
     with hold_folder("tune", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         run = resolved_run("tune", steps.load_task(job, cluster), folder, cluster.starmap_for(job), terminal.say)
         job = run.job
@@ -43,6 +50,10 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
         if folder.is_finished:
             return finish.report_again(control)
         sweep = Sweep(job, folder, run.steps, terminal.say, run.task.default_rates(run.steps), stated=run.task.stated)
+        if ":" in job.tune.search:
+            sweep.searcher = TuneSearcher(job, searcher, folder, run.selection_metric())
+        if ":" in job.tune.scheduler:
+            sweep.scheduler = TuneScheduler(job, scheduler, sweep.state.searched, run.selection_metric())
         corpora = sweep.space.corpus_variants()
         variants = Variants([(each, _variant(run, each, cluster, terminal) if each else run) for each in corpora])
         control.status.corpora = [each.corpus.folder.name for _, each in variants.runs]
@@ -57,11 +68,11 @@ def tune(job: Job, *, owns_process: bool) -> RunResult:
             terminal.say(f"Trying {sweep.budget}, {at_a_time} at a time, each on {placement}")
             table = TrialTable(terminal, run.selection_metric())
             with terminal.showing(table.render):
-                TrialRunner(run, sweep, table, tracking, control).run_all(variants, placement, at_a_time)
+                TrialRunner(run, sweep, table, tracking, control, callbacks).run_all(variants, placement, at_a_time)
 
             control.timeline.ended("trials")
             tested = _test_winner(run, variants, *sweep.winner(), placement, terminal)
-            result: RunResult = {**tested, **sweep.conclude()}
+            result: RunResult = {**tested, **sweep.conclude(), "ray_experiment": uri_of(folder.experiment)}
             control.timeline.ended("test")
             return finish.report(result, tracking, control)
 

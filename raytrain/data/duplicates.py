@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def read_hashes(shard: AnyPath) -> NDArray[Any]:
     return np.frombuffer(shard.with_suffix(".hashes").read_bytes(), _ENTRY)
 
 
-def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
+def count_duplicates(folder: AnyPath, splits: dict[str, Split]) -> dict[str, Split]:
     """Adds the counts to each split's findings. Equal hashes meet in one of many files, which are read singly."""
     buckets = min(sum(split.findings.rows for split in splits.values()) // _ROWS_PER_BUCKET + 1, _MOST_BUCKETS)
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
@@ -52,6 +52,7 @@ def count_duplicates(folder: AnyPath, splits: Mapping[str, Split]) -> None:
                     split.findings.shared_with_train += _note(
                         split, SHARED, entries[np.isin(entries["hash"], training)]
                     )
+    return splits
 
 
 def _spill(folder: AnyPath, split: Split, files: Sequence[Path]) -> None:

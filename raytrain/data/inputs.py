@@ -20,7 +20,7 @@ from raytrain.data.reader import Reader, reader_of
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.storage.files import copy, writing_to
-from raytrain.storage.paths import AnyPath, location
+from raytrain.storage.paths import AnyPath
 
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
@@ -82,35 +82,31 @@ def paths_in(data: object) -> list[str] | None:
     return paths if len(paths) == len(given) else None
 
 
-def as_sources(data: object, name: str, folder: AnyPath) -> list[str]:
-    """Rows are stored in `folder` under a digest, so that every node reads them and a run can resume on them."""
-    if paths := paths_in(data):
-        return paths
+def store_lines(chunks: Iterable[bytes], name: str, folder: AnyPath) -> AnyPath:
+    """Whole JSON lines are stored under a digest, so that every node reads them and a run can resume on them."""
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         draft, digest = Path(scratch, "rows"), hashlib.sha256()
         with draft.open("wb") as file:
-            for line in as_lines(data, name):
-                file.write(line + b"\n")
-                digest.update(line)
+            for chunk in chunks:
+                file.write(chunk)
+                digest.update(chunk.replace(b"\n", b""))
         if not draft.stat().st_size:
             raise UserError(f"{name}: there are no rows")
         with writing_to(folder):
             if not (stored := folder / f"{name}-{digest.hexdigest()[:16]}.jsonl").exists():
                 copy(draft, stored)
-    return [location(stored)]
+    return stored
 
 
 def as_lines(data: object, name: str) -> Iterator[bytes]:
-    for number, row in enumerate(_rows(data, name), 1):
+    for number, row in enumerate(rows_of(data, name), 1):
         try:
             yield json.dumps(row, ensure_ascii=False, default=_plain).encode(errors="surrogatepass")
         except (TypeError, ValueError) as error:
             raise UserError(f"{name}:{number}: the row cannot be written as JSON: {error}") from None
 
 
-def _rows(data: object, name: str) -> Iterable[object]:
-    if isinstance(data, Dataset):
-        return _rows_of_dataset(data)
+def rows_of(data: object, name: str) -> Iterable[object]:
     # Neither library is imported here: a caller who has such an object has done so.
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         if not data.columns.is_unique:
@@ -118,7 +114,7 @@ def _rows(data: object, name: str) -> Iterable[object]:
         return map(without_nulls, data.astype(object).where(data.notna(), None).to_dict("records"))
     if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset | datasets.IterableDataset):
         return (without_nulls(_with_class_names(row, data.features)) for row in data.with_format(None))
-    if isinstance(data, dict) or hasattr(data, "columns") or not isinstance(data, Iterable):
+    if isinstance(data, dict | bytes) or hasattr(data, "columns") or not isinstance(data, Iterable):
         kinds = "paths, a list of rows, a pandas frame, or a Dataset of Ray's or of datasets"
         raise UserError(f"{name}: give {kinds}, not a {type(data).__name__}")
     return data
@@ -135,14 +131,8 @@ def _with_class_names(value: object, feature: object) -> object:
     return value
 
 
-def _rows_of_dataset(dataset: Any) -> Iterator[object]:
-    options = dataset.context.execution_options
-    before, options.preserve_order = options.preserve_order, True
-    try:
-        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            yield from map(without_nulls, block.to_pylist(maps_as_pydicts="strict"))
-    finally:
-        options.preserve_order = before
+def rows_of_table(table: Any) -> Iterable[object]:
+    return map(without_nulls, table.to_pylist(maps_as_pydicts="strict"))
 
 
 def _plain(value: object) -> object:

@@ -192,7 +192,7 @@ class _Preparation:
             warnings[name] += self._reader.check_unread(found.unread_fields, found.unlabelled)
             found.doubts = [each.text for each in warnings[name]]
             split.refusals = [each.text for each in warnings[name] if each.stops]
-        count_duplicates(self._folder, splits)
+        [splits] = self._parallel_map(count_duplicates, [(self._folder, splits)])
         return splits
 
     def _scan(self) -> dict[str, list[tuple[Shard, Scanned]]]:

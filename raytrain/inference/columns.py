@@ -5,15 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrain.data.formats.parquet import without_nulls
-from raytrain.data.inputs import Line, as_lines, in_chunks
+from raytrain.data.inputs import Line, as_lines, in_chunks, rows_of_table
 from raytrain.inference.predictor import Predictor, Trained
 
 
 def with_predictions(table: pa.Table, trained: Trained, predict: Predictor) -> pa.Table:
     """The input's columns stay as they are. An answer without a fixed type is JSON text."""
-    records = [without_nulls(record) for record in table.to_pylist(maps_as_pydicts="strict")]
-    lines = (Line("the row", line) for line in as_lines(records, "the Dataset"))
+    lines = (Line("the row", line) for line in as_lines(rows_of_table(table), "the Dataset"))
     rows = [row for chunk in in_chunks(lines) for row in predict(chunk)]
     for name, kind in _types(trained).items():
         moved = name

@@ -48,6 +48,10 @@ class Trained:
     in_columns: bool = False
     """Whether each label and each confidence gets a field of its own, for a table."""
 
+    @property
+    def generates(self) -> bool:
+        return self.task.job.spec.answer in ("text", "continuation")
+
     def load(self, device: torch.device) -> TaskModel:
         return load_for_scoring(self.task, self.labels, cached(self.export) if self.export else None, World(device))
 
@@ -146,7 +150,7 @@ class Predictor:
         self._trained = trained
         self._collator = trained.task.collator(trained.labels, training=False)
         self._sampler = sampler_for(trained.task, World(device))
-        self._model = trained.load(device)
+        self.model = trained.load(device)
 
     @torch.no_grad()
     def __call__(self, lines: Sequence[Line]) -> OutputRows:
@@ -169,7 +173,7 @@ class Predictor:
         for ids in micro_batches:
             own = [good[each] for each in ids]
             rows = [each.row for each in own]
-            predicted = self._task.predict(self._model, self._collator.collate(rows).to(self._device), rows)
+            predicted = self._task.predict(self.model, self._collator.collate(rows).to(self._device), rows)
             for each, added in zip(own, predicted, strict=True):
                 added = _ranked(added, self._trained) | ({"truncated": True} if each.truncated else {})
                 outputs[each.place] = _joined(outputs[each.place], added)

@@ -395,6 +395,9 @@ class Dimension(Section):
         return self.log_uniform or self.uniform
 
 
+_ClassName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")]
+
+
 class Tune(Section):
     trials: Annotated[PositiveInt | None, Trait.BUDGET] = None
     """The most settings to try. By default, as many as the search `rates`, a grid or `minutes` needs; otherwise 12."""
@@ -403,14 +406,20 @@ class Tune(Section):
     space: dict[str, Dimension] = {}
     """The job keys to search, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning
     rates."""
-    search: Annotated[Auto[Literal["tpe", "random", "grid", "rates"]], StartsAt("tpe")] = AUTO
+    search: Annotated[Auto[Literal["tpe", "random", "grid", "rates"] | _ClassName], StartsAt("tpe")] = AUTO
     """The search method. `auto`: `rates` if the job names no `scheduler`, and its `space` has only `log_uniform` ranges
-    of the two rates; otherwise `tpe`."""
-    scheduler: Annotated[Auto[Literal["asha", "none", "pbt"]], StartsAt("asha")] = AUTO
+    of the two rates; otherwise `tpe`. Or a searcher of Ray Tune's, as in `ray.tune.search.optuna:OptunaSearch`."""
+    search_options: dict[str, Any] = {}
+    """The arguments of that searcher, as in `{seed: 1}`."""
+    scheduler: Annotated[Auto[Literal["asha", "none", "pbt"] | _ClassName], StartsAt("asha")] = AUTO
     """`asha`, which `auto` takes, stops weak trials early; `pbt` restarts them from a strong trial's checkpoint, with
-    new rates."""
+    new rates. Or a scheduler of Ray Tune's, as in `ray.tune.schedulers:ASHAScheduler`."""
+    scheduler_options: dict[str, Any] = {}
+    """The arguments of that scheduler, as in `{grace_period: 2}`."""
+    callbacks: Annotated[dict[_ClassName, dict[str, Any] | None], Trait.NEUTRAL] = {}
+    """Callbacks of Ray Tune's, each with its arguments, as in `{'ray.tune.logger:CSVLoggerCallback': {}}`."""
     concurrency: Annotated[PositiveInt | Literal["auto"], Trait.NEUTRAL] = "auto"
-    """How many trials run at once. `auto`: as many as fit, and under `tpe` at most half the trials."""
+    """How many trials run at once. `auto`: as many as fit, up to 16, and under `tpe` at most half the trials."""
     keep: Annotated[PositiveInt, Trait.NEUTRAL] = 1
     """How many of the best finished trials keep their best checkpoint."""
     confirm_seeds: Annotated[Annotated[int, Field(ge=2)] | None, Trait.BUDGET] = None
@@ -418,8 +427,11 @@ class Tune(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.search == "rates" and self.scheduler in ("none", "pbt"):
+        if self.search == "rates" and self.scheduler not in (AUTO, "asha"):
             raise ValueError("the search rates stops trials by itself, so leave scheduler out")
+        for key in ("search", "scheduler"):
+            if getattr(self, f"{key}_options") and ":" not in getattr(self, key):
+                raise ValueError(f"{key}_options are for a class of Ray Tune's, which {key} names as module:Class")
         return self
 
 
@@ -524,10 +536,12 @@ class Job(Section):
         return cast("TaskSpec", _registry().spec_of(self.task))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Self:
-        """Reads the job in a YAML file, and applies `key=value` overrides. Either is enough by itself."""
+    def load(cls, path: str | os.PathLike[str] | None = None, overrides: Iterable[str] | Values = ()) -> Self:
+        """Reads the job in a YAML file, and applies overrides, as `key=value` or a mapping. Either is enough alone."""
         mapping, places = yaml_file.read_mapping(locate(os.fspath(path)), model=cls) if path else ({}, {})
-        return cls.build(mapping, dict(yaml_file.parse_override(each, cls) for each in overrides), places)
+        if not isinstance(overrides, Mapping):
+            overrides = dict(yaml_file.parse_override(each, cls) for each in overrides)
+        return cls.build(mapping, overrides, places)
 
     @classmethod
     def build(cls, mapping: dict[str, object], values: Values, places: Mapping[str, str] | None = None) -> Self:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_FREE_FORM = re.compile(r"(^|\.)(task_options|scaling\.deepspeed)\.")
+_FREE_FORM = re.compile(r"(^|\.)((task|search|scheduler)_options|scaling\.deepspeed|tune\.callbacks)\.")
 """The user names the keys in these sections."""
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS = re.compile(

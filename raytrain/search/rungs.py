@@ -7,7 +7,7 @@ import numpy as np
 from raytrain.job import Job
 from raytrain.job.core import has_trait
 from raytrain.job.keys import Trait
-from raytrain.results import Scores, objective
+from raytrain.results import Scores, numbers_in, objective
 from raytrain.search.state import Point, Trial
 from raytrain.training.schedule import warmup_steps
 
@@ -39,6 +39,8 @@ def rung_shares(job: Job, steps: int) -> list[float]:
             return [end / steps for end in sorted(ends) if end < steps]
         case "none":
             return []
+        case _:  # One of Tune's, which picks its own rungs among these.
+            return [tenths / 10 for tenths in range(1, 10)]
 
 
 def _cooled_rungs(job: Job, steps: int) -> list[float]:
@@ -73,7 +75,9 @@ def judge(job: Job, scores: Scores, metric: str, step: int, share: float) -> Poi
     is_early = share < _METRIC_TELLS_FROM and job.tune.search != "rates"  # That search weighs the loss by itself.
     if is_early and all(has_trait(key, Trait.SAME_LOSS) for key in job.tune.space):
         value = -scores["loss"]
-    return Point(step=step, share=share, score=scores[metric], objective=value, loss=scores["loss"])
+    return Point(
+        step=step, share=share, score=scores[metric], objective=value, loss=scores["loss"], metrics=numbers_in(scores)
+    )
 
 
 def passes_asha(point: Point, others: list[Trial]) -> bool:

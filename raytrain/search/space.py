@@ -63,6 +63,16 @@ class Space:
             return whole_grid if tune.search == "grid" else min(whole_grid, tune.trials or math.inf)
         return tune.trials or (math.inf if tune.minutes and tune.scheduler != "pbt" else _DEFAULT_TRIALS)
 
+    @property
+    def size(self) -> float:
+        """The number of different settings in it."""
+        return math.prod(
+            (each.bounds[1] - each.bounds[0] + 1 if key in self.integers else math.inf)
+            if each.bounds
+            else len(self._ends(key))
+            for key, each in self.dimensions.items()
+        )
+
     def check(self) -> None:
         if not self.dimensions:
             raise UserError("tune.space: this job has no learning rate to search; name the keys")

@@ -23,6 +23,7 @@ class Point(BaseModel):
     loss: float | None = None
     cooling: int = 0
     """The further steps, at falling rates, after which a copy was scored."""
+    metrics: dict[str, float] = {}
 
 
 class Trial(BaseModel):
@@ -59,7 +60,7 @@ class Trial(BaseModel):
             start_seconds=self.start_seconds,
             steps=self.curve[-1].step if self.curve else 0,
             score=self.curve[-1].score if self.curve else None,
-            curve=[point.model_dump(exclude={"objective", "loss", "cooling"}) for point in self.curve],
+            curve=[point.model_dump(exclude={"objective", "loss", "cooling", "metrics"}) for point in self.curve],
         )
 
 

@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Callable
 from statistics import mean, variance
+from typing import Protocol
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.job.keys import value_at
+from raytrain.job.keys import Values, value_at
 from raytrain.job.rates import Rates
 from raytrain.results import Confirmation, Progress, SeedScores, SweepSummary
 from raytrain.search.margins import margin_over, neighbours
@@ -20,9 +21,20 @@ from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json_lines, remove, write_text
 from raytrain.storage.run_folder import RunFolder
 
+_MOST_AT_A_TIME = 16
+"""An autoscaler would start a node for each trial that is asked for."""
 _RIVALS = 3
 # Student's t at 97.5%, for 1, 2, ... degrees of freedom; past the table it hardly falls.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
+
+
+class Searcher(Protocol):
+    def suggest(self, number: int) -> Values | None: ...
+    def see(self, trial: Trial) -> None: ...
+
+
+class Scheduler(Protocol):
+    def goes_on(self, trial: Trial, point: Point) -> bool: ...
 
 
 def check_sweep(job: Job) -> None:
@@ -32,6 +44,10 @@ def check_sweep(job: Job) -> None:
 
 
 class Sweep:
+    searcher: Searcher | None = None
+    scheduler: Scheduler | None = None
+    """These two are set if the job names classes of Ray Tune's."""
+
     def __init__(
         self,
         job: Job,
@@ -75,11 +91,11 @@ class Sweep:
 
     @property
     def most_at_a_time(self) -> int:
-        """TPE learns only from the trials that have reported, so it is not given all at once."""
+        """A search that learns does so only from the trials that have reported, so it is not given all at once."""
         if self._rates:
-            return min(self._rates.widest_round, self._tune.trials or 2**20)
-        learns = self._tune.search == "tpe" and self._tune.scheduler != "pbt"
-        return math.ceil(min(self.space.trials / (2 if learns else 1), 2**20))
+            return min(self._rates.widest_round, self._tune.trials or _MOST_AT_A_TIME, _MOST_AT_A_TIME)
+        learns = self._tune.search not in ("random", "grid") and self._tune.scheduler != "pbt"
+        return math.ceil(min(min(self.space.trials, self.space.size + 1) / (2 if learns else 1), _MOST_AT_A_TIME))
 
     def next_trial(self) -> Trial | None:
         """None if nothing can start before a live trial has ended. With none live, the sweep is over."""
@@ -89,7 +105,7 @@ class Sweep:
                 self._say(f"trial {number} goes on from trial {donor}, with new rates")
             trial = self._unfinished()
         if not trial and not self._is_searching():
-            trial = self._unfinished() or self._repeat()
+            trial = self._unfinished() or self._called_back() or self._repeat()
         if trial:
             self.live.add(trial.number)
             self._store()
@@ -97,7 +113,7 @@ class Sweep:
 
     def rungs_ahead(self, trial: Trial) -> list[float]:
         """Where the trial is still to be judged."""
-        if trial.confirms:
+        if trial.confirms or (self.scheduler and trial.repeated_steps):
             return []
         if self._rates:
             return [share for share in self.rungs if share == self._round.share]
@@ -107,13 +123,18 @@ class Sweep:
         """Whether the trial trains on at once. If not, it has ended, or waits for others."""
         trial = self.state.trials[number - 1]
         halves = self._tune.scheduler == "asha" and not self._rates
+        passes = not halves or passes_asha(point, self.state.searched)
+        if self.scheduler and not (trial.confirms or trial.repeated_steps):
+            passes = self.scheduler.goes_on(trial, point)
         if progress:
             trial.status, trial.progress = "finished", progress
-        elif halves and not passes_asha(point, self.state.searched):
+        elif not passes:
             trial.status = "stopped"
         trial.curve.append(point)
         self._store()
-        return halves and trial.status == "running"
+        if trial.status == "running":
+            self._show_to_searcher(trial)
+        return (halves or bool(self.scheduler)) and trial.status == "running"
 
     def ended(self, number: int, *, error: str | None = None) -> None:
         """The trial trains no more, at least for now."""
@@ -123,7 +144,20 @@ class Sweep:
             trial.status, trial.error = "failed", error
         self._settle()
         self._store()
+        if trial.status != "running":
+            self._show_to_searcher(trial)
         self._prune()
+
+    def _show_to_searcher(self, trial: Trial) -> None:
+        if self.searcher and trial.number > 1 and not (trial.confirms or trial.repeated_steps):  # Its own trials.
+            self.searcher.see(trial)
+
+    def _called_back(self) -> Trial | None:
+        """One of Tune's schedulers may stop every trial. The best of them is then trained to its end."""
+        if not (self.scheduler and (leader := self.state.leader()) and leader.status == "stopped"):
+            return None
+        leader.status, leader.repeated_steps = "running", leader.curve[-1].step
+        return leader
 
     def winner(self) -> tuple[Trial, Progress]:
         best = self.state.leader()
@@ -193,6 +227,9 @@ class Sweep:
         searched = self.state.searched
         if len(searched) >= self.space.trials or self._is_late():
             return None
+        if self.searcher and searched:
+            values = self.searcher.suggest(len(self.state.trials) + 1)
+            return self.state.add(dict(values)) if values else None
         return self.state.add(propose(self._job, self.space, searched, corners_first=self.state.corners_first))
 
     def _is_late(self) -> bool:

@@ -17,6 +17,7 @@ from raytrain.storage.run_folder import RunFolder, read_record, write_record
 from raytrain.storage.timeline import Timeline
 
 _POLL_SECONDS = 1.0
+STOPPED_ON_REQUEST = "Stopped, as raytrain stop asked."
 
 
 class Status(BaseModel):

@@ -131,6 +131,11 @@ def locate(name: str, options: Mapping[str, str] | None = None) -> AnyPath:
     return RemotePath(uri["root"], PurePosixPath(uri["key"] or "/"), own or urlencode(options or {}), bool(own))
 
 
+def uri_of(path: AnyPath) -> str:
+    """Names the path for a reader that has no job, and so no `storage_options`."""
+    return f"{path}?{path.query}".removesuffix("?") if isinstance(path, RemotePath) else str(path)
+
+
 def location(path: AnyPath) -> str:
     """What `locate` turns back into the path. Unlike `str`, it keeps a URI's own options."""
     return f"{path}?{path.query}" if isinstance(path, RemotePath) and path.query_is_own else str(path)

@@ -19,7 +19,7 @@ from raytrain.job.yaml_file import read_mapping
 from raytrain.results import RunResult
 from raytrain.storage import files, migrate
 from raytrain.storage.lease import locked
-from raytrain.storage.paths import AnyPath, files_below, locate, location, stamp
+from raytrain.storage.paths import AnyPath, files_below, locate, location, stamp, uri_of
 
 FORMAT = 1
 EXPORT_RECORD = "raytrain.json"
@@ -85,6 +85,10 @@ class RunFolder:
     sweep = _Entry("sweep.json")
     identity = _Entry("run.json")
     scratch = _Entry(".ray")
+    """Only a run that an earlier release left when it was killed has this folder."""
+    experiment = _Entry("ray_tune")
+    searcher = _Entry("searcher.pkl")
+    """A sweep has this file only if it uses a searcher of Ray Tune's."""
 
     @classmethod
     def of(cls, job: Job) -> "RunFolder":
@@ -134,6 +138,8 @@ class RunFolder:
         """The result names this folder's own model, also if the run was copied or moved here."""
         result = self.stored_result()
         result["model"] = location(self.model.absolute())
+        if "ray_experiment" in result:
+            result["ray_experiment"] = uri_of(self.experiment.absolute())
         return result
 
     def results_before_extensions(self) -> list[RunResult]:

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from safetensors.torch import save_file
 
-from raytrain.events import Event, Listener, Notice, StartLoaded
+from raytrain.events import CheckpointSaved, Event, Listener, Notice, StartLoaded
 from raytrain.results import Progress, Start
 from raytrain.storage import outage
 from raytrain.storage.checkpoints import Checkpoints, Checksums
@@ -127,6 +127,7 @@ class Recorder:
             with self.checkpoints.saving(progress, self._run.job.train.keep_last, parts, state.base) as drafts:
                 for kind, draft in drafts.items():
                     save_file(state.whole[kind], draft)
+            self.report(CheckpointSaved(progress.step, str(self.checkpoints.path(progress.step))))
 
     def _on_all_writers(self, write: Callable[[], _T]) -> list[_T]:
         """If one fails, all raise its error, so that none is left waiting."""

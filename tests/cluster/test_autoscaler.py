@@ -63,6 +63,6 @@ def test_workers_that_wait_for_batches_get_a_node_for_their_collators(launched):
 
     def collators():
         titles = {name: host.run("ps", "-eo", "args").finished() for name, host in [*machines.hosts.items()]}
-        return {re.sub(r"-\d+", "", name): listed.count("_CollatorActor") for name, listed in titles.items()}
+        return {re.sub(r"-\d+", "", name): listed.count("BatchCollator") for name, listed in titles.items()}
 
     hosts.wait_until(lambda: collators() == {"head": 0, "gpus": 0, "collators": 2}, "two collators on their own node")

@@ -1,32 +1,36 @@
 """End to end, on one real Ray that the tests share."""
 
+import json
 import os
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from itertools import pairwise, starmap
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import ray
+import ray.train
 from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
 from raytrain.cluster import compat, ray_data
 from raytrain.cluster.mailbox import Mailbox, Position
 from raytrain.cluster.placement import Placement
-from raytrain.cluster.ray_data import starmap_on_ray
+from raytrain.cluster.preparing import starmap_on_ray
+from raytrain.commands.given import as_sources
 from raytrain.data import prepare
-from raytrain.events import PoolTookOver, StepsTrained
-from raytrain.reporting.trackers import Tracking
+from raytrain.events import CheckpointSaved, PoolTookOver, StepsTrained
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import SplitCollator
 from tests.rigs.faulty import witnessed
 from tests.rigs.ranks import ALONE, Killed, curve, fit, kill_at, make_run
-from tests.rigs.samples import MIXED, command, make_job, row
+from tests.rigs.samples import MIXED, command, make_job, read_jsonl, row
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -49,8 +53,7 @@ def test_ray_data_prepares_what_one_process_does(tmp_path, encoder, monkeypatch)
 
     on_ray = prepare.prepare(job, create_task(job), tmp_path / "a", counted)
     assert on_ray.splits == prepare.prepare(job, create_task(job), tmp_path / "b", starmap).splits
-    assert len(mapped) == 2
-    assert min(mapped) > 2
+    assert [calls > 2 for calls in mapped] == [True, True, False]  # The two passes, and the count of duplicates.
     assert shards(tmp_path / "a") == shards(tmp_path / "b") != []
     assert list(starmap_on_ray(os.getpid, [()])) != [os.getpid()]
 
@@ -64,7 +67,26 @@ def test_a_fault_that_is_found_on_ray_data_is_the_users_error(tmp_path, encoder,
         prepare.prepare(job, create_task(job), tmp_path / "cache", starmap_on_ray)
 
 
-def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
+class Overhearing(ray.train.UserCallback):
+    def __init__(self, file):
+        self._file = file
+
+    def after_report(self, run_context, metrics, checkpoint):
+        with self._file.open("a") as file:
+            print(json.dumps([run_context.run_config.name, metrics[0], checkpoint and checkpoint.path]), file=file)
+
+
+def test_a_dataset_is_stored_as_its_rows_would_be_however_it_is_cut(tmp_path):
+    rows = [{"text": f"row ü {number}", "label": number % 3} for number in range(50)]
+    [expected] = as_sources(rows, "train", tmp_path / "list")
+    for blocks in (1, 7):
+        [found] = as_sources(ray.data.from_items(rows, override_num_blocks=blocks), "train", tmp_path / str(blocks))
+        assert (Path(found).name, Path(found).read_bytes()) == (Path(expected).name, Path(expected).read_bytes())
+    with pytest.raises(raytrain.UserError, match=r"^train: there are no rows$"):
+        as_sources(ray.data.from_items(rows).limit(0), "train", tmp_path)
+
+
+def test_two_workers_resume_a_lone_run_on_its_curve_and_ray_train_sees_it(tmp_path, encoder, monkeypatch):
     values = SHORT | {"task": "tests.rigs.faulty:Witness"}
     job = make_job(tmp_path, encoder(), values, train=MIXED, validation=MIXED[:1], test=MIXED[:5])
     alone, broken = make_run(job.replace({"name": "alone"})), make_run(job)
@@ -73,7 +95,18 @@ def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
     with pytest.raises(Killed):
         fit(broken, report=kill_at(6))
 
-    result = raytrain.train(job.replace({"scaling.workers": 2, "scaling.collators": 2}))
+    events, reports = [], tmp_path / "reports.jsonl"
+    monkeypatch.setattr(ray.train, "RunConfig", partial(ray.train.RunConfig, callbacks=[Overhearing(reports)]))
+    result = raytrain.train(job, overrides={"scaling": {"workers": 2, "collators": 2}}, callbacks=[events.append])
+    assert [event.line["step"] for event in events if isinstance(event, StepsTrained)] == list(range(5, 21))
+    last = str(Checkpoints(broken.folder).path(20))
+    assert CheckpointSaved(20, last) in events
+    names, metrics, paths = zip(*read_jsonl(reports), strict=True)
+    assert (set(names), last in paths) == ({job.name}, True)
+    losses = {each["step"]: each["loss"] for each in metrics if "loss" in each}
+    assert 20 in losses
+    assert losses.items() <= dict(enumerate(curve(broken.folder, "loss"), 1)).items()
+    assert not any((broken.folder.path / name).exists() for name in compat.TRAIN_FILES)
     assert curve(broken.folder) == pytest.approx(curve(alone.folder), rel=1e-4)
     assert sorted(witnessed(job, "steps", "step")[6:]) == sorted([*range(5, 21)] * 2)
     assert set(witnessed(job, "steps", "workers")[6:]) == {2}
@@ -98,7 +131,7 @@ def test_two_workers_resume_a_lone_run_on_its_curve(tmp_path, encoder):
 @pytest.fixture
 def mailbox():
     events = []
-    with Mailbox(events.append, wants_stop=lambda: False) as opened:
+    with Mailbox("run", events.append, wants_stop=lambda: False) as opened:
         yield opened.channel, events
 
 
@@ -146,16 +179,15 @@ def test_ray_datas_scheduler_rests_between_its_rounds(tmp_path, encoder, monkeyp
 
 
 @pytest.mark.parametrize("command", [raytrain.train, raytrain.tune])
-def test_an_error_in_a_listener_saves_the_run_and_stops_it(tmp_path, encoder, monkeypatch, command):
-    def see(tracking, event):
+def test_an_error_in_a_callback_saves_the_run_and_stops_it(tmp_path, encoder, command):
+    def see(event):
         if isinstance(event, StepsTrained):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(Tracking, "see", see)
     values = SHORT | {"train.max_steps": 10_000, "train.save_every": 10_000, "train.eval_every": 10_000}
     job = make_job(tmp_path, encoder(), values | {"tune.concurrency": 1}, train=MIXED, validation=MIXED[:1])
     with pytest.raises(ZeroDivisionError):
-        command(job)
+        command(job, callbacks=[see])
     folder = RunFolder.of(job).trial(1) if command is raytrain.tune else RunFolder.of(job)
     assert 0 < Checkpoints(folder).last_step() == curve(folder, "step")[-1] < 1000
 

@@ -42,13 +42,15 @@ def test_zero_3_on_two_hosts_has_one_machines_losses_and_its_model_is_fetched(si
 
 
 def test_a_sweeps_trials_each_train_under_zero_on_two_hosts(site):
-    tune = {"search": "rates", "trials": 2, "space": {"train.encoder_lr": {"log_uniform": [1e-5, 1e-4]}}}
+    tune = {"scheduler": "none", "space": {"train.encoder_lr": {"grid": [1e-4]}}}
     values = {"train.max_steps": 4, "train.warmup": 2, "scaling.strategy": "zero2", "tune": tune}
     job = site.job({"name": "sweep", "data.validation": "rows.jsonl", **values})
     (site.laptop.home / "job.yaml").write_text(job.to_yaml())
     output = site.laptop.raytrain("submit", "tune", "job.yaml", f"--address={site.head.address}:8265").finished()
-    assert "Trying learning rates, at most 2 settings, 1 at a time, each on 2 CPU workers" in output
+    assert "Trying 2 settings, 1 at a time, each on 2 CPU workers" in output
     assert output.count("finished at step 4") == 2, output
+    runs = {run["name"]: run["status"] for run in site.dashboard("/api/train/v2/runs/v1")["train_runs"]}
+    assert (runs["sweep/trials/001"], runs["sweep/trials/002"]) == ("FINISHED", "FINISHED")
 
 
 def test_a_fault_in_a_sent_file_is_told_by_its_own_name(site):
@@ -94,3 +96,10 @@ def test_a_detached_run_outlasts_a_drained_and_an_unplugged_host_and_is_stopped(
     ]
     assert log.finished().endswith("The run has stopped.\n")
     assert agree(site.losses(job), site.losses_alone(job, stopped["step"]))
+
+    def ray_job():
+        return next(each["status"] for each in site.dashboard("/api/jobs/") if each["metadata"].get("name") == job.name)
+
+    hosts.wait_until(lambda: ray_job() != "RUNNING", "the job's end")
+    runs = [run for run in site.dashboard("/api/train/v2/runs/v1")["train_runs"] if run["name"] == job.name]
+    assert (ray_job(), max(runs, key=lambda run: run["start_time_ns"])["status"]) == ("SUCCEEDED", "FINISHED")

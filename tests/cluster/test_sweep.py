@@ -8,6 +8,9 @@ import time
 import psutil
 import pytest
 import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
 
 import raytrain
 from raytrain.search.state import SweepState
@@ -23,6 +26,20 @@ from tests.rigs.sweeps import BASE, SPLITS
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
+def assert_tune_has_the_sweep(result):
+    """One of Tune's trials for each, with its values and its whole curve."""
+    analysis = tune.ExperimentAnalysis(result["ray_experiment"])
+    found = {str(trial): trial for trial in analysis.trials}
+    assert len(analysis.trials) == len(found) >= len(result["trials"])
+    for own in result["trials"]:
+        [trial] = [each for name, each in found.items() if name.endswith(f"-{own['number']:03d}")]
+        assert (trial.config, trial.is_finished()) == (own["values"], True)
+        frame = analysis.trial_dataframes[trial.trial_id]
+        scores = dict(zip(frame["step"], frame[result["metric"]], strict=True)) if own["curve"] else {}
+        assert scores == {point["step"]: point["score"] for point in own["curve"]}
+    assert analysis.get_best_config("loss", "min") == result["best"]["values"]
+
+
 def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path, encoder):
     space = {"train.head_lr": {"grid": [10.0, 1e-6, 1e-5, 3e-3]}, "model.max_length": {"choice": [128, 256]}}
     values = BASE | {"tune": {"trials": 6, "space": space, "concurrency": 1}, "train.lora.rank": 2}
@@ -32,6 +49,7 @@ def test_a_sweep_drops_the_weak_confirms_its_winner_and_can_be_extended(tmp_path
     assert trials[0]["values"] == {"train.head_lr": 5e-3, "model.max_length": 512}
     assert [trial["status"] for trial in trials[:4]] == ["finished", "failed", "stopped", "stopped"]
     assert "diverged" in trials[1]["error"]
+    assert_tune_has_the_sweep(result)
     assert result["best"]["score"] == min(trial["score"] for trial in trials if trial["status"] == "finished")
     assert (result["validation"]["loss"], result["test"]["rows"]) == (result["best"]["score"], 24)
     exported = raytrain.evaluate(folder.model, job.data.validation)
@@ -86,17 +104,19 @@ def test_the_default_sweep_has_one_winner_at_any_concurrency_and_after_a_kill(tm
     assert "tensorboard failed" not in RunFolder.of(killed).transcript.read_text()
     courses = [[(each["values"], each["steps"]) for each in own["trials"]] for own in (result, resumed)]
     assert (courses[1], resumed["best"]["number"]) == (courses[0], result["best"]["number"])
+    assert_tune_has_the_sweep(result)
+    assert_tune_has_the_sweep(resumed)
 
 
 def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained_again(tmp_path, encoder):
-    tune = {
+    keys = {
         "trials": 3,
         "scheduler": "pbt",
         "concurrency": 1,
         "space": {"train.head_lr": {"log_uniform": [1e-5, 1e-2]}},
     }
     job = make_job(
-        tmp_path, encoder(), BASE | {"tune": tune, "train.head_lr": 1e-4, "train.schedule": "constant"}, **SPLITS
+        tmp_path, encoder(), BASE | {"tune": keys, "train.head_lr": 1e-4, "train.schedule": "constant"}, **SPLITS
     )
     result, folder = raytrain.tune(job), RunFolder.of(job)
     heirs = [trial for trial in result["trials"] if "train.rate_changes" in trial["values"]]
@@ -137,16 +157,21 @@ def test_if_every_trial_fails_the_cause_is_given(tmp_path, encoder):
         raytrain.tune(make_job(tmp_path, encoder(), values, **SPLITS))
 
 
-def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_one(tmp_path, encoder):
-    tune = {"concurrency": 1, "space": {"train.head_lr": {"grid": [1e-4, 1e-6]}}}
-    job = make_job(
-        tmp_path,
-        encoder(),
-        BASE | {"task": "tests.rigs.faulty:PacedTask", "tune": tune, "train.head_lr": 1e-5},
-        **SPLITS,
-    )
-    (tmp_path / "job.yaml").write_text(job.to_yaml())
-    folder = RunFolder.of(job)
+def test_tunes_own_searcher_scheduler_and_callback_drive_a_sweep_that_is_killed_and_resumes(tmp_path, encoder):
+    space, options = {"train": {"head_lr": tune.loguniform(1e-6, 1e-3)}}, {"grace_period": 3, "reduction_factor": 2}
+    values = {"task": "tests.rigs.faulty:PacedTask", "tune.concurrency": 1, "tune.trials": 5, "train.head_lr": 1e-6}
+    job, seen = make_job(tmp_path, encoder(), BASE | values, **SPLITS), []
+    named = {
+        "tune.search": "ray.tune.search.optuna.optuna_search:OptunaSearch",
+        "tune.search_options.seed": 1,
+        "tune.scheduler": "ray.tune.schedulers.async_hyperband:AsyncHyperBandScheduler",
+        "tune.scheduler_options": options,
+        "tune.space.train.head_lr": {"log_uniform": [1e-6, 1e-3]},
+        "tune.callbacks": {"ray.tune.logger:CSVLoggerCallback": None},
+    }
+    killed = job.replace({**named, "name": "killed"})
+    (tmp_path / "job.yaml").write_text(killed.to_yaml())
+    folder = RunFolder.of(killed)
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     process = psutil.Popen([sys.executable, "-m", "raytrain", "tune", tmp_path / "job.yaml"], cwd=ROOT, env=environment)
     while not any(trial.number == 2 and trial.curve for trial in SweepState.read(folder).trials):
@@ -155,13 +180,25 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_goes_on_with_the_running_o
     kill_tree(process)
     assert [trial.status for trial in SweepState.read(folder).trials] == ["finished", "running"]
     first, second = (folder.trial(number) for number in (1, 2))
-    written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:3]
-    assert len(timings) == 3
-
-    trials = raytrain.tune(job)["trials"]
-    assert [trial["status"] for trial in trials] == ["finished", "finished", "stopped"]
+    written, timings = first.metrics.stat().st_mtime_ns, curve(second, "step_seconds")[:2]
+    resumed = raytrain.tune(killed)
     assert first.metrics.stat().st_mtime_ns == written
-    assert (curve(second, "step_seconds")[:3], curve(second, "step")) == (timings, list(range(1, 21)))
+    assert (curve(second, "step_seconds")[:2], curve(second, "step")) == (timings, list(range(1, 21)))
+    assert (folder.experiment / "trial-002/progress.csv").exists()
+    assert_tune_has_the_sweep(resumed)
+
+    class Watching(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            seen.append((trial.config["train.head_lr"], result["training_iteration"], result["entity_f1"] >= 0))
+
+    parts = {"searcher": OptunaSearch(seed=1), "scheduler": ASHAScheduler(**options), "callbacks": [Watching()]}
+    result = raytrain.tune(job, overrides={"task": "extraction"}, space=space, **parts)
+    courses = [[(each["values"], each["steps"]) for each in own["trials"]] for own in (result, resumed)]
+    assert courses[0] == courses[1]
+    assert {steps for _, steps in courses[0]} == {6, 20}, "ASHA's first rung is at three tenths"
+    assert seen == [
+        (own["train.head_lr"], tenths, True) for own, steps in courses[0] for tenths in range(1, steps // 2 + 1)
+    ]
 
 
 def test_a_lost_trial_goes_on_from_its_checkpoint_until_it_is_lost_too_often(tmp_path, encoder):
@@ -177,8 +214,8 @@ def test_a_lost_trial_goes_on_from_its_checkpoint_until_it_is_lost_too_often(tmp
 
 
 def test_ctrl_c_saves_the_running_trial_and_the_same_command_finishes_the_sweep(tmp_path, encoder):
-    tune = {"concurrency": 1, "scheduler": "none", "space": {"train.head_lr": {"grid": [1e-4, 1e-5]}}}
-    values = {"task": "tests.rigs.faulty:Interrupting", "tune": tune, "train.save_every": 1000, "train.max_steps": 30}
+    keys = {"concurrency": 1, "scheduler": "none", "space": {"train.head_lr": {"grid": [1e-4, 1e-5]}}}
+    values = {"task": "tests.rigs.faulty:Interrupting", "tune": keys, "train.save_every": 1000, "train.max_steps": 30}
     job = make_job(tmp_path, encoder(), BASE | values, **SPLITS)
     folder, driver, steps = RunFolder.of(job), tmp_path / "runs/driver", list(range(1, 31))
     (tmp_path / "job.yaml").write_text(job.to_yaml())

@@ -1,17 +1,15 @@
-"""A trained model in use: as a table, kept in memory, served, and handed on."""
+"""A trained model in use: as a table, kept in memory, and handed on."""
 
 import csv
-import json
 import re
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import httpx
 import numpy as np
+import pandas as pd
 import pytest
 import ray
+import yaml
 
 import raytrain
 from raytrain import UserError
@@ -57,11 +55,23 @@ def test_a_loaded_model_answers_as_predict_does_and_needs_its_files_no_more(tmp_
     assert model(TEXTS) == model(iter(BARE)) == expected
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(model, TEXTS)) == approximately(expected)
+    assert model(pd.DataFrame(BARE)) == model(Path(write_jsonl(tmp_path / "rows.jsonl", BARE))) == expected
     assert model([]) == []
     assert "data:2: the field 'text' is missing" in model(["a", {}])[1]["error"]
-    for given, message in (({}, "'text' is missing"), (3, "not a int"), (tmp_path, "not a PosixPath")):
+    for given, message in (({}, "'text' is missing"), (3, "not a int"), (b"a", "not a bytes")):
         with pytest.raises(UserError, match=message):
             model(given)
+
+
+def test_every_function_takes_overrides_and_paths_in_the_same_forms(run, tmp_path):
+    forms = [{"model.max_length": 4}, {"model": {"max_length": 4}}, ["model.max_length=4"]]
+    for overrides in forms:
+        assert raytrain.load(run.path, overrides=overrides)(TEXTS[0])["truncated"]
+        assert raytrain.predict(run.path, BARE, overrides=overrides)[0]["truncated"]
+    stored = yaml.safe_load(run.job.read_text()) | {"name": "other"}
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(stored))
+    for job, overrides in zip([file, stored, raytrain.Job.load(file)], forms, strict=True):
+        assert raytrain.check(job, overrides=overrides)["data"]["train"]["tokens"]["max"] == 4
 
 
 def test_top_k_is_refused_without_labels_to_rank(checkpoint):
@@ -80,76 +90,6 @@ def test_a_dataset_gives_a_dataset(cluster, run):
     )
     assert [(each["error"], each["input_error"]) for each in found] == [(None, index) for index in range(len(TEXTS))]
     assert (bad["prediction"], "the field 'text' is missing" in bad["error"]) == (None, True)
-
-
-@contextmanager
-def served(model, values, **limits):
-    from raytrain.commands.serve import Options, open_server
-
-    with open_server(str(model), Options("127.0.0.1", 0, **limits), values, owns_process=False) as server:
-        thread = threading.Thread(target=server.run)
-        thread.start()
-        try:
-            with httpx.Client(base_url=server.url, timeout=300, trust_env=False) as client:
-                yield client
-        finally:
-            server.stop()
-            thread.join()
-
-
-def test_serve_answers_as_predict_does_and_a_bad_request_harms_no_other(cluster, run, tmp_path):
-    serve = pytest.importorskip("ray.serve")
-    values = {"task": "tests.rigs.faulty:Touchy", "task_options.folder": str(tmp_path), "scaling.workers": 1}
-    expected = raytrain.predict(run.path, BARE)
-    bad = {
-        b'{"text": "a': (400, "cannot be read as JSON"),
-        b"\xff": (400, "cannot be read as JSON"),
-        b'{"body": "a"}': (422, "the field 'text' is missing"),
-        b'{"text": "a", "text": "b"}': (422, "given twice"),
-        b'["a", 5]': (422, "row 2: a row must be a JSON object"),
-        json.dumps({"text": "a" * 5000}).encode(): (413, "more than 4,000 bytes"),
-        json.dumps(["a"] * 41).encode(): (413, "has 41 rows"),
-        b'"crash"': (500, "ValueError: it crashed"),
-    }
-    with served(run.path, values, max_bytes=4000, max_queue=40) as client, ThreadPoolExecutor(40) as threads:
-
-        def post(body):
-            return client.post("/predict", content=body)
-
-        def while_held(bodies, rows):
-            """The replica is kept busy until so many rows wait."""
-            held = threads.submit(post, b'"hold"')
-            while not (tmp_path / "hold").exists():
-                assert wait([held], 0.05).not_done
-            answers = [threads.submit(post, body) for body in bodies]
-            while client.get("/health").json() != {"replicas": 1, "queued_rows": rows + 1}:
-                assert wait([held], 0.05).not_done
-            return answers
-
-        assert set(client.get("/openapi.json").json()["paths"]) == {"/predict", "/health"}
-        assert client.get("/docs").status_code == 200
-        assert client.post("/predict", json=TEXTS).json() == approximately(expected)
-
-        answers = while_held([*(json.dumps(row).encode() for row in BARE), *bad], len(BARE) + 5)
-        full = client.post("/predict", json=["a"] * 20)
-        assert (full.status_code, full.headers["Retry-After"], "queue of 40 rows" in full.text) == (503, "1", True)
-        (tmp_path / "hold").unlink()
-        assert [each.result().json() for each in answers[: len(BARE)]] == approximately(expected)
-        for answer, (status, cause) in zip(answers[len(BARE) :], bad.values(), strict=True):
-            assert (answer.result().status_code, cause in answer.result().json()["detail"]) == (status, True)
-        # The list; the row that held the replica; then all that waited and could be read, as one batch.
-        assert read_jsonl(tmp_path / "batches")[:3] == [len(TEXTS), 1, len(BARE) + 2]
-
-        assert post(b'"die"').status_code == 200  # From the replica that took its place.
-        assert client.get("/health").json() == {"replicas": 1, "queued_rows": 0}
-    assert not serve.status().applications
-
-
-def test_a_taken_port_is_told_before_ray_starts(run):
-    pytest.importorskip("ray.serve")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        done = command("serve", run.path, "--port", port := taken.getsockname()[1])
-    assert (done.exit_code, f"cannot listen on 127.0.0.1:{port}" in done.stderr) == (2, True)
 
 
 def test_an_exports_card_and_record_hold_no_path(tmp_path, encoder):

@@ -15,6 +15,7 @@ import torch
 
 from raytrain.storage.files import write_text
 from raytrain.storage.paths import files_below, locate
+from raytrain.tasks.causal_lm.causal_lm_task import CausalLmTask
 from raytrain.tasks.extraction.extraction_task import ExtractionTask
 from raytrain.tasks.sequence.classification import ClassificationTask
 
@@ -264,4 +265,15 @@ class Touchy(ClassificationTask):
         if "die" in texts and not (folder / "died").exists():
             (folder / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
+        return super().predict(model, batch, rows)
+
+
+class Rambling(CausalLmTask):
+    """A batch of two rows runs the network again and again, until `task_options.folder`/rambling is deleted."""
+
+    def predict(self, model, batch, rows):
+        if len(rows) == 2:
+            (mark := Path(self.job.task_options["folder"], "rambling")).touch()
+            while mark.exists():
+                model.network(torch.zeros(1, 1, dtype=torch.long))
         return super().predict(model, batch, rows)

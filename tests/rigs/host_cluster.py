@@ -26,6 +26,11 @@ import sys; from pathlib import Path
 from raytrain.storage.paths import locate
 Path(sys.argv[2]).write_bytes(locate(sys.argv[1]).read_bytes())
 """
+_GET = """
+import os, sys; from urllib.request import ProxyHandler, Request, build_opener
+request = Request(sys.argv[1], headers={"Authorization": "Bearer " + os.environ["RAY_AUTH_TOKEN"]})
+print(build_opener(ProxyHandler({})).open(request).read().decode())
+"""
 
 
 class Site:
@@ -89,6 +94,12 @@ class Site:
     def uri(self, name: str = "") -> str:
         return f"s3://bucket/runs/{name}?{urlencode(self.s3.options)}"
 
+    def dashboard(self, route: str) -> Any:
+        """What the head's dashboard answers."""
+        return json.loads(
+            self.laptop.run(sys.executable, "-c", _GET, f"http://{self.head.address}:8265{route}").finished()
+        )
+
     def status(self, job: Job) -> dict[str, Any]:
         return json.loads(self.laptop.raytrain("status", self.uri(job.name), "--json").finished())
 
@@ -96,10 +107,10 @@ class Site:
         self.laptop.run(sys.executable, "-c", _COPY, self.uri(f"{job.name}/metrics.jsonl"), "metrics.jsonl").finished()
         return _losses(self.laptop.home / "metrics.jsonl")
 
-    def losses_alone(self, job: Job, steps: int) -> list[tuple[int, float]]:
+    def losses_alone(self, job: Job, steps: int, values: dict[str, Any] | None = None) -> list[tuple[int, float]]:
         """Of its first steps, in this process."""
         with tempfile.TemporaryDirectory() as storage:
-            run = make_run(job.replace(self._alone | {"storage": storage}))
+            run = make_run(job.replace(self._alone | {"storage": storage} | (values or {})))
             trainer = Trainer(run, ALONE, lambda event: None, lambda: trainer.progress.step + 1 >= steps)
             with suppress(Stopped):
                 trainer.fit(local_loader(run, ALONE))

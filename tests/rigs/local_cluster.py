@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parents[2]
-_ENVIRONMENT = {
+QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -50,7 +50,7 @@ class LocalCluster:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = {
             **os.environ,
-            **_ENVIRONMENT,
+            **QUIET,
             **variables,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HOME": str(home),
