@@ -2,7 +2,8 @@
 
     python -m benchmarks.defaults DATA [CASE ...] [--seeds 0 1 2] [--without guided] [--set train.layer_decay=0.8]
 
-Each run has default settings but for the epochs, and is trained as `raytrain train` would, but without Ray.
+Each run has default settings but for the epochs, and is trained as `raytrain train` would, but without Ray, on a
+GPU if there is one.
 `--without` switches a default off, `--set` tries other values, and `--model` takes another encoder. Choose by the
 validation score. The command can be stopped, and goes on from the checkpoints in its storage.
 """
@@ -38,7 +39,7 @@ CASES = {
     "snips": Case("snips", "extraction", 3, ["classification_f1", "structure_f1"]),
     "crossner_ai": Case("crossner_ai", "extraction", None, ["entity_f1"]),
     "crossner_ai-tags": Case("crossner_ai", "token_classification", None, ["entity_f1"]),
-    "conll04": Case("conll04", "extraction", 15, ["relation_f1", "entity_f1"]),
+    "conll04": Case("conll04", "extraction", 30, ["relation_f1", "entity_f1"]),
     "mit_restaurant": Case("mit_restaurant", "extraction", 1, ["entity_f1"]),
     "wnut17": Case("wnut17", "extraction", 2, ["entity_f1"]),
     "wikigold_docs": Case("wikigold_docs", "extraction", None, ["entity_f1"]),
@@ -70,7 +71,7 @@ def job_of(name: str, seed: int, options: argparse.Namespace) -> Job:
 def result_of(job: Job, threads: int) -> Any:
     stored = Path(job.storage, f"{job.name}.json")
     if not stored.exists():
-        run, world = with_choices("train", prepared(job)), lone_world(on_gpu=False, threads=threads)
+        run, world = with_choices("train", prepared(job)), lone_world(on_gpu=torch.cuda.is_available(), threads=threads)
         run.folder.begin("train", run.job, run.digests)
         trainer = Trainer(run, world, lambda event: None)
         trainer.fit(local_loader(run, world))

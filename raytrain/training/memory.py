@@ -8,11 +8,13 @@ from torch import Tensor
 
 from raytrain.job import Job
 from raytrain.results import MemoryPlan
+from raytrain.tasks.base_models import EncoderModel
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.batches import sampler_for
 from raytrain.training.lora import from_starting_model, is_adapter
 from raytrain.training.precision import Precision
 from raytrain.training.run import Run
+from raytrain.training.strategies.ddp_fsdp import wants_cuda_graphs
 from raytrain.training.world import World
 
 STRATEGIES = ("ddp", "zero1", "zero2", "fsdp", "zero3")
@@ -89,7 +91,12 @@ def _needed(model: TaskModel, job: Job, strategy: str, workers: int, tokens: int
     per_value = _AUTOCAST[on_gpu] if in_half and not half_weights else width
     activations = per_value * tokens * _kept_per_token(model, train.gradient_checkpointing)
     activations *= _GAPS if train.lora.rank and not (on_gpu or shards) else 1
-    return math.ceil(LIBRARY_BYTES + weights + gradients + optimizer + gathered + casts + checkpoint + activations)
+    has_graphs = on_gpu and strategy == "ddp" and isinstance(model, EncoderModel)
+    has_graphs = has_graphs and wants_cuda_graphs(job, workers, train.precision in ("bf16", "auto"))
+    # CUDA graphs keep a pass's memory and a flat copy of its gradients, also while a new shape is tried beside them.
+    graphs = (activations + casts + 2 * gradients) * has_graphs
+    held = weights + gradients + optimizer + gathered + casts + checkpoint
+    return math.ceil(LIBRARY_BYTES + held + activations + graphs)
 
 
 def _kept_per_token(model: TaskModel, checkpointing: bool) -> float:

@@ -86,13 +86,16 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
     return gradients
 
 
+def wants_cuda_graphs(job: Job, workers: int, in_bf16: bool) -> bool:
+    """A graph hands over all its gradients at once, so with several ranks their exchange cannot overlap it."""
+    pays = workers == 1 and in_bf16 and not job.train.gradient_checkpointing
+    return pays if job.train.cuda_graphs == "auto" else job.train.cuda_graphs
+
+
 class DataParallel(_TorchStrategy):
     def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
         super().__init__(model, job, world, resumed)
-        train = job.train
-        # A graph hands over all its gradients at once, so with several ranks their exchange cannot overlap it.
-        pays = world.size == 1 and self.precision.dtype == torch.bfloat16 and not train.gradient_checkpointing
-        if world.device.type == "cuda" and (pays if train.cuda_graphs == "auto" else train.cuda_graphs):
+        if world.device.type == "cuda" and wants_cuda_graphs(job, world.size, self.precision.dtype == torch.bfloat16):
             model.use_cuda_graphs()
         alone_on_cpu = world.size == 1 and world.device.type == "cpu" and not self.precision.half_weights
         self._table_gradients = _keep_table_gradients(model) if alone_on_cpu else {}
