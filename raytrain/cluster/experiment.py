@@ -83,6 +83,9 @@ class _Name:
     def __call__(self, trial: TuneTrial) -> str:
         return f"{self.stem}-{self.shared.trials[trial.trial_id].number:03d}"
 
+    def __deepcopy__(self, _: object) -> "_Name":
+        return self
+
     def __reduce__(self) -> tuple[object, ...]:
         """Tune pickles this and the classes below to restore a sweep from, which raytrain never asks it to."""
         return type(None), ()
@@ -131,12 +134,12 @@ class _Scheduler(FIFOScheduler):
 
     def on_trial_add(self, tune_controller: object, trial: TuneTrial) -> None:
         own, log = self._shared.trials[trial.trial_id], self._shared.log
+        trial.init_local_path()
         for point in own.curve:
             result = result_of(own, point, self._shared.metric) | {"trial_id": trial.trial_id, "config": trial.config}
             log.log_trial_result(0, trial, result)
             trial.update_last_result(result)
         if own.status != "running":
-            trial.init_local_path()
             log.log_trial_end(trial)
             trial.set_status(TuneTrial.ERROR if own.error else TuneTrial.TERMINATED)
 

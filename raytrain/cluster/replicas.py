@@ -42,19 +42,29 @@ def running_replicas(trained: Trained, placement: Placement, say: Callable[[str]
     ]
     load = Counter(dict.fromkeys(actors, 0))
 
+    async def send(lines: list[Line], actor: Any, *, once_it_is_back: bool = False) -> Answers:
+        load[actor] += 1
+        try:
+            if once_it_is_back:
+                await actor.fault.options(max_task_retries=-1).remote()
+            return cast(Answers, await actor.predict.remote(lines))
+        finally:
+            load[actor] -= 1
+
     async def predict(lines: list[Line]) -> Answers:
-        """If its replica dies, a batch is sent again to the one that takes its place."""
-        load[actor := min(actors, key=load.__getitem__)] += 1
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return cast(Answers, await actor.predict.options(max_task_retries=1).remote(lines))
+                try:
+                    return await send(lines, first := min(actors, key=load.__getitem__))
+                except ray.exceptions.RayActorError:
+                    say("Warning: a replica has died. Its rows go to another, or wait until it is back.")
+                    second = min(actors, key=lambda actor: (actor is first, load[actor]))
+                    return await send(lines, second, once_it_is_back=True)
         except TimeoutError:
             raise unavailable(f"no replica answered within {_ANSWER_SECONDS} seconds") from None
         except ray.exceptions.RayError as error:
             say(f"Warning: a batch failed: {error}")
             raise unavailable("no replica could answer") from None
-        finally:
-            load[actor] -= 1
 
     try:
         try:

@@ -5,7 +5,6 @@ import os
 import sys
 import time
 from contextlib import closing
-from functools import partial
 from itertools import pairwise, starmap
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ import ray.train
 from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
 import raytrain
-from raytrain.cluster import compat, ray_data
+from raytrain.cluster import compat, ray_data, workers
 from raytrain.cluster.mailbox import Mailbox, Position
 from raytrain.cluster.placement import Placement
 from raytrain.cluster.preparing import starmap_on_ray
@@ -67,15 +66,6 @@ def test_a_fault_that_is_found_on_ray_data_is_the_users_error(tmp_path, encoder,
         prepare.prepare(job, create_task(job), tmp_path / "cache", starmap_on_ray)
 
 
-class Overhearing(ray.train.UserCallback):
-    def __init__(self, file):
-        self._file = file
-
-    def after_report(self, run_context, metrics, checkpoint):
-        with self._file.open("a") as file:
-            print(json.dumps([run_context.run_config.name, metrics[0], checkpoint and checkpoint.path]), file=file)
-
-
 def test_a_dataset_is_stored_as_its_rows_would_be_however_it_is_cut(tmp_path):
     rows = [{"text": f"row ü {number}", "label": number % 3} for number in range(50)]
     [expected] = as_sources(rows, "train", tmp_path / "list")
@@ -96,7 +86,14 @@ def test_two_workers_resume_a_lone_run_on_its_curve_and_ray_train_sees_it(tmp_pa
         fit(broken, report=kill_at(6))
 
     events, reports = [], tmp_path / "reports.jsonl"
-    monkeypatch.setattr(ray.train, "RunConfig", partial(ray.train.RunConfig, callbacks=[Overhearing(reports)]))
+
+    class Overhearing(ray.train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            with reports.open("a") as file:
+                print(json.dumps([run_context.run_config.name, metrics[0], checkpoint and checkpoint.path]), file=file)
+
+    plain = workers.ray_storage
+    monkeypatch.setattr(workers, "ray_storage", lambda *given: plain(*given) | {"callbacks": [Overhearing()]})
     result = raytrain.train(job, overrides={"scaling": {"workers": 2, "collators": 2}}, callbacks=[events.append])
     assert [event.line["step"] for event in events if isinstance(event, StepsTrained)] == list(range(5, 21))
     last = str(Checkpoints(broken.folder).path(20))
