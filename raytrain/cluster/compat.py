@@ -6,6 +6,7 @@ Ray Train and Ray Data take seconds to import, so they are imported only by the 
 import os
 import pickle
 import re
+import sys
 import tempfile
 import time
 import uuid
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar, cast
 
 import ray
+from packaging.version import Version
 from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, ray_logging, state, utils, worker
 
@@ -57,8 +59,13 @@ def cores_in_container() -> float:
     return utils.get_num_cpus()
 
 
-def sees_accelerator() -> bool:
-    return any(each.get_current_node_num_accelerators() for each in accelerators.get_all_accelerator_managers())
+def can_fork_workers() -> bool:
+    """Not with a GPU: if a library touches CUDA as it is imported, no fork can use it. Nor on macOS, which forbids it.
+
+    Ray 2.58 reads a worker's job id as it is imported, which is before the fork.
+    """
+    has_gpu = any(each.get_current_node_num_accelerators() for each in accelerators.get_all_accelerator_managers())
+    return sys.platform == "linux" and not has_gpu and Version(ray.__version__) >= Version("2.61")
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -84,9 +91,11 @@ def is_alive(actor: Any) -> bool:
     return bool(state.actors(actor._actor_id.hex())["State"] == "ALIVE")
 
 
-def forget_auth_token() -> None:
-    """A process keeps the first token that it has used, also for a later Ray that has another."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+def reread_environment() -> None:
+    """Ray's core reads its variables as it is imported, and keeps the first token that it has used."""
+    core: Any = ray._raylet
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def restarts_of_this_actor() -> int:

@@ -69,11 +69,8 @@ def connected(log: TextIO | None = None, job: Job | None = None) -> Iterator[Non
 
 @contextmanager
 def fork_server(*tasks: str) -> Iterator[None]:
-    """An embedded Ray that starts meanwhile has its workers forked, with the modules of these tasks imported.
-
-    Not with a GPU: if a library touches CUDA as it is imported, no fork can use it. Nor on macOS, which forbids it.
-    """
-    if _fork_servers or cluster_is_given() or sys.platform != "linux" or compat.sees_accelerator():
+    """An embedded Ray that starts meanwhile has its workers forked, with the modules of these tasks imported."""
+    if _fork_servers or cluster_is_given() or not compat.can_fork_workers():
         yield
         return
     with ExitStack() as stack:
@@ -122,11 +119,12 @@ def _embedded() -> Iterator[None]:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
         (home / compat.LAUNCHER_FILE).write_text("{}")
         real_home, forked = str(Path.home()), {"py_executable": _fork_servers[0]} if _fork_servers else {}
+        stack.callback(compat.reread_environment)  # For whatever Ray the caller uses next.
         stack.enter_context(environment(_EMBEDDED_ENVIRONMENT))
         stack.enter_context(compat.listening_on_loopback())
-        stack.enter_context(environment({"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)}))
-        compat.forget_auth_token()
-        stack.callback(compat.forget_auth_token)
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Ray 2.58 has none by default.
+        stack.enter_context(environment({name: os.environ.get(name) or value for name, value in token.items()}))
+        compat.reread_environment()
         stack.callback(_kill, started, first=ray.shutdown)
         with environment({"HOME": str(home)}), _explaining_failed_start(), ExitStack() as starting:
             # Not at the end, when a tracker or the caller may have processes too.

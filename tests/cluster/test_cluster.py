@@ -189,7 +189,7 @@ def test_an_error_in_a_callback_saves_the_run_and_stops_it(tmp_path, encoder, co
     assert 0 < Checkpoints(folder).last_step() == curve(folder, "step")[-1] < 1000
 
 
-@pytest.mark.skipif(sys.platform != "linux" or compat.sees_accelerator(), reason="workers are not forked here")
+@pytest.mark.skipif(not compat.can_fork_workers(), reason="workers are not forked here")
 def test_workers_are_forked_from_a_process_that_has_imported_the_libraries():
     @ray.remote(max_calls=1)
     def origin():

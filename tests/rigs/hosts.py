@@ -155,6 +155,7 @@ class Network:
             "LANG": "C.UTF-8",
             "PYTHONPATH": python_path(),
             "HF_HUB_OFFLINE": "1",
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
