@@ -159,6 +159,12 @@ def error_of_trial(trial: Any) -> BaseException | None:
     return pickle.loads(Path(trial.pickled_error_file).read_bytes()) if trial.pickled_error_file else None
 
 
+def stop_paused_trial(controller: Any, trial: Any) -> None:
+    """Ray 2.58 would leave it as paused in the stored experiment."""
+    controller.stop_trial(trial)
+    controller._tune_controller._mark_trial_to_checkpoint(trial)
+
+
 def failures_in(error: Exception) -> tuple[BaseException | None, dict[int, BaseException]]:
     """What Ray Train's controller failed with, if it did, and what each worker failed with, by its rank."""
     return getattr(error, "controller_failure", None), getattr(error, "worker_failures", {})

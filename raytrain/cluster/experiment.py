@@ -15,7 +15,7 @@ from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raytrain.cluster.compat import error_of_trial
+from raytrain.cluster.compat import error_of_trial, stop_paused_trial
 from raytrain.cluster.placement import runs_as_group
 from raytrain.cluster.trial import Stage, TrialActor, TrialSetting
 from raytrain.cluster.tune_plugins import mode_of, result_of
@@ -157,7 +157,7 @@ class _Scheduler(FIFOScheduler):
         shared = self._shared
         for number, trial in list(shared.paused.items()):
             if shared.is_over or shared.trials[trial.trial_id].status != "running":
-                tune_controller.stop_trial(shared.paused.pop(number))
+                stop_paused_trial(tune_controller, shared.paused.pop(number))
         if shared.resumed:
             return shared.resumed.popleft()
         return next((trial for trial in tune_controller.get_trials() if trial.status == TuneTrial.PENDING), None)
