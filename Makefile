@@ -44,6 +44,8 @@ iproute2:
 
 test: $(INSTALLED)
 	@$(MAKE) --keep-going --no-print-directory tools || echo "The tests that need what is missing will be skipped."
+	@# Hundreds of the tests' processes import these, and PYTHONDONTWRITEBYTECODE would have each compile them anew.
+	$(BIN)/python -m compileall -q raytrain tests
 	$(PYTEST)
 
 # The suite on the oldest Ray, torch and transformers that pyproject.toml allows, in an environment of its own.

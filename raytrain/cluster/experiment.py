@@ -39,7 +39,7 @@ class Runner(Protocol):
 class _Shared:
     runner: Runner
     metric: str
-    ended_before: deque[Trial]
+    of_the_sweep: Sequence[Trial]
     trials: dict[str, Trial] = field(default_factory=dict)
     """By Tune's id."""
     paused: dict[int, TuneTrial] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class _Shared:
 def run_experiment(
     runner: Runner, run: Run, trials: Sequence[Trial], setting: TrialSetting, callbacks: Sequence[Any]
 ) -> None:
-    shared = _Shared(runner, run.selection_metric(), deque(trial for trial in trials if trial.status != "running"))
+    shared = _Shared(runner, run.selection_metric(), trials)
     # An actor that only starts groups holds no core, or enough of them would leave none for the workers.
     resources = {"memory": 1.0} if runs_as_group(run.job) else setting.placement.resources
     trainable = ray.tune.with_parameters(TrialActor, setting=setting)
@@ -104,9 +104,6 @@ class _Searcher(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         shared = self._shared
-        if shared.ended_before:
-            shared.trials[trial_id] = trial = shared.ended_before.popleft()
-            return dict(trial.values)
         while due := shared.runner.next_trial():
             paused = shared.paused.pop(due.number, None)
             shared.runner.assign(due, paused.trial_id if paused else trial_id)
@@ -115,6 +112,11 @@ class _Searcher(Searcher):
                 return dict(due.values)
             paused.set_config(dict(due.values))
             shared.resumed.append(paused)
+        known = {trial.number for trial in shared.trials.values()}
+        for trial in shared.of_the_sweep:
+            if trial.status != "running" and trial.number not in known:  # It was trained before the sweep resumed.
+                shared.trials[trial_id] = trial
+                return dict(trial.values)
         shared.is_over = shared.runner.is_idle()
         return Searcher.FINISHED if shared.is_over else None
 

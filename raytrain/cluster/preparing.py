@@ -31,10 +31,8 @@ def starmap_on_ray(
             return {"result": pickle.dumps(error)}
 
     items = [{"arguments": cloudpickle.dumps(arguments)} for arguments in calls]
-    dataset = ordered(ray.data.from_items(items, override_num_blocks=len(items)), f"{name}-{function.__name__}").map(
-        call
-    )
-    for item in dataset.iter_rows():
+    dataset = ordered(ray.data.from_items(items, override_num_blocks=len(items)), f"{name}-{function.__name__}")
+    for item in dataset.map(call).iter_rows():
         if isinstance(result := pickle.loads(item["result"]), UserError):
             raise result
         yield result
