@@ -3,8 +3,8 @@
     python -m benchmarks.clusters [--outage SECONDS]
 
 It unplugs a host, stops the S3 server, drains a host and restarts the head. It prints what each cost, and exits with 1
-unless every step was logged once, with the loss of one machine. The run is in float64, since in float32 rounding alone
-grows to a thousandth over its steps, as the script shows.
+unless every step was logged once, with the loss of one machine. The run is in float64, since in float32 rounding errors
+grow from step to step, and could hide a fault.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tests.rigs.hosts import network
 from tests.rigs.local_cluster import ROOT
 
 _SMALL_MICRO_BATCHES = {"train.max_tokens": 80}
-_TOLERANCE = 1e-6
+_TOLERANCE = 1e-9
 
 
 def main() -> None:
