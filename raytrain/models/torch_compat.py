@@ -1,7 +1,6 @@
 """Every use of torch's private names, and of those that differ between its releases."""
 
 import inspect
-import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -109,9 +108,3 @@ def collectives_entered() -> int:
     """Counts the collectives that this rank has entered, in all its process groups."""
     groups: list[Any] = list(distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
-
-
-def use_expandable_segments() -> None:
-    """Lets the GPU's allocator grow its blocks, unless the user has configured it."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

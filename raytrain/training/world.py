@@ -17,12 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.models.torch_compat import (
-    collectives_entered,
-    default_store,
-    set_timeout_of_all_groups,
-    use_expandable_segments,
-)
+from raytrain.models.torch_compat import collectives_entered, default_store, set_timeout_of_all_groups
 from raytrain.process import in_background, keep_freed_memory, keep_no_large_blocks
 
 _T = TypeVar("_T")
@@ -103,7 +98,6 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
-            use_expandable_segments()  # For the same reason, blocks of fixed sizes would leave large gaps.
         elif saves_memory:
             keep_no_large_blocks()
         else:
