@@ -73,6 +73,7 @@ def run_experiment(
             **ray_storage(run.folder.path, run.folder.experiment),
         ),
     ).fit()
+    remove(run.folder.experiment / "tuner.pkl")  # It has a copy of the callbacks, and so of any key that they hold.
 
 
 @dataclass

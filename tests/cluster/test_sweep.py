@@ -185,6 +185,7 @@ def test_tunes_own_searcher_scheduler_and_callback_drive_a_sweep_that_is_killed_
     assert first.metrics.stat().st_mtime_ns == written
     assert (curve(second, "step_seconds")[:2], curve(second, "step")) == (timings, list(range(1, 21)))
     assert (folder.experiment / "trial-002/progress.csv").exists()
+    assert not [file for file in folder.experiment.glob("*.pkl") if b"CSVLoggerCallback" in file.read_bytes()]
     assert_tune_has_the_sweep(resumed)
 
     class Watching(tune.Callback):
