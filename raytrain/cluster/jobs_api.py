@@ -52,9 +52,7 @@ class JobsApi:
             (folder := Path(scratch, "job")).mkdir()
             job_id = self.submit([job_hook.MODULE], folder, settings, {"name": "versions"}, None)
         with self._explained():
-            while not (info := self._client.get_job_info(job_id)).status.is_terminal():
-                time.sleep(0.2)
-            output = self._client.get_job_logs(job_id)
+            info, output = self._wait_for_end(job_id), self._client.get_job_logs(job_id)
             self._client.delete_job(job_id)
         if not (found := re.search(r'^\{"python": .*', output, re.MULTILINE)):
             raise TrainingError(f"the cluster cannot start a job in this runtime environment: {info.message}")
@@ -132,10 +130,13 @@ class JobsApi:
                     yield line
                 has_begun = has_begun or line == _BEGINS
 
-    def _exit_status(self, job_id: str) -> int:
+    def _wait_for_end(self, job_id: str) -> Any:
         while not (info := self._client.get_job_info(job_id)).status.is_terminal():
-            time.sleep(1)
-        if info.status == "SUCCEEDED":
+            time.sleep(0.2)
+        return info
+
+    def _exit_status(self, job_id: str) -> int:
+        if (info := self._wait_for_end(job_id)).status == "SUCCEEDED":
             return 0
         if not info.driver_exit_code or info.driver_exit_code < 0:  # It never ran, or had no chance to say why.
             raise TrainingError(f"the job ended as {info.status}: {without_logs(info.message or '')}")

@@ -12,7 +12,7 @@ import ray.data
 
 from raytrain.cluster.compat import ordered, restarts_of_this_actor, start_ray_data_services
 from raytrain.cluster.connection import once_there_is_room
-from raytrain.cluster.placement import Placement, place_actors, worker_range
+from raytrain.cluster.placement import Placement, place_actors, stated_needs, worker_range
 from raytrain.cluster.ray_data import Block
 from raytrain.cluster.session import connected
 from raytrain.cluster.sharing import every_node_sees
@@ -54,9 +54,8 @@ def place_beside_others(trained: Trained) -> Placement:
         _check_is_shared(trained)
     on_gpu = scaling.device == "gpu" or (scaling.device == "auto" and "GPU" in offered)
     # On a lone core, an actor that reserved it would leave that work waiting for ever.
-    needs = {"CPU": float(offered.get("CPU") != 1), **({"GPU": 1.0} if on_gpu else {}), **scaling.resources}
-    needs |= {f"accelerator_type:{scaling.accelerator_type}": 0.001} if scaling.accelerator_type else {}
-    return Placement(1, needs, 0, (), embedded=False)
+    needs = {"CPU": float(offered.get("CPU") != 1), **({"GPU": 1.0} if on_gpu else {})}
+    return Placement(1, needs | stated_needs(trained.task.job), 0, (), embedded=False)
 
 
 def predict_dataset(trained: Trained, dataset: Any) -> ray.data.Dataset:

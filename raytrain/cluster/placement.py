@@ -151,11 +151,14 @@ def runs_as_group(job: Job) -> bool:
     return job.scaling.workers not in ("auto", 1) or job.scaling.strategy != "ddp"
 
 
+def stated_needs(job: Job) -> dict[str, float]:
+    """The Ray resources that the job itself names for each worker."""
+    kind = job.scaling.accelerator_type
+    return {**job.scaling.resources, **({f"accelerator_type:{kind}": 0.001} if kind else {})}
+
+
 def _needs(job: Job, cluster: Cluster) -> dict[str, float]:
-    scaling = job.scaling
-    needs: dict[str, float] = dict(scaling.resources)
-    if scaling.accelerator_type:
-        needs[f"accelerator_type:{scaling.accelerator_type}"] = 0.001
+    scaling, needs = job.scaling, stated_needs(job)
     offers = [*cluster.total.values(), *(kind.resources for kind in cluster.node_types if kind.most)]
     has_gpus = bool(scaling.accelerator_type) or any(offer.get("GPU") for offer in offers)
     if scaling.device == "gpu" or (scaling.device == "auto" and has_gpus):
