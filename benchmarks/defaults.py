@@ -35,6 +35,7 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "banking77": Case("banking77", "classification", None, ["accuracy", "calibration_error"]),
     "goemotions": Case("goemotions", "classification", 3, ["macro_f1", "micro_f1"]),
     "snips": Case("snips", "extraction", 3, ["classification_f1", "structure_f1"]),
     "crossner_ai": Case("crossner_ai", "extraction", None, ["entity_f1"]),
@@ -49,6 +50,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     "guided": {"extraction.guided": False},
     "boundary": {"extraction.architecture": "span"},
     "instances": {"extraction.relation_instances": 1},
+    "probe": {"classification.probe_first": False},
     "threshold": {"model.threshold": 0.5},
     "steps": {"train.epochs": 3},
 }

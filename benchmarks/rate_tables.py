@@ -46,7 +46,8 @@ def job_of(name: str, data: Path, storage: Path, seed: int) -> Job:
         files[split].write_bytes(b"".join(lines[row * len(lines) // rows] for row in range(rows)))
     train = {"max_steps": setting.steps, "batch_size": 16, "seed": seed, "eval_every": setting.steps}
     job = Job(name=name, storage=storage, task=setting.task, model={"name": setting.model}, data=files, train=train)
-    return job.replace({"seq2seq": SCRATCH} if setting.task == "seq2seq" else {"extraction.guided": False})
+    plain_heads = {"extraction.guided": False, "classification.probe_first": False}
+    return job.replace({"seq2seq": SCRATCH} if setting.task == "seq2seq" else plain_heads)
 
 
 def _with_used_tokens_only(job: Job) -> Job:

@@ -162,6 +162,7 @@ def job_for(work: Work, data: Path, storage: Path, rounds: int) -> Job:
         values |= {"extraction.like_gliner2": True, "extraction.architecture": work.architecture}
     if work.task == "seq2seq":
         values |= {"seq2seq.prefix": "translate English to German: ", "train.head_lr": 1e-4}
+    values["classification.probe_first"] = False  # The peer's head reads only the first token.
     return Job(storage=storage, task=work.task, model={"name": model}, data={"train": rows}).replace(values)
 
 

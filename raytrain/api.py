@@ -97,18 +97,20 @@ def evaluate(
     validation: _Data | None = None,
     overrides: _Overrides = None,
     mistakes: _Path | None = None,
+    by: str | None = None,
 ) -> Scores:
     """Score a run, a checkpoint, a model's folder or a hub model, with 95% confidence intervals.
 
     Without `data`, a run is scored on its test set, or else its validation set. The best threshold is chosen on
     `validation`, by default the run's validation files. The wrong rows are written to the file `mistakes`, if given.
+    With `by`, the rows of each of that column's values are scored too, as `slices`.
     `overrides` maps job keys to values, as in `{"model.threshold": 0.3}`.
     """
     from raytrain.commands import evaluate as command
 
     listed = None if mistakes is None else os.fspath(mistakes)
     return command.evaluate(
-        os.fspath(model), data, validation, as_values(overrides), owns_process=False, mistakes=listed
+        os.fspath(model), data, validation, as_values(overrides), owns_process=False, mistakes=listed, by=by
     )
 
 

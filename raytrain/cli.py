@@ -4,11 +4,12 @@ import atexit
 import gc
 import glob
 import json
+import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
@@ -111,7 +112,7 @@ def _train(arguments: _Arguments = None, as_json: _Json = False, stop_is_success
 
 @_command("tune")
 def _tune(arguments: _Arguments = None, as_json: _Json = False, stop_is_success: _StopIsSuccess = False) -> None:
-    """Train with several learning rates, then save and test the best model."""
+    """Search for the best rates, or the best model in tune.minutes, then save and test the winner."""
     _train_or_tune(_Command.TUNE, arguments or [], as_json, stop_is_success)
 
 
@@ -171,16 +172,36 @@ def _evaluate(
     mistakes: Annotated[
         str | None, typer.Option(help="List the wrong rows in this .csv, .jsonl or .parquet file.")
     ] = None,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also score the rows of each of its values.")] = None,
+    fail_under: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[METRIC=]SCORE", help="Exit with 3 if the main score, or the one named, is lower than this."
+        ),
+    ] = None,
     as_json: _Json = False,
 ) -> None:
     """Score a model on labelled rows, with 95% confidence intervals."""
     from raytrain.reporting.summary import describe_evaluation
 
     sources, overrides = _sources_and_overrides(arguments or [])
+    least = dict(map(_read_gate, fail_under or ()))
     from raytrain.commands.evaluate import evaluate
 
-    result = evaluate(model, sources or None, validation, overrides, owns_process=True, mistakes=mistakes)
+    result = evaluate(
+        model, sources or None, validation, overrides, owns_process=True, mistakes=mistakes, by=by, least=least
+    )
     _show(result, describe_evaluation, as_json)
+    if result.get("fell_short"):
+        raise typer.Exit(3)
+
+
+def _read_gate(given: str) -> tuple[str | None, float]:
+    name, _, score = given.rpartition("=")
+    with suppress(ValueError):
+        if math.isfinite(least := float(score)):
+            return name.strip() or None, least
+    raise UserError(f"--fail-under: give a number, as in 0.9 or macro_f1=0.8, not '{given}'")
 
 
 @_command("predict", "Trained models")

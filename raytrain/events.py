@@ -23,6 +23,11 @@ class WorkersStarted(Event):
 
 
 @dataclass(frozen=True)
+class TrialStarted(Event):
+    """It has its resources, and begins to work."""
+
+
+@dataclass(frozen=True)
 class StartLoaded(Event):
     start: Start
 

@@ -13,7 +13,7 @@ OutputRows = list[dict[str, Any]]
 RunState = Literal["running", "finished", "failed", "stopped"]
 TrialStatus = Literal["running", "finished", "stopped", "failed"]
 _HEADLINES = {"accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity"}
-_HEADLINES |= {"rmse", "mae", "token_accuracy", "rouge1", "rouge2", "rougeL"}
+_HEADLINES |= {"rmse", "mae", "token_accuracy", "rouge1", "rouge2", "rougeL", "answered", "answered_accuracy"}
 
 
 class Validation(TypedDict):
@@ -127,9 +127,60 @@ class Restart(TypedDict):
     max_tokens: NotRequired[int]
 
 
+class Pace(BaseModel):
+    """What a trial's work costs, in seconds, as measured while it ran."""
+
+    start: float
+    """Loading the model, which takes about as long as saving it."""
+    step: float
+    evaluation: float
+    """Scoring all validation rows."""
+    ending: float
+    """The export, the test and the report, if this trial wins."""
+    whole: float
+    """The trial, from its start to its last planned step."""
+
+
+class ModelSummary(TypedDict):
+    """A starting model, as a sweep measured it before any trial."""
+
+    name: str
+    frozen_score: float | None
+    """The validation score with a head fitted on the frozen encoder, if the task fits one."""
+    step_seconds: float | None
+    milliseconds: float | None
+    """For the answer to one row."""
+    megabytes: float | None
+    ruled_out: str | None
+
+
+class Spread(TypedDict):
+    """The validation scores of one setting on each fold and seed."""
+
+    trial: int
+    scores: list[float]
+    mean: float
+    deviation: float
+    folds: int | None
+    seeds: int | None
+
+
+class Average(TypedDict):
+    """The mean of several trials' weights."""
+
+    trials: list[int]
+    score: float
+    exported: bool
+
+
 class TrialSummary(TypedDict):
     number: int
     values: dict[str, object]
+    derived: NotRequired[dict[str, object]]
+    """The values that follow from those, such as its model's default rates."""
+    role: NotRequired[Literal["survey", "final"] | None]
+    cut_short: NotRequired[bool]
+    """Whether the deadline ended it before its last planned step."""
     status: TrialStatus
     error: str | None
     confirms: int | None
@@ -174,6 +225,12 @@ class SweepSummary(TypedDict, total=False):
     at_edge: list[str]
     confirmation: Confirmation | None
     trials: list[TrialSummary]
+    models: list[ModelSummary]
+    spreads: list[Spread]
+    """The winner's comes first."""
+    average: Average
+    minutes: float
+    """How much of `tune.minutes` was used."""
     ray_experiment: str
     """The folder that `ray.tune.ExperimentAnalysis` opens."""
 
@@ -197,6 +254,8 @@ class RunResult(SweepSummary):
     """How each named set's score has changed since step 0. Only a drop has an interval."""
     fitted_threshold: NotRequired[float]
     """The export's `model.threshold`, if it was fitted on validation."""
+    fitted_values: NotRequired[dict[str, object]]
+    """The export's other job keys that were fitted on validation."""
     test: Scores | None
     timeline: NotRequired[dict[str, float]]
     """The seconds of each phase, in the command that finished the run."""
@@ -293,6 +352,14 @@ class ScoredOn(TypedDict):
     """It is set if the rows are a run's own."""
 
 
+class Slice(TypedDict):
+    """The rows that have one value in the column that `evaluate --by` names."""
+
+    value: str | None
+    scores: dict[str, float]
+    intervals: dict[str, list[float]]
+
+
 class LabelChange(Change):
     kind: str
     label: str
@@ -325,6 +392,11 @@ def headlines(scores: Mapping[str, object], metric: str) -> list[str]:
     """The names of the few scores that are worth a line, `metric` first."""
     shown = [name for name in scores if name in _HEADLINES or (name.endswith("_f1") and "macro" not in name)]
     return [name for name in dict.fromkeys([metric, *shown]) if isinstance(scores.get(name), int | float)]
+
+
+def is_averaged(result: RunResult) -> bool:
+    """Tells whether the export is the mean of several trials."""
+    return "average" in result and result["average"]["exported"]
 
 
 def exceeds_chance(change: Change) -> bool:

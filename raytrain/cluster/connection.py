@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 from raytrain.cluster.compat import start_ray_data_services, was_ended_for_memory
 from raytrain.cluster.nodes import POLL_SECONDS, Cluster, ResourceRequest, look_at_cluster, settled_cluster
-from raytrain.cluster.placement import NoRoom
+from raytrain.cluster.placement import NoRoom, takes_gpus
 from raytrain.cluster.session import cluster_is_given, connected, fork_server
 from raytrain.cluster.sharing import check_storage_is_shared, every_node_sees, share_model
 from raytrain.data.passes import measure
@@ -60,6 +60,10 @@ class Connection:
         self._stack.enter_context(connected(self._terminal.log, self._job))
         if self._on_cluster:
             start_ray_data_services()
+
+    def trains_on_gpus(self) -> bool:
+        self.start()
+        return takes_gpus(self._job, look_at_cluster())
 
     def shared(self, task: Task) -> Task:
         """Returns the same task, with its local model files copied to the storage if other nodes must read them."""

@@ -17,7 +17,8 @@ from ray.tune.search import Searcher
 
 from raytrain.cluster.compat import error_of_trial, stop_paused_trial
 from raytrain.cluster.placement import runs_as_group
-from raytrain.cluster.trial import Stage, TrialActor, TrialSetting
+from raytrain.cluster.stages import Stage
+from raytrain.cluster.trial import TrialActor, TrialSetting
 from raytrain.cluster.tune_plugins import mode_of, result_of
 from raytrain.cluster.workers import ray_storage
 from raytrain.search.state import Trial

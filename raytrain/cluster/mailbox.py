@@ -1,5 +1,6 @@
 """Carrying events from workers to the driver, and a wish to stop the other way, without making a worker wait."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -25,19 +26,19 @@ def on_this_node() -> dict[str, Any]:
 class EventMailbox:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._stopping = False
+        self._orders = False, math.inf
         self._marks: dict[str, int] = {}
         self._parcels: dict[str, object] = {}
 
     def post(self, event: Event) -> None:
         self._events.append(event)
 
-    def exchange(self, stopping: bool) -> list[Event]:
-        events, self._events, self._stopping = self._events, [], stopping
+    def exchange(self, stopping: bool, seconds_left: float) -> list[Event]:
+        events, self._events, self._orders = self._events, [], (stopping, seconds_left)
         return events
 
-    def stopping(self) -> bool:
-        return self._stopping
+    def orders(self) -> tuple[bool, float]:
+        return self._orders
 
     def leave(self, key: str, parcel: object) -> None:
         self._parcels[key] = parcel
@@ -71,7 +72,8 @@ class Channel:
 
     actor: Any
     trial: int | None = None
-    _question: "ray.ObjectRef[bool] | None" = field(default=None, init=False)
+    _question: "ray.ObjectRef[tuple[bool, float]] | None" = field(default=None, init=False)
+    _deadline: float = field(default=math.inf, init=False)
     _asked_at: float = field(default=0.0, init=False)
 
     def for_trial(self, number: int) -> "Channel":
@@ -91,12 +93,18 @@ class Channel:
 
     def should_stop(self) -> bool:
         if self._question is not None and ray.wait([self._question], timeout=0)[0]:
-            if ray.get(self._question):
+            stopping, seconds_left = ray.get(self._question)
+            self._deadline = self._asked_at + seconds_left  # The machines' clocks may differ.
+            if stopping:
                 return True
             self._question = None
         if self._question is None and time.monotonic() - self._asked_at >= _POLL_SECONDS:
-            self._question, self._asked_at = self.actor.stopping.remote(), time.monotonic()
+            self._question, self._asked_at = self.actor.orders.remote(), time.monotonic()
         return False
+
+    def seconds_left(self) -> float:
+        """Until the sweep's deadline, as `should_stop` last heard of it."""
+        return self._deadline - time.monotonic()
 
 
 class Mailbox:
@@ -105,7 +113,14 @@ class Mailbox:
     If one of them fails, the workers are told to save and stop, and the error is raised when the block ends.
     """
 
-    def __init__(self, name: str, *listeners: Listener, wants_stop: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        name: str,
+        *listeners: Listener,
+        wants_stop: Callable[[], bool],
+        seconds_left: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        self._seconds_left = seconds_left
         self._name = f"{name}-events-{uuid.uuid4().hex[:6]}"
         self._listeners = listeners
         self._wants_stop = wants_stop
@@ -125,7 +140,8 @@ class Mailbox:
 
     def _relay(self) -> None:
         try:
-            for event in ray.get(self.channel.actor.exchange.remote(bool(self.failure) or self._wants_stop())):
+            stopping = bool(self.failure) or self._wants_stop()
+            for event in ray.get(self.channel.actor.exchange.remote(stopping, self._seconds_left())):
                 for listen in self._listeners:
                     listen(event)
         except BaseException as error:  # noqa: BLE001 - `__exit__` raises it again.

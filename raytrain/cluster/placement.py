@@ -11,6 +11,7 @@ from raytrain.job import Job
 
 _CORES_PER_CPU_WORKER = 16
 _CORES_PER_GPU_WORKER = 2
+_CORES_PER_TIMED_TRIAL = 8
 _MOST_REQUESTS = 256
 
 
@@ -113,6 +114,8 @@ def place_trials(job: Job, cluster: Cluster, most_at_a_time: int) -> tuple[Place
     if "CPU" not in job.scaling.resources:
         # A group's collators reserve nothing, so that they always start, but they are left a core each.
         needs["CPU"] = 1 + (one.collators if runs_as_group(job) and not one.collator_nodes else 0)
+        if job.tune.search == "timed" and not one.on_gpu:  # One long trial is worth more than several short ones.
+            needs["CPU"] = max(needs["CPU"], min(one.resources["CPU"], _CORES_PER_TIMED_TRIAL))
     fitting = max(_room(cluster.free.values(), needs) // workers, 1)
     at_a_time = int(min(fitting, most_at_a_time)) if job.tune.concurrency == "auto" else job.tune.concurrency
     together = job.replace({"scaling.workers": workers * at_a_time})
@@ -149,6 +152,10 @@ def collator_node(cluster: Cluster, placement: Placement) -> dict[str, float] | 
 def runs_as_group(job: Job) -> bool:
     """Whether a trial needs a process group, and so a `TorchTrainer` of its own."""
     return job.scaling.workers not in ("auto", 1) or job.scaling.strategy != "ddp"
+
+
+def takes_gpus(job: Job, cluster: Cluster) -> bool:
+    return "GPU" in _needs(job, cluster)
 
 
 def stated_needs(job: Job) -> dict[str, float]:

@@ -63,7 +63,7 @@ class _Reports:
 
 
 @contextmanager
-def reporting_to_ray_train(report: Listener, *, leads: bool) -> Iterator[Listener]:
+def reporting_to_ray_train(report: Listener = lambda event: None, *, leads: bool) -> Iterator[Listener]:
     """All ranks enter together. Gives a listener that also hands each event on to `report`."""
     reports = _Reports()
     sent = in_background(lambda: reports.send_all(leads=leads), "reports")

@@ -15,10 +15,11 @@ from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.nodes import live_nodes, look_at_cluster
 from raytrain.cluster.placement import Placement, room_for_trials
 from raytrain.cluster.restarts import GroupLost, Retries, out_of_memory, record_restart
-from raytrain.cluster.trial import Assignment, Stage, TrialSetting, Variants
+from raytrain.cluster.stages import Stage
+from raytrain.cluster.trial import Assignment, TrialSetting
 from raytrain.cluster.workers import Group
 from raytrain.errors import LeaseLost, UserError
-from raytrain.events import Event, Listener, TrainingBegan, TrialEnded, WorkersStarted
+from raytrain.events import CheckpointSaved, Event, Listener, TrainingBegan, TrialEnded, TrialStarted, WorkersStarted
 from raytrain.process import environment
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable, as_csv, format_values
@@ -28,6 +29,7 @@ from raytrain.storage.control import Control
 from raytrain.storage.files import write_text
 from raytrain.training.failures import MachineFault, explaining_full_disk, is_machine_fault
 from raytrain.training.run import Run
+from raytrain.training.variants import Variants
 
 _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -62,12 +64,13 @@ class TrialRunner:
         self._retries = defaultdict[int, Retries](Retries)
         self._announced = {trial.number for trial in sweep.state.trials if trial.status != "running"}
         self._user_error: str | None = None
-        self._has_lost = False
+        self._has_lost = self._has_saved = False
         self._groups = defaultdict[int, Group](Group)
 
     def run_all(self, variants: Variants, placement: Placement, at_a_time: int) -> None:
         """With `tune.concurrency: auto`, more run at a time once the cluster has, or can get, room for them."""
-        self._variants, self._placement, self._at_a_time, self._looked_at = variants, placement, at_a_time, -math.inf
+        self._variants, self._placement, self._looked_at = variants, placement, -math.inf
+        self._sweep.at_a_time = at_a_time
         self._may_grow = self._run.job.tune.concurrency == "auto" and not placement.embedded
         # Trials that wait for their resources are what an autoscaler acts on.
         most = self._sweep.most_at_a_time if self._may_grow else at_a_time
@@ -88,7 +91,12 @@ class TrialRunner:
 
     def _run_tuner(self) -> bool:
         """Returns False if it must be run again. Tune gives up all its trials when Ray ends one for its memory."""
-        self._mailbox = Mailbox(self._run.job.name, *self._listeners, wants_stop=self._wants_stop)
+        self._mailbox = Mailbox(
+            self._run.job.name,
+            *self._listeners,
+            wants_stop=self._wants_stop,
+            seconds_left=lambda: self._sweep.seconds_left,
+        )
         self._has_lost, trials = False, self._sweep.state.trials
         try:
             with self._mailbox:
@@ -114,8 +122,12 @@ class TrialRunner:
     def next_trial(self) -> Trial | None:
         if self._may_grow and time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
             room = min(room_for_trials(look_at_cluster(), self._placement), self._sweep.most_at_a_time)
-            self._at_a_time, self._looked_at = max(int(room), 1), time.monotonic()
-        if len(self._sweep.live) >= self._at_a_time or self._wants_stop() or self._mailbox.failure:
+            self._sweep.at_a_time, self._looked_at = max(int(room), 1), time.monotonic()
+        if self._has_saved:  # A kill then takes from the sweep's minutes only the work that is kept.
+            self._has_saved = False
+            with self._halting_on_fault(None):
+                self._sweep.store()
+        if len(self._sweep.live) >= self._sweep.at_a_time or self._wants_stop() or self._mailbox.failure:
             return None
         live = set(self._sweep.live)
         with self._halting_on_fault(None):
@@ -130,7 +142,8 @@ class TrialRunner:
         self._announced.discard(trial.number)
         self._show()
         self._retries[trial.number].note_start()
-        assignment = Assignment(trial.number, trial.values, self._sweep.rungs_ahead(trial), trial.max_tokens)
+        rungs = self._sweep.rungs_ahead(trial)
+        assignment = Assignment(trial.number, trial.settings, rungs, trial.max_tokens, trial.role == "survey")
         self._mailbox.channel.leave(trial_id, assignment)
 
     def goes_on(self, trial: Trial, stage: Stage) -> bool:
@@ -139,6 +152,8 @@ class TrialRunner:
             if stage.fault:
                 raise MachineFault(stage.fault)
             self._user_error = stage.failure if stage.is_user_error else self._user_error
+            trial.cut_short |= stage.cut_short
+            self._sweep.measured(trial.number, stage.pace, stage.survey, stage.progress)
             if stage.point and self._sweep.reached(trial.number, stage.point, stage.progress):
                 self._show()
                 return True
@@ -178,6 +193,10 @@ class TrialRunner:
         match event:
             case WorkersStarted(trial=int(number)):
                 self._groups[number].reservation = event.reservation
+            case TrialStarted(trial=int(number)) if number in self._sweep.live:
+                self._sweep.clock.started(number)
+            case CheckpointSaved():
+                self._has_saved = bool(self._run.job.tune.minutes)
             case TrainingBegan(trial=int(number)):
                 if (trial := self._sweep.state.trials[number - 1]).start_seconds is None:
                     trial.start_seconds = time.monotonic() - self._handed_out[number]
@@ -186,7 +205,7 @@ class TrialRunner:
         """The trial goes on from its checkpoint. If it is lost too often before the next, the sweep stops."""
         self._has_lost = True
         self._groups.pop(trial.number, Group()).release()
-        run = self._variants.of_trial(trial.number, trial.values, trial.max_tokens)
+        run = self._variants.of_trial(trial.number, trial.settings, trial.max_tokens)
         try:
             restart = self._retries[trial.number].after(lost, run, self._placement)
         except MachineFault as error:

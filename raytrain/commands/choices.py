@@ -1,7 +1,8 @@
 """Resolving every `auto` in a job: the model's commit, the lengths, the epochs, the rates and a sweep's method."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 from itertools import starmap
 
 from raytrain.data.prepare import Starmap, prepare
@@ -17,6 +18,7 @@ from raytrain.training.run import Run
 
 _MOST_EPOCHS = 75
 _EVALUATIONS = 10
+_FITTED_ON_VALIDATION = ("model.threshold", "classification.temperature")
 
 
 def resolved_run(
@@ -41,26 +43,47 @@ def prepared_run(
     reread: bool = False,
 ) -> Run:
     """With the task's own keys settled, which bear on its corpus. A run that has begun keeps what it began with."""
-
-    def prepared(values: Values) -> Run:
-        own = task.with_values(values)
-        return Run(own, prepare(own.job, own, folder.cache, parallel_map, reread=reread), folder)
-
-    if task.job.model.revision:  # A branch may move, and every worker and every resume must load the same files.
-        task = task.with_values({"model.revision": task.model_commit()})
-    job, left = task.job, [key for key in task.stated.auto_keys() if not is_within(key, ("train", "tune"))]
+    task = _pinned(task)
+    prepared = partial(_prepared, task, folder, parallel_map, reread=reread)
     stored = folder.read_job() if folder.is_run and folder.has_work else None
-    if stored and not {"task", "model.name"} & folder.changes("train", job, {}).keys():
-        run = prepared({key: value_at(stored, key) for key in left})
+    if stored and not {"task", "model.name"} & folder.changes("train", task.job, {}).keys():
+        run = prepared({key: value_at(stored, key) for key in _own_keys(task)})
         if run.corpus.has_digests(folder.digests()):
             return run
-    usual = task.chosen_values()
-    first = {key: usual.get(key, value_at(job, key)) for key in left}
-    if "model.revision" in left and "model.name" not in job.tune.space and (commit := task.model_commit()):
+    return _fitted_to_the_data(task, prepared, say)
+
+
+def variant_run(
+    task: Task, folder: RunFolder, parallel_map: Starmap, say: Callable[[str], None], chosen: Values | None
+) -> Run:
+    """Another model or fold of a sweep makes its own choices, unless it has `chosen` before."""
+    if chosen is None:
+        run = _fitted_to_the_data(task := _pinned(task), partial(_prepared, task, folder, parallel_map), say)
+        return _with_new_choices("tune", run, lambda text: None)
+    left = [*task.stated.auto_keys(), "model.revision"]
+    return _prepared(task, folder, parallel_map, {key: value for key, value in chosen.items() if key in left})
+
+
+def _pinned(task: Task) -> Task:
+    """A branch may move, and every worker and every resume must load the same files."""
+    return task.with_values({"model.revision": task.model_commit()}) if task.job.model.revision else task
+
+
+def _prepared(task: Task, folder: RunFolder, parallel_map: Starmap, values: Values, *, reread: bool = False) -> Run:
+    own = task.with_values(values)
+    return Run(own, prepare(own.job, own, folder.cache, parallel_map, reread=reread), folder)
+
+
+def _own_keys(task: Task) -> list[str]:
+    return [key for key in task.stated.auto_keys() if not is_within(key, ("train", "tune"))]
+
+
+def _fitted_to_the_data(task: Task, prepared: Callable[[Values], Run], say: Callable[[str], None]) -> Run:
+    job, usual = task.job, task.chosen_values()
+    first = {key: usual.get(key, value_at(job, key)) for key in _own_keys(task)}
+    if "model.revision" in first and (commit := task.model_commit()):
         first["model.revision"] = commit
-    # The models of a sweep read the same rows, and this one's limit may not be another's.
-    fixed = ["model.max_length"] * ("model.name" in job.tune.space)
-    run, raised = _fitted(prepared, first, fixed)
+    run, raised = _fitted(prepared, first)
     if raised:
         say(f"Chosen to fit the data: {format_values(raised)}")
     if job.model.threshold != starting_values()["model.threshold"] and not run.task.may_use_threshold(run.labels):
@@ -68,7 +91,7 @@ def prepared_run(
     return run
 
 
-def _fitted(prepared: Callable[[Values], Run], first: Values, fixed: Collection[str]) -> tuple[Run, Values]:
+def _fitted(prepared: Callable[[Values], Run], first: Values) -> tuple[Run, Values]:
     """Raises the `first` values until no row needs more, and gives those that it raised."""
     raised: dict[str, object] = {}
     while True:
@@ -82,7 +105,7 @@ def _fitted(prepared: Callable[[Values], Run], first: Values, fixed: Collection[
             first, raised = {**first, **other}, {}
             continue
         needs = needs_of(outcome.corpus.splits) if isinstance(outcome, Run) else outcome.needs
-        numbers = {key: value if isinstance(value, int) else 0 for key, value in values.items() if key not in fixed}
+        numbers = {key: value if isinstance(value, int) else 0 for key, value in values.items()}
         if more := {key: needs[key] for key, value in numbers.items() if needs.get(key, 0) > value}:
             raised |= more
         elif isinstance(outcome, Run):
@@ -94,21 +117,28 @@ def _fitted(prepared: Callable[[Values], Run], first: Values, fixed: Collection[
 def with_choices(command: str, run: Run, say: Callable[[str], None] = lambda text: None) -> Run:
     """Settle the run's length and its rates. One that has begun keeps what it began with.
 
-    An `auto` threshold is fitted at each evaluation.
+    An `auto` threshold or temperature is fitted at each evaluation.
     """
-    job, folder = run.job, run.folder
-    left = [key for key in run.task.stated.auto_keys() if is_within(key, ("train", "tune", "model.threshold"))]
-    if folder.is_run and folder.has_work:
-        stated, stored = folder.read_stated_job(), folder.read_job()
-        run = run.with_values({key: value_at(stated, key) for key in left if key not in stated.auto_keys()})
-        return run.with_chosen({key: value_at(stored, key) for key in left})
+    if not (run.folder.is_run and run.folder.has_work):
+        return _with_new_choices(command, run, say)
+    stated, stored = run.folder.read_stated_job(), run.folder.read_job()
+    left = [key for key in run.task.stated.auto_keys() if is_within(key, ("train", "tune", *_FITTED_ON_VALIDATION))]
+    run = run.with_values({key: value_at(stated, key) for key in left if key not in stated.auto_keys()})
+    return run.with_chosen({key: value_at(stored, key) for key in left})
+
+
+def _with_new_choices(command: str, run: Run, say: Callable[[str], None]) -> Run:
+    job, left = run.job, run.task.stated.auto_keys()
     run = run.with_chosen({key: value for key, value in _length(run, say).items() if key in left})
-    rates = {key: rate for key, rate in zip(RATES, run.task.default_rates(run.steps), strict=True) if key in left}
+    rates = {
+        key: rate for key, rate in zip(RATES, run.task.rates_for(run.steps, run.labels), strict=True) if key in left
+    }
     if command == "tune":
         rates = {key: nearest_in(job.tune.space.get(key), rate) for key, rate in rates.items()}
-    if rates:
+    method = method_of(run.task.stated) if command == "tune" else {}
+    if rates and method.get("tune.search", job.tune.search) != "timed":
         say(f"Learning rates chosen for this model and {run.steps:,} steps: {format_values(rates)}")
-    return run.with_chosen(rates | (method_of(run.task.stated) if command == "tune" else {}))
+    return run.with_chosen(rates | method)
 
 
 def _length(run: Run, say: Callable[[str], None]) -> Values:

@@ -1,6 +1,8 @@
 """`raytrain evaluate`: a trained model's scores on some data, in this process."""
 
+import math
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from torch import nn
 
 from raytrain.commands.given import as_sources
 from raytrain.data.sources import find_files
-from raytrain.errors import UserError
+from raytrain.errors import UserError, did_you_mean
 from raytrain.inference.labelled import (
     AllMistakes,
     Rows,
@@ -22,6 +24,7 @@ from raytrain.inference.labelled import (
 )
 from raytrain.inference.output import check_output, write_output
 from raytrain.inference.predictor import Trained, open_trained
+from raytrain.inference.slices import Slices
 from raytrain.job.keys import Values
 from raytrain.reporting.terminal import open_terminal
 from raytrain.results import ScoredOn, Scores, Threshold, label_rows
@@ -36,8 +39,17 @@ from raytrain.training.world import World, local_world
 
 
 def evaluate(
-    model: str, data: object, validation: object, values: Values, *, owns_process: bool, mistakes: str | None = None
+    model: str,
+    data: object,
+    validation: object,
+    values: Values,
+    *,
+    owns_process: bool,
+    mistakes: str | None = None,
+    by: str | None = None,
+    least: Mapping[str | None, float] | None = None,
 ) -> Scores:
+    """`least` has the lowest score that passes for each metric. None stands for the main one."""
     with ExitStack() as stack:
         terminal = stack.enter_context(open_terminal(owns_process=owns_process))
         trained = open_trained(model, values)
@@ -62,6 +74,7 @@ def evaluate(
             inputs = [file for source in (*rows.sources, *held_out) for file in find_files(source, "DATA", run.job)]
             check_output(listed, inputs, "--mistakes")
 
+        gates, slices = _gates(run, least or {}), None if by is None else Slices(run, by)
         network, sample, wrong = trained.load(world.device), Sample(), AllMistakes(run)
 
         def see(outcomes: dict[int, Outcome]) -> None:
@@ -69,6 +82,8 @@ def evaluate(
                 sample.add(outcome)
             if listed:
                 wrong.see(outcomes)
+            if slices:
+                slices.see(outcomes)
 
         scores = Evaluator(run, "test", world).score(network, see)
         require_labels(scores, metric, rows)
@@ -79,10 +94,24 @@ def evaluate(
         }
         if named.split:
             found["scored_on"] = ScoredOn(files=rows.sources, split=rows.split)
+        if slices:
+            found |= {"by": by, "slices": list(slices.scored())}
+        if gates:
+            found["fell_short"] = {name: bar for name, bar in gates.items() if not scores.get(name, -math.inf) >= bar}
         if listed:
             write_output(listed, wrong.surest_first(), "--mistakes")
             found["mistakes"] = {"output": str(listed), "rows": len(wrong)}
     return {"format": FORMAT, "metric": metric, **scores, **found}
+
+
+def _gates(run: Run, least: Mapping[str | None, float]) -> dict[str, float]:
+    names = run.task.metric_names(run.corpus.splits["test"].labels)
+    main = run.selection_metric() if run.selection_metric() in names else names[0]
+    for name in least.keys() - {None, *names}:
+        raise UserError(
+            f"--fail-under: there is no score '{name}' of which more is better; {did_you_mean(str(name), names)}"
+        )
+    return {name or main: bar for name, bar in least.items()}
 
 
 def _own_rows(model: str, trained: Trained) -> Rows:

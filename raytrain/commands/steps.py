@@ -21,7 +21,8 @@ from raytrain.training.run import Run
 def load_task(job: Job, cluster: Connection) -> Task:
     """The job's task, with its starting model within every node's reach."""
     if job.model.name == AUTO:  # Stated from here on, so that `job.yaml` and `best.yaml` name the model.
-        job = job.replace({"model.name": _default_model(RunFolder.of(job))})
+        name = job.tune.models[0] if job.tune.models else _default_model(RunFolder.of(job))
+        job = job.replace({"model.name": name})
     task = create_task(job)
     task.model_folder = starting_model(job, task.model_folder)
     if (start := task.warm_start_file) and not start.exists():

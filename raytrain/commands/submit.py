@@ -70,12 +70,10 @@ def pack_job(job: Job, folder: Path) -> None:
     if job.model.name == AUTO:  # The cluster chooses, since this machine may not see which model the run began with.
         for model in filter(Path.is_dir, map(Path, DEFAULT_MODELS)):
             packer.take(files_below(model), model, "model.name")
-    elif (model := Path(job.model.name).expanduser()).is_dir():
-        export = find_model(model).export  # Of a run, only its model travels.
-        if isinstance(export, Path) and packer.take(files_below(export), model, "model.name"):
-            values["model.name"] = str(_inside(export))
-            if job.data.shares and (run := starting_run(job)):  # So that its training rows stay out of the shares.
-                packer.take([file for file in record_files(run) if isinstance(file, Path)], model, "model.name")
+    else:
+        values["model.name"] = packer.model(job.model.name, job)
+    if job.tune.models and "model.name" not in job.tune.space:
+        values["tune.models"] = [packer.model(name, job) for name in job.tune.models]
     for key in keys_with(Trait.FILE):
         name = value_at(job, key)
         if isinstance(name, str) and isinstance(path := locate(name), Path) and packer.take([path], path, key):
@@ -87,6 +85,16 @@ class _Packer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._room = MOST_BYTES - sum(file.stat().st_size for file in files_below(folder))
+
+    def model(self, name: str, job: Job) -> str:
+        """What stands for the model on the cluster. Of a run, only its export travels."""
+        export = find_model(model).export if (model := Path(name).expanduser()).is_dir() else None
+        if not (isinstance(export, Path) and self.take(files_below(export), model, "model.name")):
+            return name
+        if (job.data.shares or job.data.folds) and (run := starting_run(job.replace({"model.name": name}))):
+            # So that its training rows stay out of the shares.
+            self.take([file for file in record_files(run) if isinstance(file, Path)], model, "model.name")
+        return str(_inside(export))
 
     def data(self, source: str, key: str, job: Job) -> list[str]:
         """What stands for `source` on the cluster."""

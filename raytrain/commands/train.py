@@ -18,8 +18,10 @@ from raytrain.commands import finish, steps
 from raytrain.commands.choices import resolved_run
 from raytrain.commands.driver import hold_folder
 from raytrain.commands.extend import extend
+from raytrain.errors import UserError
 from raytrain.events import Listener
 from raytrain.job import Job
+from raytrain.job.keys import AUTO
 from raytrain.reporting.model_card import write_model_card
 from raytrain.reporting.terminal import Terminal
 from raytrain.reporting.trackers import Tracking
@@ -34,6 +36,12 @@ from raytrain.training.world import World
 
 
 def train(job: Job, *, owns_process: bool, callbacks: Sequence[Listener] = ()) -> RunResult:
+    if job.model.name == AUTO and job.tune.models:
+        raise UserError("model.name: only raytrain tune chooses from a list of models; to train, name one")
+    if job.is_repeated:
+        from raytrain.commands.tune import tune  # Ray Tune is slow to import.
+
+        return tune(job, owns_process=owns_process, callbacks=callbacks, command="train")
     job = with_deepspeed_checked(job)
     with hold_folder("train", job, owns_process=owns_process) as (folder, terminal, control, cluster):
         task = steps.load_task(job, cluster)

@@ -254,7 +254,8 @@ class _Preparation:
     def _parts(self, spools: Mapping[str, AnyPath]) -> Iterator[tuple[Part, Shard]]:
         for split, files in self._files.items():
             sizes = self._data.shares
-            shares = Shares(sizes, trained=self._trained) if sizes and split in ("train", *sizes) else None
+            is_divided = sizes and split in ("train", *sizes)
+            shares = Shares(sizes, trained=self._trained, fold=self._data.fold) if is_divided else None
             for entry, file in files:
                 for lines in split_file(spools.get(str(file), file).absolute(), RANGE_BYTES):
                     shard = Shard(name="", rows=0, source=source_name(file), lines_before=0, entry=entry)
@@ -282,7 +283,8 @@ class _Preparation:
             cause = "too small to hold a single row"
             if self._trained:
                 cause = "empty, since rows that the starting run trained on stay in training; name a file of other rows"
-            raise UserError(f"data.{split}: the share is {cause}")
+            key = "folds" if split == "validation" and self._data.fold else split
+            raise UserError(f"data.{key}: the share is {cause}")
         if empty:
             raise UserError(f"data.{split}: no usable row in {', '.join(empty[:5])}{self._rejections.first_of(split)}")
 

@@ -77,7 +77,9 @@ def split_sources(data: Data) -> dict[str, list[str]]:
     if isinstance(data.validation, dict):
         validation = {split: data.validation[name] for name, split in named_validation_splits(data).items()}
     else:
-        validation = {"validation": data.train if isinstance(data.validation, float) else data.validation or []}
+        validation = {
+            "validation": data.train if data.fold or isinstance(data.validation, float) else data.validation or []
+        }
     test = data.train if isinstance(data.test, float) else data.test
     return {split: names for split, names in {"train": data.train, **validation, "test": test}.items() if names}
 

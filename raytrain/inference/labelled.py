@@ -51,10 +51,11 @@ def held_out_rows(run: RunFolder) -> Rows | None:
     data, digests = run.read_job().data, run.digests()
     tested = run.read_result()["test"] if run.result.exists() else None
     split = "test" if data.test and (tested is None or "loss" in tested) else "validation"
-    own = data.test if split == "test" else data.validation
+    own = data.test if split == "test" else data.shares.get(split, data.validation)
     shares: Values = {}
     if isinstance(own, float):
         keys = {**data.shares, "group_by": data.group_by, "stratify": data.stratify}
+        keys |= {"validation": None, "folds": data.folds, "fold": data.fold} if data.fold else {}
         own, shares = data.train, {f"data.{key}": value for key, value in keys.items()}
     if not (sources := next(iter(own.values())) if isinstance(own, dict) else own):
         return None

@@ -151,7 +151,9 @@ def _export_checkpoint(folder: RunFolder, trained_in: RunFolder, step: int, draf
 def _job_of(folder: RunFolder, trained_in: RunFolder) -> Job:
     """With the storage in which the run lies now."""
     job = folder.read_job().replace({"name": folder.path.name, "storage": location(folder.path.parent)})
-    return job if trained_in == folder else job.replace(_trial(folder, trained_in).values)
+    if trained_in == folder:
+        return job
+    return job.replace(SweepState.read(folder).settings_of(_trial(folder, trained_in)))
 
 
 def _trial(sweep: RunFolder, trained_in: RunFolder) -> Trial:

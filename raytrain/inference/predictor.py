@@ -19,7 +19,7 @@ from raytrain.errors import DamagedFile, RowError, UserError
 from raytrain.inference.locating import ExportRecord, find_model, names_checkpoint
 from raytrain.job import Job, migrate
 from raytrain.job.core import has_trait
-from raytrain.job.keys import Trait, Values, assign
+from raytrain.job.keys import AUTO, Trait, Values, assign
 from raytrain.models.pretrained import ModelError, read_config
 from raytrain.results import OutputRows
 from raytrain.storage.cache import cached
@@ -71,7 +71,8 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     elif not (export or "task" in values):
         raise UserError(f"{name} names the Python class {task_name}; to import it, say task={task_name}")
     # Only the user may allow a model's own code to run, whatever its files say.
-    job = Job.build(settings, {"data.train": "-", "model.trust_remote_code": False, **values})
+    unsure = {"model.unsure": True} if values.get("model.threshold", AUTO) != AUTO else {}
+    job = Job.build(settings, {"data.train": "-", "model.trust_remote_code": False, **unsure, **values})
     if unread := [key for key in values if not has_trait(key, Trait.INFERENCE)]:
         raise UserError(f"{unread[0]}: this key has no effect on a trained model")
     task = create_task(job)

@@ -61,7 +61,7 @@ class Model(Section):
     name: Annotated[Text, StartsAt(DEFAULT_MODEL), Trait.EXPORTED] = AUTO
     """The model to start from: a hub id, or the folder or URI of a model, a run, a sweep or a checkpoint. A plain
     encoder gets new heads. For seq2seq, also `transformer` or `lstm`. `auto`: `fastino/gliner2.5-base-v1`, which is
-    for extraction."""
+    for extraction. `tune` also takes a list, and for `auto` [a list of its own](sweeps.md#several-models)."""
     revision: Annotated[Text | None, StartsAt(None), Trait.INFERENCE] = AUTO
     """The branch, tag or commit of a hub model. `auto`: the latest commit when the run begins."""
     max_length: Annotated[Auto[PositiveInt], StartsAt(512), Trait.EXPORTED | Trait.INFERENCE] = AUTO
@@ -74,8 +74,12 @@ class Model(Section):
         StartsAt(0.5),
         Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE,
     ] = AUTO
-    """The confidence needed to predict a span, or a label in multi-label classification. `auto`: fitted on
-    validation and saved with the model, or 0.5 with fewer than 50 rows there."""
+    """The confidence needed to predict a span or a label. `auto`: fitted on validation and saved with the model, or
+    0.5 with fewer than 50 rows there. A single-label model has none unless you set one."""
+    unsure: Annotated[
+        Auto[bool], StartsAt(False), Trait.SAME_CORPUS | Trait.SAME_LOSS | Trait.EXPORTED | Trait.INFERENCE
+    ] = AUTO
+    """Whether a single-label model answers `unsure` below `threshold`. `auto`: if you set that key."""
     trust_remote_code: Annotated[bool, Trait.INFERENCE] = False
     """Allow a hub model to run its own code. Not for extraction, as gliner2 could not load the export."""
     warm_start: WarmStart = WarmStart()
@@ -109,6 +113,11 @@ class Data(Section):
     """Files, named sets of files, or a share of `train` such as 0.1. The first set picks the best checkpoint."""
     test: Annotated[Names | Annotated[float, Field(strict=True)] | None, Trait.DATA | Trait.SCORING] = None
     """Files, or a share of `train` such as 0.1. They are scored once, with the final model."""
+    folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Trait.READING | Trait.SCORING] = None
+    """Cross-validate: deal `train` into this many folds, and score each with a model trained on the others. The
+    exported model is trained on all."""
+    fold: Annotated[PositiveInt | None, Trait.READING | Trait.SCORING] = None
+    """Train only one of those models, with this fold as its validation set."""
     group_by: Annotated[Text | None, Trait.READING | Trait.SCORING] = None
     """When a share of `train` is held out, rows with the same value in this field stay in the same split."""
     stratify: Annotated[bool, Trait.READING | Trait.SCORING] = True
@@ -158,7 +167,7 @@ class Data(Section):
     @property
     def shares(self) -> dict[str, float]:
         """Returns the share of each split that is taken out of `train`."""
-        given = {"test": self.test, "validation": self.validation}
+        given = {"test": self.test, "validation": 1 / self.folds if self.folds and self.fold else self.validation}
         return {split: share for split, share in given.items() if isinstance(share, float)}
 
     @field_validator("encoding")
@@ -189,7 +198,11 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _check_shares_and_names(self) -> Self:
-        if sum(self.shares.values()) >= 1:
+        if self.folds and self.validation:
+            raise ValueError("folds take the place of validation, so give only one of the two")
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError("fold is one of the folds, counted from 1, so it needs at least that many")
+        if not self.folds and sum(self.shares.values()) >= 1:
             raise ValueError("the shares of validation and test leave no row to train on")
         if self.label_names and len(set(self.label_names)) < len(self.label_names):
             raise ValueError("label_names has a name twice")
@@ -235,6 +248,9 @@ class Train(Section):
     """Tokens per micro-batch. Lower it to save memory; the batch size stays. `auto`: 2,048 on CPU, 8,192 on GPU."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for new weights, the order of rows, the augmentation and the dropout."""
+    seeds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Trait.SCORING] = None
+    """Train on this many seeds from `seed` on, and give the mean validation score with its spread. The first seed's
+    model is exported."""
 
     encoder_lr: Annotated[Auto[NonNegative], StartsAt(1e-5)] = AUTO
     """The encoder's peak learning rate. `auto`: chosen for the model, the task and the run's length."""
@@ -402,13 +418,20 @@ class Tune(Section):
     trials: Annotated[PositiveInt | None, Trait.BUDGET] = None
     """The most settings to try. By default, as many as the search `rates`, a grid or `minutes` needs; otherwise 12."""
     minutes: Annotated[PositiveFloat | None, Trait.BUDGET] = None
-    """No trial starts after this long. Those under way are finished."""
+    """The deadline for the trials, the export and the test. It counts from when the first trial starts to work."""
+    models: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The starting models to choose from. A list in `model.name` means the same."""
+    max_milliseconds: PositiveFloat | None = None
+    """Under the search `timed`, rule out a model that takes longer than this to answer one row on a trial's device."""
+    max_megabytes: PositiveFloat | None = None
+    """Likewise, a model whose export would be larger than this."""
     space: dict[str, Dimension] = {}
     """The job keys to search, each with `log_uniform`, `uniform`, `choice` or `grid`. By default, the two learning
     rates."""
-    search: Annotated[Auto[Literal["tpe", "random", "grid", "rates"] | _ClassName], StartsAt("tpe")] = AUTO
-    """The search method. `auto`: `rates` if the job names no `scheduler`, and its `space` has only `log_uniform` ranges
-    of the two rates; otherwise `tpe`. Or a searcher of Ray Tune's, as in `ray.tune.search.optuna:OptunaSearch`."""
+    search: Annotated[Auto[Literal["tpe", "random", "grid", "rates", "timed"] | _ClassName], StartsAt("tpe")] = AUTO
+    """The search method. `auto`: `tpe` if the job names a `scheduler`, or its `space` has more than ranges of the two
+    rates; otherwise `timed` if it has `minutes`, several models or a limit on them, and else `rates`. Or a searcher of
+    Ray Tune's, as in `ray.tune.search.optuna:OptunaSearch`."""
     search_options: dict[str, Any] = {}
     """The arguments of that searcher, as in `{seed: 1}`."""
     scheduler: Annotated[Auto[Literal["asha", "none", "pbt"] | _ClassName], StartsAt("asha")] = AUTO
@@ -422,13 +445,17 @@ class Tune(Section):
     """How many trials run at once. `auto`: as many as fit, up to 16, and under `tpe` at most half the trials."""
     keep: Annotated[PositiveInt, Trait.NEUTRAL] = 1
     """How many of the best finished trials keep their best checkpoint."""
+    average: Annotated[Auto[bool], StartsAt(True)] = AUTO
+    """Average the weights of the best trials, and export that if it scores higher on validation. `auto`: on."""
     confirm_seeds: Annotated[Annotated[int, Field(ge=2)] | None, Trait.BUDGET] = None
     """Train the top three again on this many new seeds, to tell their differences from noise."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.search == "rates" and self.scheduler not in (AUTO, "asha"):
-            raise ValueError("the search rates stops trials by itself, so leave scheduler out")
+        if self.search in ("rates", "timed") and self.scheduler not in (AUTO, "asha"):
+            raise ValueError(
+                f"the search {self.search} decides by itself how long trials train, so leave scheduler out"
+            )
         for key in ("search", "scheduler"):
             if getattr(self, f"{key}_options") and ":" not in getattr(self, key):
                 raise ValueError(f"{key}_options are for a class of Ray Tune's, which {key} names as module:Class")
@@ -485,6 +512,18 @@ class Job(Section):
         refuse_credentials(value if info.context is None else info.context)
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_list_of_models(cls, value: object) -> object:
+        """All other code then finds one name in `model.name`."""
+        if not (isinstance(value, dict) and isinstance(model := value.get("model"), dict)):
+            return value
+        if not isinstance(names := model.get("name"), list | tuple):
+            return value
+        tune = value.get("tune") or {}
+        with_list = dict(tune) | {"models": list(names)} if isinstance(tune, dict | Tune) else tune
+        return value | {"model": model | {"name": AUTO}, "tune": with_list}
+
     @field_validator("task")
     @classmethod
     def _check_task(cls, task: str) -> str:
@@ -515,6 +554,10 @@ class Job(Section):
             raise ValueError("model.warm_start: it cannot be combined with LoRA, whose base is model.name")
         if self.train.patience and not self.data.validation:
             raise ValueError("train.patience: early stopping needs data.validation")
+        if self.train.seeds and not (self.data.validation or self.data.folds):
+            raise ValueError("train.seeds: their scores are those on data.validation or data.folds, so give one")
+        if self.tune.confirm_seeds and self.is_repeated:
+            raise ValueError("tune.confirm_seeds: with data.folds or train.seeds, the best trials are repeated anyway")
         return self
 
     @model_validator(mode="after")
@@ -525,6 +568,11 @@ class Job(Section):
                 raise ValueError(f"data.preset: {preset} is for the task {owner}")
             spec.check_job(self)
         return self
+
+    @property
+    def is_repeated(self) -> bool:
+        """Tells whether a score is the mean of several trainings."""
+        return bool(self.train.seeds or (self.data.folds and not self.data.fold))
 
     @property
     def has_own_task(self) -> bool:

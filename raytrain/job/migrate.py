@@ -12,6 +12,8 @@ _BEFORE_THE_KEY = {
     "regression.standardize": False,
     "seq2seq.bleu_tokenizer": "13a",
     "causal_lm.strict": False,
+    "classification.probe_first": False,
+    "tune.average": False,
 }
 """Formats 1 and 2 took these values where they store none. A new run would take others."""
 DEFAULT_MODELS = (DEFAULT_MODEL, "fastino/gliner2-base-v1")
@@ -28,9 +30,13 @@ def resolved_job(stored: Job) -> Job:
 
 
 def stated_job(stored: Job) -> Job:
-    """Returns the job as stated, for a run with no record of its choices. A user's task had no fitted threshold."""
+    """Returns the job as stated, for a run with no record of its choices.
+
+    No temperature was fitted, and for a user's task no threshold either.
+    """
     keeps_threshold = stored.has_own_task and "model.threshold" in stored.auto_keys()
-    return stored.replace({"model.threshold": stored.resolved().model.threshold}) if keeps_threshold else stored
+    threshold = {"model.threshold": stored.resolved().model.threshold} if keeps_threshold else {}
+    return stored.replace({"classification.temperature": 1.0, **threshold})
 
 
 def exported_job(sections: dict[str, Any]) -> dict[str, Any]:

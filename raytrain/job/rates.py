@@ -52,6 +52,11 @@ def linear_head_rate(shape: Shape, steps: int) -> float:
     return float(0.042 * (200 / steps) ** 0.75 * (128 / shape.width) ** (1 / 3))
 
 
+def probed_head_rate(shape: Shape, steps: int, *, is_linear: bool) -> float:
+    """A head that was fitted on the frozen encoder has less far to go."""
+    return min(linear_head_rate(shape, steps) / 5, 3e-3) if is_linear else deep_head_rate(shape, steps)
+
+
 def deep_head_rate(shape: Shape, steps: int) -> float:
     """Fresh hidden layers saturate or die at the rate that suits an output layer."""
     return float(0.3 / shape.width * (200 / max(steps, 200)) ** 0.25)

@@ -10,7 +10,7 @@ from raytrain.job import yaml_file
 from raytrain.job.core import FROM_SCRATCH, unread_sections
 from raytrain.models.pretrained import HUB_ID
 from raytrain.reporting.terminal import printable
-from raytrain.results import RunResult, headlines, scored_splits
+from raytrain.results import RunResult, headlines, is_averaged, scored_splits
 from raytrain.storage.exports import CARD, updating
 from raytrain.storage.files import read_json_lines, write_text
 from raytrain.training.run import Run
@@ -27,7 +27,7 @@ def write_model_card(run: Run, result: RunResult) -> None:
 
 def _lines(run: Run, result: RunResult) -> Iterator[str]:
     fitted = {"model.threshold": result["fitted_threshold"]} if "fitted_threshold" in result else {}
-    run = run.with_values(fitted)
+    run = run.with_values(fitted | result.get("fitted_values", {}))
     job, card, digests = run.job, run.task.card(run.labels), run.digests
     base = without_paths(job.model_dump(include={"model"}), run.task)["model"]["name"]
     is_on_hub = base not in FROM_SCRATCH and HUB_ID.fullmatch(base) and not run.task.model_folder
@@ -35,7 +35,12 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
     yield f"---\n{yaml_file.dump(header | ({'base_model': base} if is_on_hub else {}) | {'tags': ['raytrain']})}---\n"
     start = f"a new {base}" if base in FROM_SCRATCH else _as_text(base)
     yield f"# {_as_text(job.name)}\n"
-    yield f"Trained for `{job.task}` from {start}. These are the weights of step {result['model_step']:,}.\n"
+    weights = f"the weights of step {result['model_step']:,}"
+    if is_averaged(result):
+        weights = (
+            f"the mean weights of a sweep's {len(result['average']['trials'])} best trials. The job below is the best's"
+        )
+    yield f"Trained for `{job.task}` from {start}. These are {weights}.\n"
     if card:
         yield "## Use\n\nIt needs no raytrain. " + card.remark
         folder = 'folder = "."  # The folder that holds this file.'

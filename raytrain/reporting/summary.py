@@ -13,7 +13,14 @@ from raytrain.reporting.causes import errors_by_cause
 from raytrain.reporting.findings import describe_split, split_warnings, thin_validation
 from raytrain.reporting.learning import fall_from_start, learning_warnings
 from raytrain.reporting.terminal import shortened, tabulate
-from raytrain.reporting.trials import edge_warnings, format_values, seed_verdict, sweep_findings
+from raytrain.reporting.trials import (
+    describe_spreads,
+    edge_warnings,
+    format_values,
+    is_one_setting,
+    seed_verdict,
+    sweep_findings,
+)
 from raytrain.results import (
     Change,
     CheckResult,
@@ -22,8 +29,10 @@ from raytrain.results import (
     RunResult,
     ScoredOn,
     Scores,
+    Slice,
     exceeds_chance,
     headlines,
+    is_averaged,
     label_rows,
     scored_splits,
 )
@@ -91,15 +100,17 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
             for row in map(orjson.loads, islice(file, _PREDICTIONS_SHOWN)):
                 yield "  " + shortened(row["input"])
                 yield "    -> " + shortened(_brief(row["prediction"]))
-    if best := result.get("best"):
-        values = format_values(best["values"])
-        yield f"Best of {len(result['trials'])} trials: {values} (validation {result['metric']} {best['score']:.4f})"
+    if (best := result.get("best")) and not is_one_setting(result):
+        values, trials = format_values(best["values"]), counted(len(result["trials"]), "trial")
+        yield f"Best of {trials}: {values} (validation {result['metric']} {best['score']:.4f})"
         yield from sweep_findings(result)
         yield from (f"Warning: {text}" for text in edge_warnings(result))
         yield from seed_verdict(result)
         yield f"To train it again: raytrain train {folder.path / 'best.yaml'}"
+    yield from describe_spreads(result)
     if result["stopped_early"]:
-        yield f"Stopped early at step {result['steps']:,}: train.patience was reached."
+        cause = "the time was up" if best and best.get("cut_short") else "train.patience was reached"
+        yield f"Stopped early at step {result['steps']:,}: {cause}."
     if result["skipped_steps"]:
         yield f"{result['skipped_steps']:,} of {result['steps']:,} steps overflowed in fp16, and were skipped."
     for split, scores in scored_splits(result).items():
@@ -112,6 +123,7 @@ def summarise(result: RunResult, folder: RunFolder) -> Iterator[str]:
     if (earlier := folder.results_before_extensions()) and earlier[-1]["model_step"] == result["model_step"]:
         yield "The added steps gave no better validation score, so the earlier model is kept."
     which = "best checkpoint" if result["validation"] else "last checkpoint"
+    which = "mean of the best trials" if is_averaged(result) else which
     which = "worse than the starting model" if fall_from_start(result, folder) else which
     yield f"Model ({which}, step {result['model_step']:,} of {result['steps']:,}): {result['model']}"
     yield f"Report: {folder.report}"
@@ -155,6 +167,16 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
         yield f"{name} {result[name]:.4f}" + _interval(
             " (95% interval {:.4f} to {:.4f})", result["intervals"].get(name)
         )
+    if "calibration_error" in result:
+        yield f"calibration_error {result['calibration_error']:.4f} (the mean gap between confidence and accuracy)"
+    if slices := result.get("slices"):
+        yield from ["", *_describe_slices(result["by"], slices, metric), ""]
+    for name, least in result.get("fell_short", {}).items():
+        yield (
+            f"Failed: {name} is {result[name]:.6g}, below {least:g}"
+            if name in result
+            else f"Failed: no row has a {name}"
+        )
     if chosen := result["threshold"]:
         yield (
             f"The best threshold on {', '.join(chosen['chosen_on'])} is {chosen['best']:g}. "
@@ -165,6 +187,22 @@ def describe_evaluation(result: Scores) -> Iterator[str]:
             yield f"The wrong rows ({listed['rows']:,}) are in {listed['output']}, the most confident first"
         else:
             yield f"No row is wrong, so {listed['output']} is empty"
+
+
+def _describe_slices(column: str, slices: Sequence[Slice], metric: str) -> Iterator[str]:
+    names = list(dict.fromkeys(name for each in slices for name in headlines(each["scores"], metric)))
+    rows = [
+        [
+            each["value"] or "(none)",
+            f"{each['scores']['rows']:,}",
+            *(f"{each['scores'][name]:.4f}" if name in each["scores"] else "" for name in names),
+            _interval("{:.4f} to {:.4f}", next(iter(each["intervals"].values()), None)),
+        ]
+        for each in slices
+    ]
+    main = next((name for each in slices for name in each["intervals"]), metric)
+    columns = [Column(max_width=_LABEL_WIDTH, overflow="fold"), *(Column(justify="right") for _ in ["rows", *names])]
+    yield from tabulate([[column, "rows", *names, f"95% interval of {main}"], *rows], *columns)
 
 
 def _label_cells(key: tuple[str, str], row: Scores) -> list[str]:

@@ -2,17 +2,20 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from rich.table import Table
 
 from raytrain.events import Event, Notice, StartLoaded, StepsTrained
 from raytrain.job.keys import Values
 from raytrain.reporting.terminal import Terminal, cells, describe_start, printable
-from raytrain.results import Margin, RunResult, Start, TrainingLine, TrialSummary
+from raytrain.results import Margin, RunResult, Start, TrainingLine, TrialSummary, is_averaged
+from raytrain.search.repeats import FOLD
+from raytrain.search.space import MODEL, RATES
 from raytrain.storage.files import csv_text
 
 _ROWS_SHOWN = 16
+_ROLES: Mapping[str | None, str] = {"survey": "was measured", "final": "was trained on all folds"}
 
 
 def format_values(values: Values) -> str:
@@ -51,8 +54,10 @@ class TrialTable:
                 self._latest[event.trial] = line
 
     def ended(self, trial: TrialSummary) -> None:
-        outcome = trial["error"] or f"at step {trial['steps']:,} with {self._metric} {trial['score']:.4f}"
-        message = f"trial {trial['number']}  {format_values(trial['values'])}  {trial['status']} {outcome}"
+        score = "" if trial["score"] is None else f" with {self._metric} {trial['score']:.4f}"
+        outcome = trial["error"] or f"at step {trial['steps']:,}{score}"
+        outcome = _ROLES.get(trial.get("role") if not trial["error"] else None) or f"{trial['status']} {outcome}"
+        message = f"trial {trial['number']}  {format_values(trial['values'])}  {outcome}"
         self._terminal.say(message, in_a_terminal=bool(trial["error"]))
 
     def render(self) -> Table:
@@ -70,7 +75,7 @@ class TrialTable:
             status = "waiting" if trial["status"] == "running" and number not in self._live else trial["status"]
             row = [
                 str(number),
-                *(format_value(trial["values"].get(key, "")) for key in keys),
+                *(format_value(settings_of(trial).get(key, "")) for key in keys),
                 status,
                 f"{latest['step']:,}/{latest['total_steps']:,}" if latest else f"{trial['steps']:,}",
                 f"{latest['loss']:.4g}" if latest else "",
@@ -85,9 +90,11 @@ def as_csv(trials: Sequence[TrialSummary], metric: str) -> str:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(map(_as_text, ["trial", "status", "steps", metric, *keys, "confirms", "error"]))
-    for trial in trials:
+    for trial in (trial for trial in trials if trial.get("role") != "survey"):
         figures = [trial["number"], trial["status"], trial["steps"], trial["score"]]
-        writer.writerow(map(_as_text, [*figures, *map(trial["values"].get, keys), trial["confirms"], trial["error"]]))
+        writer.writerow(
+            map(_as_text, [*figures, *map(settings_of(trial).get, keys), trial["confirms"], trial["error"]])
+        )
     return table.getvalue()
 
 
@@ -96,17 +103,68 @@ def _as_text(cell: object) -> object:
     return csv_text(printable(cell)) if isinstance(cell, str) else cell
 
 
+def settings_of(trial: TrialSummary) -> dict[str, object]:
+    """Its searched values, with its rates and its fold. A survey has no rates to speak of."""
+    derived = {} if trial.get("role") == "survey" else trial.get("derived", {})
+    return trial["values"] | {key: derived[key] for key in (*RATES, FOLD) if key in derived.keys() - trial["values"]}
+
+
 def searched_keys(trials: Sequence[TrialSummary]) -> list[str]:
-    return list(dict.fromkeys(key for trial in trials for key in trial["values"]))
+    return list(dict.fromkeys(key for trial in trials for key in settings_of(trial)))
+
+
+def is_one_setting(result: RunResult) -> bool:
+    """Tells whether the trials are only the folds or seeds of one job."""
+    return "spreads" in result and len(result["trials"]) == 1
+
+
+def describe_spreads(result: RunResult) -> Iterator[str]:
+    for spread in result.get("spreads", ()):
+        over = " and ".join(f"{spread[name]} {name}" for name in ("folds", "seeds") if spread[name])
+        each = ", ".join(f"{score:.4f}" for score in spread["scores"])
+        which = "Validation" if is_one_setting(result) else f"Trial {spread['trial']}: validation"
+        yield (
+            f"{which} {result['metric']} over {over}: mean {spread['mean']:.4f}, "
+            f"standard deviation {spread['deviation']:.4f} ({each})"
+        )
+    if result.get("spreads") and result["spreads"][0]["folds"]:
+        yield "The exported model was trained on all folds."
+
+
+def _describe_models(result: RunResult) -> Iterator[str]:
+    for model in result.get("models", ()):
+        facts = [f"ruled out, as {model['ruled_out']}"] if model["ruled_out"] else []
+        if not facts and model["milliseconds"] and model["megabytes"]:
+            facts = [f"{model['milliseconds']:,.1f} ms a row", f"{model['megabytes']:,.0f} MB"]
+            facts += [] if model["frozen_score"] is None else [f"{model['frozen_score']:.4f} with the encoder frozen"]
+            best = best_trial_of(model["name"], result["trials"], result["metric"])
+            facts.append(f"{best['score']:.4f} at best, in trial {best['number']}" if best else "not trained")
+        yield f"{model['name']}: {', '.join(facts)}."
+
+
+def best_trial_of(model: str, trials: Sequence[TrialSummary], metric: str) -> TrialSummary | None:
+    own = [each for each in trials if each["values"].get(MODEL, model) == model and each["status"] == "finished"]
+    return (min if metric == "loss" else max)(own, key=lambda each: each["score"] or 0, default=None)
 
 
 def sweep_findings(result: RunResult) -> Iterator[str]:
-    if "cost_in_runs" not in result:
+    if "cost_in_runs" not in result or is_one_setting(result):
         return
-    yield f"The sweep cost as many steps as {result['cost_in_runs']:.1f} runs."
+    if "minutes" in result:
+        yield f"The sweep took {result['minutes']:.1f} minutes."
+    if "models" not in result:  # Or its runs have no common length.
+        yield f"The sweep cost as many steps as {result['cost_in_runs']:.1f} runs."
+    yield from _describe_models(result)
+    if average := result.get("average"):
+        verdict = "and are exported" if average["exported"] else "which is no better than the winner's own"
+        trials = ", ".join(map(str, average["trials"]))
+        yield f"The mean weights of trials {trials} have {result['metric']} {average['score']:.4f}, {verdict}."
     gain = result["gain"]
-    if result["best"]["number"] == 1:
+    if result["best"]["number"] == result["trials"][0]["number"]:
         yield "No trial beat the starting values."
+    elif gain and gain["other"] is not None and gain["step"] == result["best"]["steps"] and result["validation"]:
+        before, after = gain["other"], result["average"]["score"] if is_averaged(result) else result["best"]["score"]
+        yield f"Tuning took validation {result['metric']} from {before:.4f} in the first trial to {after:.4f}."
     margins = [gain] if gain else []
     margins += [each for each in result["neighbours"] if not gain or each["trial"] != gain["trial"]]
     if margins:
@@ -114,7 +172,8 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
     for margin in margins:
         which = "the starting values, " if margin is gain else ""
         yield f"Trial {margin['trial']} ({which}{format_values(margin['values'])}) {_beside(margin, result)}."
-    if any(0 < margin["step"] < result["best"]["steps"] for margin in margins):
+    stopped = {trial["number"] for trial in result["trials"] if trial["status"] == "stopped"}
+    if any(margin["trial"] in stopped for margin in margins):
         yield (
             "Early scores are noisy, so the validation loss also decides which trials go on. "
             "One that was stopped might have ended as well as the winner."

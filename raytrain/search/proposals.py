@@ -1,6 +1,8 @@
 """The next values to try, as a function of the trials so far, so that a resumed sweep needs no sampler's state."""
 
+import math
 import warnings
+from itertools import chain
 from random import Random
 
 import optuna
@@ -15,27 +17,37 @@ from raytrain.storage.run_folder import RunFolder
 
 _RANDOM_TRIALS = 4
 _MOST_CORNERS = 8
+_MOST_DRAWS = 8
 _SHARE_REPLACED = 0.25
 _FACTORS = (0.5, 0.8, 1.25, 2.0)
 
 
-def propose(job: Job, space: Space, trials: list[Trial], *, corners_first: bool = False) -> dict[str, object]:
+def propose(job: Job, space: Space, trials: list[Trial], *, corners_first: bool = False) -> dict[str, object] | None:
+    """A setting that no trial has had, if one is left."""
     if not trials:
         return space.own
+    tried = [{key: trial.values[key] for key in space.dimensions} for trial in trials]
+    draws = (_draw(job, space, trials, attempt, corners_first=corners_first) for attempt in range(_MOST_DRAWS))
+    left = space.settings() if math.isfinite(space.size) else ()
+    return next((values for values in chain(draws, left) if values not in tried), None)
+
+
+def _draw(job: Job, space: Space, trials: list[Trial], attempt: int, *, corners_first: bool) -> dict[str, object]:
+    """TPE is fond of the best setting so far, so the later attempts draw at random."""
     cells = [cell for cell in space.grid if cell != space.own]
     fixed = cells[(len(trials) - 1) % len(cells)]
     # Draws seldom come near a corner. A grid has its own, and with many ranges they would be the whole sweep.
     corners = space.corners if corners_first and job.tune.search != "grid" else []
-    if len(trials) <= len(corners) <= _MOST_CORNERS:
+    if len(trials) <= len(corners) <= _MOST_CORNERS and not attempt:
         fixed = fixed | corners[len(trials) - 1]
     distributions = {key: _distribution(space, key) for key in space.dimensions if key not in fixed}
     if not distributions:
         return {key: fixed[key] for key in space.dimensions}
 
-    seed = (job.train.seed * 1_000_003 + len(trials)) % 2**32
+    seed = (job.train.seed * 1_000_003 + len(trials) + attempt * 1009) % 2**32
     sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    if job.tune.search == "tpe":
+    if job.tune.search == "tpe" and attempt < _MOST_DRAWS // 2:
         with warnings.catch_warnings(action="ignore"):  # Optuna's versions differ in which of these they frown on.
             sampler = optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_TRIALS, gamma=_good_trials, multivariate=True, seed=seed

@@ -29,6 +29,8 @@ def rung_shares(job: Job, steps: int) -> list[float]:
     first = min(max(_FIRST_RUNG, warmup_steps(job.train, steps) / steps), 1.0)
     if job.tune.search == "rates":
         return _cooled_rungs(job, steps)
+    if job.tune.search == "timed":
+        return []
     match job.tune.scheduler:
         case "asha":
             return [first, first + (1 - first) * _SECOND_RUNG] if first < 1 else []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from raytrain.job.core import FROM_SCRATCH, has_trait, keys_with, unread_section
 from raytrain.job.keys import Trait, Values, is_within, value_at
 
 RATES = ("train.encoder_lr", "train.head_lr")
+MODEL = "model.name"
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
 _ANY_RATE = (1e-8, 1.0)
 _DEFAULT_TRIALS = 12
@@ -22,9 +23,13 @@ _EDGE = 0.05
 
 def method_of(job: Job) -> dict[str, object]:
     """The search of a new sweep, if its job leaves that to it. A scheduler belongs to the other searches."""
-    has_only_rates = all(key in RATES and each.log_uniform for key, each in job.tune.space.items())
-    names_none = {"tune.search", "tune.scheduler"} <= set(job.auto_keys())
-    return {"tune.search": "rates"} if names_none and has_only_rates else {}
+    tune = job.tune
+    others = {key for key, each in tune.space.items() if not (key in RATES and each.log_uniform)}
+    if not {"tune.search", "tune.scheduler"} <= set(job.auto_keys()) or others - {MODEL}:
+        return {}
+    if tune.minutes or len(tune.models or ()) > 1 or tune.max_milliseconds or tune.max_megabytes:
+        return {"tune.search": "timed"}
+    return {} if others else {"tune.search": "rates"}
 
 
 def nearest_in(dimension: Dimension | None, rate: float) -> float:
@@ -41,12 +46,14 @@ class Space:
         self._left = job.auto_keys()
         self._job = job = job.resolved(method_of(job))
         # By default the two rates, in ranges that reach well past the job's own values.
-        ranges = dict.fromkeys(RATES, _ANY_RATE) if job.tune.search == "rates" else _DEFAULT_RANGES
-        self.dimensions = job.tune.space or {
+        ranges = dict.fromkeys(RATES, _ANY_RATE) if job.tune.search in ("rates", "timed") else _DEFAULT_RANGES
+        rates = {
             key: Dimension(log_uniform=[min(low, own / 3), max(high, own * 3)])
             for key, (low, high) in ranges.items()
             if (own := value_at(job, key)) and not _idle_because(job, key)
         }
+        names_no_rate = job.tune.search == "timed" and not job.tune.space.keys() & RATES
+        self.dimensions = job.tune.space | rates if names_no_rate else job.tune.space or rates
         self.own = {key: value_at(job, key) for key in self.dimensions}
         self.integers = {key for key, each in self.dimensions.items() if each.bounds and self._takes_integers(key)}
         """The keys whose range is one of whole numbers."""
@@ -61,7 +68,20 @@ class Space:
         whole_grid = len(self.grid) + (self.own not in self.grid)
         if self.is_all_grid:
             return whole_grid if tune.search == "grid" else min(whole_grid, tune.trials or math.inf)
-        return tune.trials or (math.inf if tune.minutes and tune.scheduler != "pbt" else _DEFAULT_TRIALS)
+        asked = tune.trials or (math.inf if tune.minutes and tune.scheduler != "pbt" else _DEFAULT_TRIALS)
+        return min(asked, self.size + any(not self._holds(key, value) for key, value in self.own.items()))
+
+    def _holds(self, key: str, value: Any) -> bool:
+        ends = self.dimensions[key].bounds
+        return isinstance(value, int | float) and ends[0] <= value <= ends[1] if ends else value in self._ends(key)
+
+    def settings(self) -> Iterator[dict[str, object]]:
+        """All of a space whose `size` is finite."""
+        listed = (
+            range(int(ends[0]), int(ends[1]) + 1) if (ends := each.bounds) else self._ends(key)
+            for key, each in self.dimensions.items()
+        )
+        return (dict(zip(self.dimensions, values, strict=True)) for values in product(*listed))
 
     @property
     def size(self) -> float:
@@ -82,8 +102,14 @@ class Space:
             raise UserError(
                 "tune.space: pbt changes values while a trial trains, so it takes only ranges of the two rates"
             )
+        tune = self._job.tune
+        if (tune.max_milliseconds or tune.max_megabytes) and tune.search != "timed":
+            raise UserError(
+                "tune: only the search timed measures the models, so with a limit on their latency or size, "
+                "leave out search and scheduler, and any key of space but the two rates"
+            )
         for key, dimension in self.dimensions.items():
-            if self._job.tune.search == "rates":
+            if tune.search == "rates" or (tune.search == "timed" and key != MODEL):
                 self._check_rate(key, dimension)
             if has_trait(key, Trait.SCORING):
                 raise UserError(f"tune.space: {key} cannot be searched, as the trials' scores would not compare")
@@ -96,7 +122,8 @@ class Space:
 
     def _check_rate(self, key: str, dimension: Dimension) -> None:
         if key not in RATES or not (ends := dimension.log_uniform):
-            raise UserError("tune.space: the search rates takes only log_uniform ranges of the two rates; use tpe")
+            search = self._job.tune.search
+            raise UserError(f"tune.space: the search {search} takes only log_uniform ranges of the two rates; use tpe")
         if key not in self._left and not ends[0] <= (own := value_at(self._job, key)) <= ends[1]:
             raise UserError(
                 f"tune.space: the search starts from {key}={own:g}, which lies outside its range; "

@@ -1,31 +1,35 @@
 """A sweep's course: which trial runs next, what is kept of one that has ended, who has won, and how surely."""
 
 import math
-import time
-from collections.abc import Callable
-from statistics import mean, variance
+from collections.abc import Callable, Mapping
+from statistics import median
 from typing import Protocol
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.job.keys import Values, value_at
+from raytrain.job.keys import Values, is_within, value_at
 from raytrain.job.rates import Rates
-from raytrain.results import Confirmation, Progress, SeedScores, SweepSummary
+from raytrain.results import Pace, Progress, SweepSummary
+from raytrain.search import repeats
+from raytrain.search.clock import Clock
 from raytrain.search.margins import margin_over, neighbours
 from raytrain.search.proposals import next_generation, propose
 from raytrain.search.rate_search import RateSearch, Round, Rule
 from raytrain.search.rungs import passes_asha, rung_shares
-from raytrain.search.space import RATES, Space, method_of
-from raytrain.search.state import Point, SweepState, Trial
+from raytrain.search.space import MODEL, RATES, Space, method_of
+from raytrain.search.state import Point, Survey, SweepState, Trial
+from raytrain.search.timed import Candidate, TimedSearch
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.files import read_json_lines, remove, write_text
 from raytrain.storage.run_folder import RunFolder
 
 _MOST_AT_A_TIME = 16
 """An autoscaler would start a node for each trial that is asked for."""
-_RIVALS = 3
-# Student's t at 97.5%, for 1, 2, ... degrees of freedom; past the table it hardly falls.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
+_MOST_AVERAGED = 3
+_MOST_REPEATS = 20
+_ROUND_SHARE = 0.3
+_FIRST_ROUND_SHARE = 1.15
+"""Under `rates`, a new setting costs a short trial, and one of them must then be trained to its end."""
 
 
 class Searcher(Protocol):
@@ -38,8 +42,8 @@ class Scheduler(Protocol):
 
 
 def check_sweep(job: Job) -> None:
-    if not job.data.validation:
-        raise UserError("data.validation: a sweep needs validation data to choose its winner")
+    if not (job.data.validation or job.data.folds):
+        raise UserError("data.validation: a sweep needs validation data, or data.folds, to choose its winner")
     Space(job).check()
 
 
@@ -47,6 +51,9 @@ class Sweep:
     searcher: Searcher | None = None
     scheduler: Scheduler | None = None
     """These two are set if the job names classes of Ray Tune's."""
+    derive: Callable[[Trial], Values] = staticmethod(lambda trial: {})
+    """Gives the job keys that follow from a new trial's values."""
+    at_a_time = 1
 
     def __init__(
         self,
@@ -68,7 +75,9 @@ class Sweep:
         self._folder = folder
         self._tune = job.tune
         self._say = say
-        self._began = time.monotonic() - self.state.seconds
+        self.clock = Clock(self.state.seconds)
+        self._timed: TimedSearch | None = None
+        self._is_closing = False
         self._steps = steps
         self._rates: RateSearch | None = None
         if job.tune.search == "rates":
@@ -79,8 +88,24 @@ class Sweep:
         self._settle()
         self._prune()
 
+    def plan_for(self, models: Mapping[str, Candidate], validation_rows: int) -> None:
+        """The search `timed` must know the defaults of each starting model."""
+        if self._tune.search == "timed":
+            self._timed = TimedSearch(self._job, self._stated, self.space, self.state, models, validation_rows)
+
+    @property
+    def seconds_left(self) -> float:
+        """Until the deadline, if there is one."""
+        minutes = self._tune.minutes
+        return minutes * 60 - self.clock.seconds if minutes and self.state.has_deadline else math.inf
+
     @property
     def budget(self) -> str:
+        if self._timed:
+            models = "models, " * (MODEL in self.space.dimensions)
+            return f"{models}rates and lengths" + f" for {self._tune.minutes or 0:g} minutes" * bool(self._tune.minutes)
+        if self._job.is_repeated and self._tune.trials == 1:
+            return f"one setting in {1 + len(repeats.repeats_of(self._job, {}))} trainings"
         if self._rates:
             return "learning rates" + (f", at most {self._tune.trials} settings" if self._tune.trials else "")
         return (
@@ -92,6 +117,15 @@ class Sweep:
     @property
     def most_at_a_time(self) -> int:
         """A search that learns does so only from the trials that have reported, so it is not given all at once."""
+        if self._job.is_repeated:
+            again = len(repeats.repeats_of(self._job, {})) + bool(repeats.folds_of(self._job))
+            return min(max(1 + again, self._searched_at_a_time), _MOST_AT_A_TIME)
+        return self._searched_at_a_time
+
+    @property
+    def _searched_at_a_time(self) -> int:
+        if self._timed:
+            return min(self._timed.widest_round, self._tune.trials or _MOST_AT_A_TIME, _MOST_AT_A_TIME)
         if self._rates:
             return min(self._rates.widest_round, self._tune.trials or _MOST_AT_A_TIME, _MOST_AT_A_TIME)
         learns = self._tune.search not in ("random", "grid") and self._tune.scheduler != "pbt"
@@ -99,25 +133,41 @@ class Sweep:
 
     def next_trial(self) -> Trial | None:
         """None if nothing can start before a live trial has ended. With none live, the sweep is over."""
+        trial = self._searching()
+        if not trial and (not self._is_searching() or self._tune.trials == 1):
+            trial = self._unfinished() or self._called_back() or self._repeat() or self._final()
+        if trial:
+            trial.derived = {**self.derive(trial), **trial.derived}
+            self.live.add(trial.number)
+            self.store()
+        return trial
+
+    def _searching(self) -> Trial | None:
+        if self._timed:
+            return self._unfinished() or self._planned(self._timed)
+        if self._is_closing or self._must_close():
+            return self._closed()
         trial = self._due() if self._rates else self._unfinished() or self._new()
         if not trial and not self.live and self._is_between_generations():
             for number, donor in next_generation(self.state, self.space, self._job, self._folder):
                 self._say(f"trial {number} goes on from trial {donor}, with new rates")
             trial = self._unfinished()
-        if not trial and not self._is_searching():
-            trial = self._unfinished() or self._called_back() or self._repeat()
-        if trial:
-            self.live.add(trial.number)
-            self._store()
         return trial
 
     def rungs_ahead(self, trial: Trial) -> list[float]:
         """Where the trial is still to be judged."""
-        if trial.confirms or (self.scheduler and trial.repeated_steps):
+        if trial.confirms or self._is_closing or (self.scheduler and trial.repeated_steps):
             return []
         if self._rates:
             return [share for share in self.rungs if share == self._round.share]
         return [share for share in self.rungs if share > trial.standing[0]]
+
+    def measured(self, number: int, pace: Pace | None, survey: Survey | None, progress: Progress | None) -> None:
+        """A survey and a final trial have no score, so this finishes them."""
+        trial = self.state.trials[number - 1]
+        trial.pace = pace or trial.pace
+        if trial.role and (survey or progress):
+            trial.status, trial.survey, trial.progress = "finished", survey, progress
 
     def reached(self, number: int, point: Point, progress: Progress | None) -> bool:
         """Whether the trial trains on at once. If not, it has ended, or waits for others."""
@@ -131,7 +181,7 @@ class Sweep:
         elif not passes:
             trial.status = "stopped"
         trial.curve.append(point)
-        self._store()
+        self.store()
         if trial.status == "running":
             self._show_to_searcher(trial)
         return (halves or bool(self.scheduler)) and trial.status == "running"
@@ -140,10 +190,11 @@ class Sweep:
         """The trial trains no more, at least for now."""
         trial = self.state.trials[number - 1]
         self.live.discard(number)
+        self.clock.ended(number)
         if error:
             trial.status, trial.error = "failed", error
         self._settle()
-        self._store()
+        self.store()
         if trial.status != "running":
             self._show_to_searcher(trial)
         self._prune()
@@ -159,45 +210,92 @@ class Sweep:
         leader.status, leader.repeated_steps = "running", leader.curve[-1].step
         return leader
 
-    def winner(self) -> tuple[Trial, Progress]:
-        best = self.state.leader()
+    def winner(self) -> Trial:
+        """With folds or seeds, the setting with the best mean."""
+        best = next(iter(repeats.by_mean(self._job, self.state) if self._job.is_repeated else ()), self.state.leader())
         if not (best and best.progress):
-            causes = dict.fromkeys(trial.error for trial in self.state.trials if trial.error)
-            raise TrainingError("no trial finished:" + "".join(f"\n  {cause}" for cause in list(causes)[:5]))
-        return best, best.progress
+            raise self._lack_of_a_winner()
+        return best
 
-    def conclude(self) -> SweepSummary:
-        """Writes `best.yaml`, and returns the sweep's part of the result."""
-        job, (best, _) = self._job, self.winner()
-        self._store()
+    def to_export(self) -> tuple[Trial, Progress]:
+        """The winner, or with folds its training on all of them."""
+        best = self.winner()
+        trial = self._final_of(best) if repeats.folds_of(self._job) else best
+        if not (trial and trial.progress):
+            raise self._lack_of_a_winner()
+        return trial, trial.progress
+
+    def to_average(self) -> list[Trial]:
+        """The best trials that began with the winner's weights, and still have their checkpoints."""
+        alike = self._alike()
+        if alike and (pace := alike[0].pace):  # `Pace.ending` allows for one average.
+            alike = alike[
+                : max(2 + int(min((self.seconds_left - pace.ending) // (pace.evaluation + pace.start), 1)), 0)
+            ]
+        return [
+            trial
+            for trial in alike
+            if trial.progress and trial.progress.chosen_step in Checkpoints(self._folder.trial(trial.number)).steps()
+        ]
+
+    def _alike(self) -> list[Trial]:
+        def start_of(trial: Trial) -> Values:
+            return {key: value for key, value in trial.values.items() if not _keeps_the_start(key)}
+
+        finished = self.state.finished if self._tune.average and not self._job.is_repeated else []
+        return [trial for trial in finished if start_of(trial) == start_of(finished[0])][:_MOST_AVERAGED]
+
+    def _lack_of_a_winner(self) -> Exception:
+        causes = list(dict.fromkeys(trial.error for trial in self.state.trials if trial.error))
+        if self._timed and not causes:
+            lines = (f"\n  {model['name']}: {model['ruled_out']}" for model in self._timed.models())
+            return UserError("tune: every model is ruled out:" + "".join(lines))
+        lack = "a training failed:" if self.state.finished else "no trial finished:"
+        return TrainingError(lack + "".join(f"\n  {cause}" for cause in causes[:5]))
+
+    def conclude(self, resolved: Job | None = None, *, averaged: bool = False) -> SweepSummary:
+        """Writes `best.yaml`, and returns the sweep's part of the result. `resolved` is the winner's job."""
+        job, best, first = self._job, self.winner(), self.state.searched[0]
+        self.store()
+        self._prune(for_good=not averaged)
         # A run would choose the rates and the epochs anew for the winner's values, and the rest as the sweep did.
-        chosen = {key: value_at(job, key) for key in self._stated.auto_keys() if key.startswith("train.")}
-        again = self._stated.replace({**chosen, **best.values, "name": f"{job.name}-best"})
+        chosen = {key: value_at(resolved or job, key) for key in self._stated.auto_keys() if key.startswith("train.")}
+        settings = {key: value for key, value in best.settings.items() if key != repeats.FOLD}
+        length = {"train.max_steps": best.curve[-1].step} if best.cut_short else {}
+        again = self._stated.replace({**chosen, **settings, **length, "name": f"{job.name}-best"})
         write_text(self._folder.path / "best.yaml", again.to_short_yaml())
-        return {
+        summary: SweepSummary = {
             "best": best.summary(),
             "cost_in_runs": self.cost_in_runs(),
-            "gain": margin_over(best, self.state.trials[0]) if best.number > 1 else None,
+            "gain": None if best is first else margin_over(best, first),
             "neighbours": list(neighbours(best, self.state.searched)),
-            "at_edge": [] if self._tune.scheduler == "pbt" else self.space.edges(best.values),
-            "confirmation": confirmation(self.state) if self._tune.confirm_seeds else None,
+            "at_edge": [] if self._tune.scheduler == "pbt" or self._tune.trials == 1 else self.space.edges(best.values),
+            "confirmation": repeats.confirmation(self.state) if self._tune.confirm_seeds else None,
             "trials": [trial.summary() for trial in self.state.searched],
         }
+        if self._timed:
+            summary["models"] = list(self._timed.models())
+        if job.is_repeated:
+            summary["spreads"] = [repeats.spread_of(job, self.state, each) for each in repeats.by_mean(job, self.state)]
+        if self._tune.minutes:
+            summary["minutes"] = round(self.state.seconds / 60, 2)
+        return summary
 
     def cost_in_runs(self) -> float:
         steps = 0
         for trial in self.state.trials:
             logged = read_json_lines(self._folder.trial(trial.number).metrics) if trial.error else []
+            steps += trial.progress.step if trial.progress and trial.role else 0
             steps += max([0, *(point.step for point in trial.curve), *(line["step"] for line in logged)])
             steps += sum(point.cooling for point in trial.curve) + trial.repeated_steps
         return round(steps / self._steps, 3)
 
     def _settle(self) -> None:
         """Under `rates`: find the round that is under way, and stop the waiting trials that it has left behind."""
-        if not self._rates:
+        if not self._rates or self._is_closing:
             return
         searched = self.state.searched
-        most = len(searched) if self._is_late() else self._tune.trials
+        most = len(searched) if self._is_late(_FIRST_ROUND_SHARE) else self._tune.trials
         self._round = self._rates.under_way(searched, most)
         for trial in searched:
             if trial.status == "stopped" and trial.values in self._round.due:
@@ -221,74 +319,118 @@ class Sweep:
 
     def _awaits_generation(self, trial: Trial) -> bool:
         due = self.rungs[self.state.generation :][:1] if self._tune.scheduler == "pbt" and not trial.confirms else []
-        return bool(due) and trial.standing[0] >= due[0]
+        return bool(due) and not self._is_closing and trial.standing[0] >= due[0]
 
     def _new(self) -> Trial | None:
         searched = self.state.searched
         if len(searched) >= self.space.trials or self._is_late():
             return None
         if self.searcher and searched:
-            values = self.searcher.suggest(len(self.state.trials) + 1)
-            return self.state.add(dict(values)) if values else None
-        return self.state.add(propose(self._job, self.space, searched, corners_first=self.state.corners_first))
+            values = self._suggested(self.searcher)
+        else:
+            values = propose(self._job, self.space, searched, corners_first=self.state.corners_first)
+        return self.state.add(dict(values)) if values else None
 
-    def _is_late(self) -> bool:
-        minutes = self._tune.minutes
-        return bool(minutes and self.state.trials and time.monotonic() - self._began >= minutes * 60)
+    def _suggested(self, searcher: Searcher) -> Values | None:
+        """A searcher that repeats a setting is told that trial's result, and asked again."""
+        number = len(self.state.trials) + 1
+        for _ in range(_MOST_REPEATS):
+            values = searcher.suggest(number)
+            if not (earlier := next((trial for trial in self.state.searched if trial.values == values), None)):
+                return values
+            searcher.see(earlier.model_copy(update={"number": number, "status": "stopped"}))
+        return None
+
+    def _planned(self, search: TimedSearch) -> Trial | None:
+        if any(trial.confirms for trial in self.state.trials if trial.number in self.live):
+            return None
+        afterwards = repeats.trainings_after_the_search(self._job, self.at_a_time)
+        if not (proposal := search.propose(self.seconds_left, self.at_a_time, afterwards)):
+            return None
+        return self.state.add(proposal.values, derived=proposal.derived, role="survey" if proposal.is_survey else None)
+
+    def _is_late(self, trainings: float = 1) -> bool:
+        """Whether the time is too short for so many more whole trials."""
+        if not (self._tune.minutes and self.state.trials):
+            return False
+        if not self.state.has_deadline:
+            return self.clock.seconds >= self._tune.minutes * 60
+        return not self._has_time_for(trainings + repeats.trainings_after_the_search(self._job, self.at_a_time))
+
+    def _has_time_for(self, trainings: float) -> bool:
+        paces = [trial.pace for trial in self.state.trials if trial.pace and not trial.role]
+        needs = median(pace.whole * trainings + pace.ending for pace in paces) if paces else 0
+        return self.seconds_left > needs
+
+    def _must_close(self) -> bool:
+        """Under `rates` and PBT, trials wait for each other, so one must be finished before the time is up."""
+        if not ((self._rates or self._tune.scheduler == "pbt") and (leader := self.state.leader())):
+            return False
+        # The leader's rest and a round of another trial, or if the leader has finished, a rival's whole length.
+        trainings = 1 - leader.standing[0] + (1 if self.state.finished else _ROUND_SHARE)
+        return not self._has_time_for(trainings + repeats.trainings_after_the_search(self._job, self.at_a_time))
+
+    def _closed(self) -> Trial | None:
+        """Stops all waiting trials but the leader, which trains to its end unless another has."""
+        self._is_closing, leader = True, self.state.leader()
+        for trial in self.state.searched:
+            if trial.status == "running" and trial.number not in self.live and trial is not leader:
+                trial.status = "stopped"
+        if leader and leader.status == "stopped":
+            leader.status, leader.repeated_steps = "running", leader.repeated_steps + leader.curve[-1].step
+        return self._unfinished() if not self.live else None
 
     def _is_searching(self) -> bool:
-        return any(trial.status == "running" for trial in self.state.searched)
+        return any(trial.status == "running" and not trial.confirms for trial in self.state.trials)
 
     def _is_between_generations(self) -> bool:
         return self._tune.scheduler == "pbt" and self._is_searching()
 
     def _repeat(self) -> Trial | None:
-        for contender in contenders(self.state):
-            done = sum(trial.confirms == contender.number for trial in self.state.trials)
-            if done < (self._tune.confirm_seeds or 0):
-                seed = (self._job.replace(contender.values).train.seed + done + 1) % 2**32
-                return self.state.add(contender.values | {"train.seed": seed}, confirms=contender.number)
+        """The leader's come first, and a rival's only if all of them and the final training fit the time."""
+        rivals = repeats.rivals_of(self._job, self.state)
+        for rival, values in repeats.due_repeats(self._job, self.state, rivals):
+            left = len(list(repeats.due_repeats(self._job, self.state, [rival])))
+            turns = math.ceil(left / self.at_a_time) + bool(repeats.folds_of(self._job))
+            if not rival.error and (self._has_time_for(turns) or (rival is rivals[0] and self._job.is_repeated)):
+                return self.state.add(values, confirms=rival.number, derived=_for_any_fold(rival.derived))
         return None
 
-    def _store(self) -> None:
-        self.state.seconds = time.monotonic() - self._began
+    def _final(self) -> Trial | None:
+        """It takes what its folds have fitted, so it waits for them."""
+        if self.live or not (repeats.folds_of(self._job) and self.state.finished):
+            return None
+        if self._final_of(best := self.winner()):
+            return None
+        return self.state.add(dict(best.values), best.number, role="final")
+
+    def _final_of(self, best: Trial) -> Trial | None:
+        return next((each for each in self.state.trials if each.role == "final" and each.confirms == best.number), None)
+
+    def store(self) -> None:
+        self.state.seconds = self.clock.seconds
         self.state.write(self._folder)
 
-    def _prune(self) -> None:
-        kept = {trial.number for trial in self.state.ranking()[: self._tune.keep]}
+    def _prune(self, *, for_good: bool = False) -> None:
+        """The trials that the winner may be averaged with keep their checkpoints too, unless that has not helped."""
+        kept = [*self.state.ranking()[: self._tune.keep], *(each for each in self.state.trials if each.role == "final")]
+        if self._job.is_repeated and not repeats.folds_of(self._job):  # Any of the rivals may have the best mean.
+            kept += [self.winner()] if for_good else repeats.rivals_of(self._job, self.state)
+        numbers = {trial.number for trial in (*kept, *(() if for_good else self._alike()))}
         for trial in self.state.trials:
             folder = self._folder.trial(trial.number)
-            if trial.progress and trial.number in kept:
+            if trial.progress and trial.number in numbers:
                 Checkpoints(folder).keep_only(trial.progress.chosen_step)
             elif trial.status != "running":
                 for stored in Checkpoints(folder).stored():
                     remove(stored)
 
 
-def contenders(state: SweepState) -> list[Trial]:
-    ranking = [trial for trial in state.ranking() if trial.status != "failed"][:_RIVALS]
-    return ranking if ranking and ranking[0].status == "finished" else []
+def _for_any_fold(derived: Values) -> dict[str, object]:
+    """A repeat is evaluated as its setting was. The rest is derived anew."""
+    return {key: value for key, value in derived.items() if key.startswith(("train.eval_", "train.save_"))}
 
 
-def confirmation(state: SweepState) -> Confirmation | None:
-    """From the new seeds alone, since the winner was chosen for its luck on the first."""
-    repeats = {
-        contender.number: [
-            each.curve[-1] for each in state.trials if each.confirms == contender.number and each.progress
-        ]
-        for contender in contenders(state)
-    }
-    objectives = {
-        number: [point.objective for point in points] for number, points in repeats.items() if len(points) > 1
-    }
-    if len(objectives) < 2 or (winner := next(iter(repeats))) not in objectives:
-        return None
-    rival = max(objectives.keys() - {winner}, key=lambda number: mean(objectives[number]))
-    freedom = sum(len(each) - 1 for each in objectives.values())
-    pooled = sum(variance(each) * (len(each) - 1) for each in objectives.values()) / freedom
-    noise = _T[min(freedom, len(_T)) - 1] * math.sqrt(
-        pooled * (1 / len(objectives[winner]) + 1 / len(objectives[rival]))
-    )
-    lead = mean(objectives[winner]) - mean(objectives[rival])
-    scores = [SeedScores(trial=number, scores=[point.score for point in points]) for number, points in repeats.items()]
-    return {"trials": scores, "rival": rival, "lead": lead, "noise": noise, "exceeds_noise": lead > noise}
+def _keeps_the_start(key: str) -> bool:
+    """Whether trials that differ in the key begin with the same weights, so that their mean can be a model."""
+    return is_within(key, ["train", "model.dropout"]) and not is_within(key, ["train.seed", "train.lora"])

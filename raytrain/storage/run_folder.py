@@ -82,6 +82,8 @@ class RunFolder:
     """Only a run that a Ray job began with no `MLFLOW_TRACKING_URI` has this file."""
     trackers = _Entry("trackers.json")
     trials = _Entry("trials")
+    heads = _Entry("heads")
+    """The heads that a sweep has fitted on frozen encoders."""
     sweep = _Entry("sweep.json")
     identity = _Entry("run.json")
     scratch = _Entry(".ray")

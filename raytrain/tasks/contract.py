@@ -34,7 +34,7 @@ RowT = TypeVar("RowT", default=Any)
 LabelsT = TypeVar("LabelsT", default=Any)
 """JSON for what the model takes from the whole corpus, such as its classes. None unless `merge_labels` gives it."""
 LONGER_TEXTS = "leave model.max_length to the run, or take a model that reads longer texts"
-NO_THRESHOLD = "model.threshold has no effect: it is for spans and multi-label classes, and this model gives one answer"
+NO_THRESHOLD = "model.threshold has no effect: it is for spans and classes, and this model has neither"
 received_classes: dict[str, type] = {}
 """The class of each task that was sent to this process, by `job.task`. A worker cannot import one from `__main__`."""
 
@@ -348,6 +348,26 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         """For a run of this length whose job states none."""
         return Rates(*(cast(float, starting_values()[f"train.{name}"]) for name in Rates._fields))
 
+    def rates_for(self, steps: int, labels: LabelsT) -> Rates:
+        """`default_rates`, for a task whose rates also depend on its labels."""
+        return self.default_rates(steps)
+
+    def rows_to_fit_head(self, labels: LabelsT) -> int:
+        """On how many training rows `fit_head` is to work before the first step. By default it is not called."""
+        return 0
+
+    def extra_rows(self, labels: LabelsT) -> Iterable[Sequence[RowT]]:
+        """Further rows for `fit_head`, in micro-batches."""
+        return ()
+
+    def frozen_states(self, model: nn.Module, batch: Batch) -> Sequence[Any]:
+        """What `fit_head` needs of each row, from the starting model."""
+        raise NotImplementedError
+
+    def fit_head(self, states: Sequence[Any], labels: LabelsT) -> dict[str, Tensor]:
+        """The parameters that training starts with in place of the model's own, by name."""
+        raise NotImplementedError
+
     def chosen_values(self) -> Mapping[str, object]:
         """What a new run takes for `auto` keys, where that is not their usual starting value.
 
@@ -389,6 +409,10 @@ class Thresholds(TaskCore[RowT, LabelsT]):
     ) -> tuple[Tensor, list[Counts]]:
         """With the summed loss. The built-in tasks get all of it from one pass."""
         return self.evaluate(model, batch)[0], self.counts_at(model, batch, thresholds)
+
+    def fitted_values(self, scores: Mapping[str, Any]) -> Mapping[str, object]:
+        """What the export takes for other `auto` keys than the threshold, given its validation scores."""
+        return {}
 
     def for_job(self, job: Job) -> Self:
         """The task of a job with the same signature, sharing what this one has loaded."""

@@ -39,6 +39,9 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
     @abstractmethod
     def wrap(self, original: Any, labels: LabelsT, *, is_export: bool) -> HeadModel: ...
 
+    def export_config(self, labels: LabelsT) -> PreTrainedConfig:
+        return self.head_config(labels)
+
     def carry_head(self, original: nn.Module, start: Start, labels: LabelsT) -> Start:
         """Takes over from the stored head what loading by name and shape could not."""
         return start
@@ -73,14 +76,14 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
 
     def default_rates(self, steps: int) -> rates.Rates:
         shape = rates.Shape.of(self.config)
-        head = rates.linear_head_rate if self.has_linear_head and not self._has_trained_head else rates.deep_head_rate
+        head = rates.linear_head_rate if self.has_linear_head and not self.has_trained_head else rates.deep_head_rate
         return rates.settled(rates.encoder_rate(shape, steps), head(shape, steps), lora=bool(self.job.train.lora.rank))
 
     def least_steps(self) -> int:
-        return rates.STEPS_FOR_A_FRESH_HEAD * (not self._has_trained_head)
+        return rates.STEPS_FOR_A_FRESH_HEAD * (not self.has_trained_head)
 
     @property
-    def _has_trained_head(self) -> bool:
+    def has_trained_head(self) -> bool:
         kind = self.auto_class.__name__.removeprefix("AutoModel")
         return any(name.endswith(kind) for name in self.config.architectures or ())
 
@@ -89,7 +92,8 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
         return self.config.model_type in ("bert", "albert")  # The others put a hidden layer before it.
 
     def build_model(self, labels: LabelsT, export: Path | None = None) -> HeadModel:
-        original, start = self.load_pretrained(export or self.model_name, self.head_config(labels))
+        config = self.export_config(labels) if export else self.head_config(labels)
+        original, start = self.load_pretrained(export or self.model_name, config)
         if not export:
             start = self.carry_head(original, start, labels)
         configure_dropout(original, self.job.model.dropout)
@@ -115,7 +119,7 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
         return with_labels(start, old, new, places)
 
     def export(self, weights: Mapping[str, Tensor], labels: LabelsT, folder: Path) -> None:
-        model = self.meta_network(config := self.head_config(labels))
+        model = self.meta_network(config := self.export_config(labels))
         model.load_state_dict(weights, assign=True)
         save_pretrained(model, folder)
         # A pipeline then cuts texts as training did.

@@ -24,6 +24,17 @@ class TaskSpec(NamedTuple):
     """`init` proposes this model."""
     multilingual_model: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     """`init` proposes this one for texts that are not in Latin letters, unless the task answers in text."""
+    models_for_cpu: tuple[str, ...] = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-MiniLM-L12-v2",
+        "distilbert/distilbert-base-uncased",
+    )
+    models_for_gpu: tuple[str, ...] = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "FacebookAI/roberta-base",
+        "answerdotai/ModernBERT-base",
+    )
+    """`tune` chooses from one of these two lists if the job names no model. The cheapest comes first."""
     presets: tuple[str, ...] = ()
     """The task takes these values of `data.preset`."""
     check_job: Callable[[Job], None] = lambda job: None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data.sources import named_validation_splits
+from raytrain.job.keys import Values
 from raytrain.results import Scores, Validation
 from raytrain.tasks.contract import Batch, Task
 from raytrain.tasks.outcome import Counts, Outcome, total
@@ -20,7 +21,7 @@ from raytrain.training.world import World
 
 THRESHOLDS = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _LEAST_ROWS = 50
-"""With fewer, the best threshold is mostly luck."""
+"""With fewer, a fitted threshold or temperature is mostly luck."""
 _ROWS_PER_RANK = 2048
 """Rows are collated, and their predictions gathered, this many at a time, which bounds the memory used."""
 _AT_THRESHOLDS = ("counts_at", "loss_and_counts_at")
@@ -140,7 +141,14 @@ def best_threshold(curve: Mapping[float, Scores], metric: str, usual: float) -> 
     return max(curve, key=lambda threshold: (curve[threshold].get(metric, 0), -abs(threshold - usual)))
 
 
-def with_threshold(run: Run, scores: Validation | None) -> Run:
-    """With the one that gave these scores stated, so that no other is fitted."""
-    usual = run.job.model.threshold
-    return run.with_values({"model.threshold": scores.get("threshold", usual) if scores else usual})
+def fitted_values(run: Run, scores: Validation | None) -> Values:
+    """The job keys that a model with these validation scores is exported with."""
+    if not scores:
+        return {}
+    own = run.task.fitted_values(scores["validation"]) if scores["validation"]["rows"] >= _LEAST_ROWS else {}
+    return {**own, **({"model.threshold": scores["threshold"]} if "threshold" in scores else {})}
+
+
+def with_fitted(run: Run, scores: Validation | None) -> Run:
+    """With the threshold that gave these scores stated, so that no other is fitted."""
+    return run.with_values({"model.threshold": run.job.model.threshold, **fitted_values(run, scores)})

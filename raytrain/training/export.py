@@ -18,7 +18,7 @@ from raytrain.storage.paths import AnyPath, locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, FORMAT, RunFolder, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.outcome import Outcome
-from raytrain.training.evaluation import Evaluator, Validator, with_threshold
+from raytrain.training.evaluation import Evaluator, Validator, fitted_values, with_fitted
 from raytrain.training.failures import explaining_full_disk
 from raytrain.training.forgetting import measure_changes
 from raytrain.training.lora import check_base, merged_weights
@@ -34,7 +34,7 @@ from raytrain.training.world import World
 def export_model(run: Run, world: World, progress: Progress, trained_in: RunFolder) -> None:
     """Write the chosen checkpoint as an ordinary model. For a sweep, `trained_in` is the winner's folder."""
     world.wait_for_all()
-    run = with_threshold(run, progress.best)
+    run = with_fitted(run, progress.best)
     run = run.with_values({"train.precision": _precision_to_store(run.job, world), "train.half_weights": False})
 
     def write() -> None:
@@ -110,14 +110,15 @@ def _with_loadable_base(task: Task) -> Job:
 
 def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
     """The run's result. The model is loaded again from its files, so the scores are those of what users get."""
-    run = with_threshold(run, progress.best)
+    fitted = {key: value for key, value in fitted_values(run, progress.best).items() if key != "model.threshold"}
+    run = with_fitted(run, progress.best)
 
     @cache
     def exported() -> nn.Module:
         with downloaded(run.folder.model) as local:
             return load_for_scoring(run.task, run.labels, local, world)
 
-    differs = run.job.train.eval_rows or _is_rounded(run.folder.model)
+    differs = fitted or run.job.train.eval_rows or _is_rounded(run.folder.model)
     best = Validator(run, world).score(exported()) if progress.best and differs else progress.best
     test = _review(run, "test", exported(), world) if "test" in run.corpus.splits else None
     if best and "loss" not in (test or {}):  # The report shows the mistakes of a split that has labels.
@@ -138,6 +139,8 @@ def evaluate_export(run: Run, world: World, progress: Progress) -> RunResult:
     )
     if progress.best and "threshold" in progress.best:
         result["fitted_threshold"] = progress.best["threshold"]
+    if fitted:
+        result["fitted_values"] = fitted
     if best and "validation_sets" in best:
         result["validation_sets"] = best["validation_sets"]
         if run.job.train.eval_at_start:

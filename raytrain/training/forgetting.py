@@ -9,7 +9,7 @@ from torch import nn
 from raytrain.data.sources import named_validation_splits
 from raytrain.results import Change, Progress, Scores
 from raytrain.tasks.outcome import Outcome
-from raytrain.training.evaluation import Evaluator, with_threshold
+from raytrain.training.evaluation import Evaluator, with_fitted
 from raytrain.training.run import Run
 from raytrain.training.scoring_model import load_starting
 from raytrain.training.tally import Tally, paired_intervals, slim
@@ -28,7 +28,7 @@ def measure_changes(
     @cache
     def scored(split: str, model: Callable[[], nn.Module]) -> tuple[Scores, list[Outcome]]:
         rows: list[Outcome] = []
-        asked = with_threshold(run, progress.baseline) if model is starting else run
+        asked = with_fitted(run, progress.baseline) if model is starting else run
         return Evaluator(asked, split, world).score(model(), lambda seen: rows.extend(map(slim, seen.values()))), rows
 
     baseline = progress.baseline.get("validation_sets", {}) if progress.baseline and not run.job.train.eval_rows else {}

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import time
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
@@ -14,6 +15,7 @@ from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
 from raytrain.job import Job
+from raytrain.models.mapped import put_weights
 from raytrain.process import return_freed_memory
 from raytrain.results import Progress, Scores, TrainingLine, Validation, objective
 from raytrain.storage.files import atomic
@@ -24,7 +26,9 @@ from raytrain.training.evaluation import Validator
 from raytrain.training.failures import explaining_failure
 from raytrain.training.meter import Meter
 from raytrain.training.model_setup import StartingPoints, build_model, tune_layers
+from raytrain.training.pace import Stopwatch, cooling_factor
 from raytrain.training.precision import Precision
+from raytrain.training.probe import fitted_head
 from raytrain.training.recorder import Recorder
 from raytrain.training.run import Run
 from raytrain.training.schedule import cool_down
@@ -38,6 +42,9 @@ from raytrain.training.world import World
 
 _STEPS_TRACED = 3
 _STEPS_BEFORE = 5
+_LEAST_SURVEYED, _SECONDS_SURVEYED = 4, 2
+_SURVEY_SHARE = 0.1
+"""Of the time that is left."""
 
 
 class Stopped(Exception):
@@ -54,7 +61,12 @@ class Trainer:
         report: Listener,
         should_stop: Callable[[], bool] = lambda: False,
         starting_points: StartingPoints | None = None,
+        seconds_left: Callable[[], float] = lambda: math.inf,
     ) -> None:
+        """If `seconds_left` are too few for its steps, it lowers its rates and ends in time for the export."""
+        self.stopwatch = Stopwatch(run)
+        self.is_cut_short = False
+        self._seconds_left = seconds_left
         self.timeline = Timeline()
         self._run = run
         self._world = world
@@ -107,16 +119,19 @@ class Trainer:
                 if cooling and progress.step in probes:
                     yield self._cooled_scores(prefetcher, cooling)
                     return
-                batches, waited = prefetcher.take()
-                units, stops, overdue = self._agree(step, batches)
-                meter.add(batches, waited, *self._step(step, batches, units, run.learning_rates(step)))
-                progress.step = step
+                with self.stopwatch.stepping():
+                    batches, waited = prefetcher.take()
+                    units, stops, overdue, following = self._agree(step, batches)
+                    factor = cooling_factor(step, following) if step + following < run.steps else 1
+                    self._rates = {part: rate * factor for part, rate in run.learning_rates(step).items()}
+                    meter.add(batches, waited, *self._step(step, batches, units, self._rates))
+                progress.step, self.is_cut_short = step, step < run.steps and not following
                 after_step()
 
                 pauses = step in probes or bool(stops)
                 probed = step in probes and not cooling
                 scores = self._keep_records(meter, probed=probed, must_save=pauses or bool(overdue))
-                if self._out_of_patience:
+                if self._out_of_patience or self.is_cut_short:
                     return
                 if pauses:
                     self._recorder.wait()
@@ -128,6 +143,36 @@ class Trainer:
                 elif stops:
                     raise Stopped
 
+    def survey(self, loader: Loader) -> Validation | None:
+        """Times a few steps, which are not kept. Then scores the starting model, unless that would take too long."""
+        run, world = self._run, self._world
+
+        def is_dear(seconds: float) -> bool:
+            self._should_stop()  # It also hears of the deadline.
+            return bool(world.sum_on_host(world.leads and seconds > _SURVEY_SHARE * self._seconds_left())[0])
+
+        with closing(Prefetcher(loader(range(1, run.steps + 1)), world.device)) as prefetcher:
+            self.strategy = self._load(fits_head=False)
+            prefetcher.wait_for_first()
+            began = time.perf_counter()
+            for step in range(1, run.steps + 1):
+                with self.stopwatch.stepping():
+                    batches, _ = prefetcher.take()
+                    # Reading the loss waits for a GPU.
+                    self._step(step, batches, self._agree(step, batches)[0], run.learning_rates(1))[0].item()
+                seconds = time.perf_counter() - began
+                has_enough = step >= _LEAST_SURVEYED and seconds >= _SECONDS_SURVEYED
+                if world.sum_on_host(has_enough)[0] or (step > 1 and is_dear(4 * seconds)):
+                    break
+        fitted = run.task.rows_to_fit_head(run.labels)
+        rows = min(fitted, run.corpus.splits["train"].rows) + (run.job.train.eval_rows or 0)
+        if is_dear(self.stopwatch.seconds_to_score(rows)):
+            return None
+        if fitted:
+            self.release()
+            self.strategy = self._load()
+        return self._scores()
+
     def _cooled_scores(self, prefetcher: Prefetcher, steps: int) -> Scores:
         start = self.progress.step
         for step, rates in enumerate(cool_down(self._run.learning_rates(start), steps), start + 1):
@@ -135,10 +180,13 @@ class Trainer:
             self._step(step, batches, self._agree(step, batches)[0], rates)
         return self._scores()["validation"]
 
-    def _load(self) -> Strategy:
+    def _load(self, *, fits_head: bool = True) -> Strategy:
         run, step = self._run, self.progress.step
         resumed = self._recorder.checkpoints.at(step) if step else None
         with explaining_failure(run, self._world, "at the start"):
+            # First, so that its own copy of the model is gone before this one takes memory.
+            head = fitted_head(run, self._world) if fits_head and not step else {}
+            began = time.perf_counter()
             model = build_model(run.task, run.labels, self._starting_points)
             if model.loaded_from and not step:
                 self._recorder.note_start(model.loaded_from)
@@ -146,6 +194,7 @@ class Trainer:
                 self._recorder.note_warm_start(
                     warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
                 )
+            put_weights(model, head)
             tune_layers(model, run.job.train)
             # A graph holds the activations of one pass, and a user's step may need those of several.
             job = run.job.replace({"train.cuda_graphs": False}) if run.task.overrides("step") else run.job
@@ -153,12 +202,16 @@ class Trainer:
             self._world.limit_waits()  # DeepSpeed makes groups of its own.
             if resumed:
                 strategy.load_optimizer(StoredTensors(resumed, "optimizer"))
+        self.stopwatch.start = time.perf_counter() - began
         return strategy
 
     def _agree(self, step: int, batches: list[Batch]) -> list[int]:
-        """The step's loss units on all ranks, and whether the leader wants to stop, or to save, after it."""
-        leads, units = self._world.leads, sum(batch.loss_units for batch in batches)
-        return self._world.sum_on_host(units, leads and self._should_stop(), leads and self._recorder.save_is_due(step))
+        """The step's loss units on all ranks, whether the leader stops or saves after it, and how many may follow."""
+        units = sum(batch.loss_units for batch in batches)
+        if not self._world.leads:
+            return self._world.sum_on_host(units, 0, 0, 0)
+        stops, saves = self._should_stop(), self._recorder.save_is_due(step)
+        return self._world.sum_on_host(units, stops, saves, self.stopwatch.steps_within(self._seconds_left()))
 
     def _step(self, step: int, batches: list[Batch], units: int, rates: dict[str, float]) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss, and the gradient's norm."""
@@ -173,8 +226,8 @@ class Trainer:
     def _keep_records(self, meter: Meter, *, probed: bool, must_save: bool) -> Validation | None:
         """Log, evaluate and save, as far as each is due. Returns the scores, if there are any."""
         run, train, step = self._run, self._run.job.train, self.progress.step
-        selects = "validation" in run.corpus.splits and run.is_due(step, train.eval_every)
-        saves = must_save or run.is_due(step, train.save_every)
+        selects = "validation" in run.corpus.splits and (self.is_cut_short or run.is_due(step, train.eval_every))
+        saves = must_save or self.is_cut_short or run.is_due(step, train.save_every)
         if not (selects or saves or run.is_due(step, train.log_every)):
             return None
         self._log_training(meter)
@@ -194,7 +247,7 @@ class Trainer:
     def _log_training(self, meter: Meter) -> None:
         run, step = self._run, self.progress.step
         figures = meter.read(self.strategy.loss_scale[0] if self.strategy.precision.scales_loss else None)
-        rates, epoch = run.learning_rates(step), step / run.plan.steps_per_epoch
+        rates, epoch = self._rates, step / run.plan.steps_per_epoch
         line: TrainingLine = {
             "step": step,
             "total_steps": run.steps,
@@ -212,7 +265,8 @@ class Trainer:
         return scores
 
     def _scores(self) -> Validation:
-        scores, step = self._validator.score(self.strategy.runner), self.progress.step
+        with self.stopwatch.evaluating():
+            scores, step = self._validator.score(self.strategy.runner), self.progress.step
         self.strategy.runner.train()
         if "loss" not in scores["validation"]:
             raise UserError("data.validation: no row has a label that occurs in training")

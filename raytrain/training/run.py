@@ -21,6 +21,8 @@ class Run:
     folder: RunFolder
     loss_growth_limit: float = math.inf
     """A loss this many times the first counts as divergence."""
+    sweep: RunFolder | None = None
+    """The sweep that it is a trial of."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

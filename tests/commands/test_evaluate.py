@@ -78,3 +78,25 @@ def test_bad_unseen_and_missing_labels_are_told(tmp_path, encoder):
         raytrain.evaluate(run, [{"text": "a"}])
     with pytest.raises(UserError, match="has none"):
         raytrain.evaluate(run, ROWS["single"], validation=ROWS["single"])
+
+
+def test_slices_have_the_scores_of_their_own_rows_and_a_low_score_fails_the_command(tmp_path, encoder):
+    run, _ = trained(job_for("single", tmp_path, encoder()))
+    rows = [row | {"shop": ["north", "south", None][place % 4 % 3]} for place, row in enumerate(ROWS["single"])]
+    result = raytrain.evaluate(run, file := write_jsonl(tmp_path / "shops.jsonl", rows), by="shop")
+    assert [each["value"] for each in result["slices"]] == ["north", None, "south"]
+    for each in result["slices"]:
+        alone = raytrain.evaluate(run, [row for row in rows if row["shop"] == each["value"]])
+        assert [each["scores"][name] for name in ("rows", "macro_f1")] == [alone["rows"], alone["macro_f1"]]
+
+    passed = command("evaluate", run, file, "--by", "shop", "--fail-under", result["accuracy"])
+    assert (passed.exit_code, bool(re.search(r"\(none\) +4 ", passed.stdout))) == (0, True)
+    failed = command("evaluate", run, file, "--fail-under", 0, "--fail-under", "macro_f1=1.5")
+    assert (failed.exit_code, "Failed: macro_f1 is" in failed.stdout) == (3, True)
+    for option, message in [
+        ("--by=shops", "'shop'"),
+        ("--fail-under=loss=1", "no score"),
+        ("--fail-under=nan", "a number"),
+    ]:
+        refused = command("evaluate", run, file, option)
+        assert (refused.exit_code, message in refused.stderr) == (2, True)

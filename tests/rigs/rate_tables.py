@@ -133,4 +133,4 @@ def replay(table: Table, tune: dict[str, Any], start: Cell, default: Cell, rule:
                 if not sweep.reached(trial.number, point.model_copy(update={"cooling": cooling}), progress):
                     break
             sweep.ended(trial.number, error=error)
-        return Outcome(table, _cell_of(sweep.winner()[0]), sweep.cost_in_runs())
+        return Outcome(table, _cell_of(sweep.winner()), sweep.cost_in_runs())

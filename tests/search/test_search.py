@@ -8,10 +8,11 @@ from raytrain import Job, UserError
 from raytrain.reporting.trials import as_csv
 from raytrain.results import Progress
 from raytrain.search.proposals import propose
+from raytrain.search.repeats import confirmation
 from raytrain.search.rungs import rung_shares, rung_steps
 from raytrain.search.space import Space
 from raytrain.search.state import Point, SweepState
-from raytrain.search.sweep import Sweep, check_sweep, confirmation
+from raytrain.search.sweep import Sweep, check_sweep
 from raytrain.storage.files import write_text
 from raytrain.storage.run_folder import RunFolder
 
@@ -125,15 +126,6 @@ def test_a_weight_of_the_loss_can_be_searched_as_a_range_on_one_corpus():
     job = job_with("tune.space.extraction.label_weight={log_uniform: [1, 16]}")
     assert len({values["extraction.label_weight"] for values in proposals(job)}) == 12
     assert Space(job).corpus_variants() == [{}]
-
-
-def test_no_trial_starts_once_the_time_is_up(tmp_path):
-    job, folder = job_with("tune.minutes=1"), RunFolder(tmp_path)
-    sweep = Sweep(job, folder, 100, print)
-    assert all(sweep.next_trial() for _ in range(13))
-    sweep.state.seconds = 61
-    sweep.state.write(folder)
-    assert [trial.number for trial in iter(Sweep(job, folder, 100, print).next_trial, None)] == list(range(1, 14))
 
 
 def test_under_pbt_a_trial_that_ran_out_of_patience_is_not_taken_for_the_strongest(tmp_path):

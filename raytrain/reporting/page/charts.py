@@ -1,17 +1,14 @@
-"""The report's charts, as plotly.js takes them: the curves of a training, and the trials of a sweep."""
+"""The report's charts, as plotly.js takes them: their parts, and the curves of a training."""
 
 import html
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raytrain.job.keys import value_at
-from raytrain.reporting.page.records import Records, TrialRecord
-from raytrain.reporting.trials import format_value
-from raytrain.results import Confirmation, headlines
-from raytrain.search.space import RATES
+from raytrain.reporting.page.records import Records
+from raytrain.results import Scores, headlines
 
 BLUE, ORANGE, GREEN, RED, GREY = "#2563eb", "#ea7c1c", "#15935b", "#d1342f", "#9aa3b2"
 PALETTE = (BLUE, ORANGE, GREEN, "#8b5cf6", RED, "#0e9fb5")
@@ -20,8 +17,6 @@ _MOST_POINTS = 2000
 Trace = dict[str, Any]
 _ON_ANOTHER_SCALE = ("rmse", "mae", "loss", "perplexity")
 _PERCENTAGES = ("bleu", "chrf")
-_SYMBOLS = {"finished": "circle", "stopped": "diamond", "running": "square"}
-_IN_BACKGROUND: Trace = {"size": 12, "opacity": 0.5}
 
 
 class Chart(NamedTuple):
@@ -120,129 +115,15 @@ def _upright(step: int, colour: str) -> Trace:
     return {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "line": style}
 
 
-def sweep_charts(records: Records) -> Iterator[Chart]:
-    trials = [trial for trial in records.trials or () if not trial["confirms"]]
-    if not (leader := records.leader):
-        return
-    keys = [key for key in trials[0]["values"] if key != "train.rate_changes"]
-    if has_map := any(key in keys for key in RATES):
-        yield _rate_map(records, trials, leader)
-    yield _race(records, trials, leader)
-    yield _losses(trials, leader)
-    if records.result and (seeds := records.result.get("confirmation")):
-        yield _seeds(seeds, records.metric, leader)
-    yield from (_against(key, records, trials) for key in keys if not (has_map and key in RATES))
-
-
-def _hover(trial: TrialRecord, metric: str) -> str:
-    values = (f"{key} {format_value(value)}" for key, value in trial["values"].items())
-    score = [] if trial["score"] is None else [f"{metric} {trial['score']:.4f} at step {trial['steps']:,}"]
-    return "<br>".join(map(plain, [f"trial {trial['number']}, {trial['status']}", *score, *values]))
-
-
-def _dots(
-    name: str, trials: list[TrialRecord], places: Sequence[Sequence[object]], metric: str, **marker: object
-) -> Trace:
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "name": name,
-        "x": [x for x, _ in places],
-        "y": [y for _, y in places],
-        "hovertext": [_hover(trial, metric) for trial in trials],
-        "hoverinfo": "text",
-        "marker": marker,
-        "cliponaxis": False,
-    }
-
-
-def _rate_map(records: Records, trials: list[TrialRecord], leader: TrialRecord) -> Chart:
-    def dots(name: str, own: list[TrialRecord], **marker: object) -> Trace:
-        places = [[each["values"].get(key, value_at(records.job, key)) for key in RATES] for each in own]
-        return _dots(name, own, places, records.metric, **marker)
-
+def confidence_charts(scores: Mapping[str, Scores]) -> Iterator[Chart]:
+    """For a single-label model: what each threshold would leave unanswered, and how right the rest would be."""
     traces = []
-    for status, symbol in _SYMBOLS.items():
-        if own := [trial for trial in trials if trial["status"] == status and trial["score"] is not None]:
-            colours = {"color": [trial["score"] for trial in own], "coloraxis": "coloraxis"}
-            look = {"size": 22, "line": {"color": "#1c2433", "width": 1}} if status == "finished" else _IN_BACKGROUND
-            traces.append(dots(status, own, symbol=symbol, **look, **colours))
-    if failed := [trial for trial in trials if trial["status"] == "failed"]:
-        traces.append(dots("failed", failed, symbol="x", size=11, color=RED))
-    ring = dots("winner" if records.result else "leader", [leader], symbol="circle-open", size=34, color=ORANGE)
-    ring["marker"]["line"] = {"width": 3}
-    sizes = [34 if trial is leader else 22 if trial["status"] == "finished" else 10 for trial in trials]
-    numbers: Trace = dots("", trials, size=sizes, opacity=0) | {"mode": "markers+text", "showlegend": False}
-    numbers |= {"text": [trial["number"] for trial in trials], "textposition": "top center"}
-    bar = {"title": {"text": plain(records.metric), "side": "right"}, "thickness": 12, "outlinewidth": 0}
-    layout = {
-        "xaxis": axis("encoder learning rate", log=min(numbers["x"]) > 0, tickformat=".1~e"),
-        "yaxis": axis("head learning rate", log=min(numbers["y"]) > 0, tickformat=".1~e"),
-        "coloraxis": {"colorscale": "Viridis", "reversescale": records.metric == "loss", "colorbar": bar},
-        "height": 440,
-    }
-    note = "A stopped trial has its early score, which may be 0 though it was learning."
-    note += " These are the rates that trials began with." * (records.job.tune.scheduler == "pbt")
-    return Chart(f"{records.metric} by learning rates", [*traces, ring, numbers], layout, note)
-
-
-def _bundle(
-    trials: list[TrialRecord], leader: TrialRecord, points_of: Callable[[TrialRecord], list[tuple[int, float]]]
-) -> list[Trace]:
-    """A line for each trial, and a cross where one was stopped."""
-    traces, ends = [], list[tuple[int, float]]()
-    for trial in sorted(trials, key=lambda trial: (trial is leader, trial["status"] == "finished")):
-        points = points_of(trial)
-        colour = ORANGE if trial is leader else BLUE if trial["status"] in ("finished", "running") else GREY
-        traces.append(line(f"trial {trial['number']}", points, colour, showlegend=trial is leader))
-        traces[-1]["line"]["width"] = 3 if trial is leader else 1.5
-        ends += points[-1:] if trial["status"] in ("stopped", "failed") else ()
-    crosses = line("stopped", ends, RED, mode="markers", marker={"symbol": "x", "size": 8}, hoverinfo="skip")
-    return [*traces, crosses]
-
-
-def _race(records: Records, trials: list[TrialRecord], leader: TrialRecord) -> Chart:
-    def points_of(trial: TrialRecord) -> list[tuple[int, float]]:
-        return [(each["step"], each["validation"][records.metric]) for each in trial["curves"].validation]
-
-    layout = {"xaxis": axis("step", rangemode="tozero"), "yaxis": axis(records.metric), "height": 440}
-    note = "Early on, trials are judged by their validation loss." * (records.job.tune.scheduler != "none")
-    return Chart("Validation score of each trial", _bundle(trials, leader, points_of), layout, note)
-
-
-def _losses(trials: list[TrialRecord], leader: TrialRecord) -> Chart:
-    traces = _bundle(trials, leader, lambda trial: [(each["step"], each["loss"]) for each in trial["curves"].training])
-    layout = {"xaxis": axis("step", rangemode="tozero"), "yaxis": axis("loss", log=True)}
-    return Chart("Training loss of each trial", traces, layout)
-
-
-def _seeds(seeds: Confirmation, metric: str, leader: TrialRecord) -> Chart:
-    traces = [
-        {
-            "type": "box",
-            "name": f"trial {each['trial']}",
-            "y": each["scores"],
-            "boxpoints": "all",
-            "pointpos": 0,
-            "jitter": 0.4,
-            "boxmean": True,
-            "line": {"width": 1},
-            "marker": {"size": 9, "color": ORANGE if each["trial"] == leader["number"] else BLUE},
-        }
-        for each in seeds["trials"]
-    ]
-    layout = {"yaxis": axis(metric), "showlegend": False}
-    return Chart("The best trials on new seeds", traces, layout, "Each dot is a training from the start.")
-
-
-def _against(key: str, records: Records, trials: list[TrialRecord]) -> Chart:
-    dimension = records.job.tune.space.get(key)
-    is_range = bool(dimension and dimension.bounds)
-    traces = []
-    for status, symbol in _SYMBOLS.items():
-        own = [trial for trial in trials if trial["status"] == status and trial["score"] is not None]
-        places = [(each["values"][key] if is_range else plain(each["values"][key]), each["score"]) for each in own]
-        colour = BLUE if status == "finished" else GREY
-        traces.append(_dots(status, own, places, records.metric, symbol=symbol, size=11, color=colour))
-    across = axis(key, log=bool(dimension and dimension.log_uniform)) if is_range else axis(key, type="category")
-    return Chart(f"{records.metric} by {key}", traces, {"xaxis": across, "yaxis": axis(records.metric)})
+    for (title, own), colour in zip(list(scores.items())[-2:], (BLUE, ORANGE), strict=False):
+        if isinstance(confidence := own.get("confidence"), dict) and "answers" in confidence:
+            thresholds, shares, accuracies = zip(*confidence["answers"], strict=True)
+            texts = [f"model.threshold={each:g}" for each in thresholds]
+            traces.append(line(title, list(zip(shares, accuracies, strict=True)), colour, hovertext=texts))
+    if traces:
+        layout = {"xaxis": axis("share answered", tickformat=".0%"), "yaxis": axis("accuracy"), "showlegend": True}
+        note = "Each dot is a value of model.threshold, below which the model would answer unsure."
+        yield Chart("Accuracy against the share answered", traces, layout, note)

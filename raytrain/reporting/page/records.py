@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.results import Extension, Restart, RunResult, Scores, Start, StoredFindings, TrialSummary
+from raytrain.search.space import MODEL
 from raytrain.search.state import SweepState
 from raytrain.storage import migrate
 from raytrain.storage.files import read_json_lines
@@ -31,6 +32,8 @@ class TrialRecord(TrialSummary):
 @dataclass(frozen=True)
 class Records:
     job: Job
+    model: str
+    """A sweep's starting model is that of the trial that leads."""
     findings: StoredFindings
     result: RunResult | None
     mistakes: dict[str, object] | None
@@ -55,12 +58,19 @@ class Records:
         trials: list[TrialRecord] = [
             {**trial.summary(), "curves": Curves.read(folder.trial(trial.number))} for trial in sweep.trials
         ]
-        leader = trials[first.number - 1] if (first := sweep.leader()) else None
+        result = folder.read_result() if folder.result.exists() else None
+        first = (
+            sweep.trials[result["best"]["number"] - 1]
+            if result and "best" in result and folder.is_finished
+            else sweep.leader()
+        )
+        leader, job = trials[first.number - 1] if first else None, _shown_job(folder)
         start = (folder.trial(first.number) if first else folder).start
         return cls(
-            _shown_job(folder),
+            job,
+            str(first.values.get(MODEL, job.model.name)) if first else job.model.name,
             read_record(folder.findings, StoredFindings),
-            folder.read_result() if folder.result.exists() else None,
+            result,
             read_record(folder.mistakes, dict[str, object]) if folder.mistakes.exists() else None,
             read_json_lines(folder.restarts),
             trials or None,

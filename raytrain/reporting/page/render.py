@@ -11,11 +11,21 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from raytrain.reporting.causes import errors_by_cause
 from raytrain.reporting.findings import describe_split
 from raytrain.reporting.learning import learning_warnings
-from raytrain.reporting.page.charts import plotly_script, run_charts, sweep_charts
+from raytrain.reporting.page.charts import confidence_charts, plotly_script, run_charts
 from raytrain.reporting.page.records import Records
+from raytrain.reporting.page.sweep_charts import sweep_charts
 from raytrain.reporting.summary import forgetting_warnings
 from raytrain.reporting.terminal import describe_start
-from raytrain.reporting.trials import edge_warnings, format_value, searched_keys, seed_verdict, sweep_findings
+from raytrain.reporting.trials import (
+    describe_spreads,
+    edge_warnings,
+    format_value,
+    is_one_setting,
+    searched_keys,
+    seed_verdict,
+    settings_of,
+    sweep_findings,
+)
 from raytrain.results import Change, Scores, headlines, label_rows, scored_splits
 from raytrain.storage.files import write_text, writing_to
 from raytrain.storage.run_folder import RunFolder
@@ -33,11 +43,17 @@ def write_report(folder: RunFolder) -> None:
     records = Records.read(folder)
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     templates.filters.update(
-        value=format_value, pieces=_pieces, count="{:,}".format, score="{:.4f}".format, moment=_moment
+        value=format_value,
+        pieces=_pieces,
+        count="{:,}".format,
+        score="{:.4f}".format,
+        moment=_moment,
+        settings=settings_of,
     )
     scores, findings = _scores(records), records.findings
     labelled = next((split for split in reversed(scores) if scores[split].get("per_label")), None)
     labels = label_rows(scores[labelled]) if labelled else {}
+    is_plain = bool(records.result and is_one_setting(records.result))
     page = templates.get_template("report.html").render(
         records=records,
         made=_moment(datetime.now(UTC).timestamp()),
@@ -53,10 +69,11 @@ def write_report(folder: RunFolder) -> None:
         labels=sorted(labels.items(), key=lambda each: -each[1]["correct"] - each[1]["missed"])[:_MOST_LABELS],
         label_count=len(labels),
         errors=list(errors_by_cause(scores[labelled])) if labelled else [],
-        run_charts=list(run_charts(records)),
-        sweep_charts=list(sweep_charts(records)),
+        run_charts=[*run_charts(records), *confidence_charts(scores)],
+        sweep_charts=[] if is_plain else list(sweep_charts(records)),
+        is_sweep=records.trials is not None and not is_plain,
         keys=searched_keys(records.trials or ()),
-        sweep_findings=list(sweep_findings(records.result)) if records.result else [],
+        sweep_findings=[*sweep_findings(records.result), *describe_spreads(records.result)] if records.result else [],
         edge_warnings=list(edge_warnings(records.result)) if records.result else [],
         seed_verdict=list(seed_verdict(records.result)) if records.result else [],
         findings=[list(describe_split(name, split, findings["remedies"])) for name, split in findings["data"].items()],

@@ -39,6 +39,8 @@ CAUSAL_LM = TaskSpec(
     answer="continuation",
     sections=("causal_lm",),
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    models_for_cpu=("HuggingFaceTB/SmolLM2-135M-Instruct",),
+    models_for_gpu=("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
     check_job=_check_job,
     idle_keys={"train.head_lr": "all of a language model learns at train.encoder_lr"},
 )

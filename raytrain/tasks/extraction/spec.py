@@ -12,6 +12,7 @@ def _check_job(job: Job) -> None:
         raise ValueError("model.trust_remote_code: extraction takes only encoders that transformers knows")
 
 
+_CHECKPOINTS = ("fastino/gliner2.5-small-v1", DEFAULT_MODEL)
 EXTRACTION = TaskSpec(
     "extraction",
     "raytrain.tasks.extraction.extraction_task:ExtractionTask",
@@ -20,5 +21,7 @@ EXTRACTION = TaskSpec(
     sections=("extraction",),
     model=DEFAULT_MODEL,
     multilingual_model="fastino/gliner2.5-multi-v1",
+    models_for_cpu=_CHECKPOINTS,
+    models_for_gpu=_CHECKPOINTS,
     check_job=_check_job,
 )

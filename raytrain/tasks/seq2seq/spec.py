@@ -34,6 +34,8 @@ SEQ2SEQ = TaskSpec(
     answer="text",
     sections=("seq2seq",),
     model="google-t5/t5-small",
+    models_for_cpu=("google-t5/t5-small", "google/flan-t5-small"),
+    models_for_gpu=("google/flan-t5-small", "google/flan-t5-base"),
     presets=get_args(CodePreset),
     check_job=_check_job,
 )

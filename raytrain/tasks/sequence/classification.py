@@ -3,11 +3,11 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from operator import itemgetter
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,31 +16,25 @@ from torch.nn import functional
 from raytrain.errors import RowError, UserError, did_you_mean
 from raytrain.models.loading import output_layer
 from raytrain.results import Start
-from raytrain.tasks.contract import Batch
+from raytrain.tasks.contract import Batch, Card
 from raytrain.tasks.encoder_task import HeadSettings, head_for
 from raytrain.tasks.fields import Record, brief, check_label_count, composed, listed
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcomes, per_label, precision_recall_f1
+from raytrain.tasks.sequence.calibration import calibration_scores, count_confidence, count_losses
 from raytrain.tasks.sequence.clue import PRESETS
+from raytrain.tasks.sequence.probe_first import ClassLabels, ClassSummary, ProbedTask
 from raytrain.tasks.sequence.sequence_model import Inputs, Loss
-from raytrain.tasks.sequence.sequence_task import Row, SequenceTask
+from raytrain.tasks.sequence.sequence_task import Row
 
 _MOST_SCORED, _LIKELIEST = 100, 20
+UNSURE = "unsure"
+_TEMPERATURE = "classification.temperature"
 
 
-class ClassSummary(TypedDict):
-    counts: dict[str, int]
-    rows: int
-    multi_label: bool
-
-
-class ClassLabels(ClassSummary):
-    classes: list[str]
-
-
-class ClassificationTask(SequenceTask[ClassLabels]):
+class ClassificationTask(ProbedTask):
     """A row's label is a name, or a list of names."""
 
-    remedies = SequenceTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
+    remedies = ProbedTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
 
     def parse(self, record: Record) -> Row:
         preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
@@ -103,7 +97,7 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         counts = torch.tensor([labels["counts"].get(name, 0) for name in labels["classes"]])
         shares = (counts + 0.5) / (labels["rows"] + 1)  # Finite, also for a label that no row or every row has.
         logits = _smoothed(shares, self.job.classification.label_smoothing).logit()
-        weights = self._class_weights(labels)
+        weights = self.class_weights(labels)
         return logits if weights is None else logits + weights.log()
 
     def label_names(self, row: Row) -> Sequence[str]:
@@ -130,9 +124,9 @@ class ClassificationTask(SequenceTask[ClassLabels]):
 
     def loss(self, labels: ClassLabels) -> Loss:
         smoothing = self.job.classification.label_smoothing
-        return partial(_loss, labels["multi_label"], self._class_weights(labels), smoothing)
+        return partial(_loss, labels["multi_label"], self.class_weights(labels), smoothing)
 
-    def _class_weights(self, labels: ClassLabels) -> Tensor | None:
+    def class_weights(self, labels: ClassLabels) -> Tensor | None:
         given, classes, rows = self.job.classification.class_weights, labels["classes"], labels["rows"]
         if given is None:
             return None
@@ -149,14 +143,53 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         scores = dict(zip(head["id2label"].values(), probabilities.tolist(), strict=True))
         found = _above(scores, self.job.model.threshold) if multi_label else [max(scores, key=scores.__getitem__)]
         mistake = None if row.label is None else _mistake(_names(row.label), found, scores)
-        return Outcome(row.shown, found if multi_label else found[0], _count(row, found), scores, mistake)
+        counts = _count(row, found)
+        if multi_label:
+            return Outcome(row.shown, found, counts, scores, mistake)
+        answers = not self.job.model.unsure or scores[found[0]] >= self.job.model.threshold
+        if row.label is not None:
+            count_confidence(counts, scores[found[0]], is_right=not mistake)
+            counts.update([("answered", "wrong" if mistake else "right")] * answers)
+        return Outcome(row.shown, found[0] if answers else UNSURE, counts, scores, mistake)
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
-        loss, outcomes = super().evaluate(model, batch)
+        loss, logits = model(batch.inputs, predict=True)
+        logits, targets, scored = logits.cpu(), batch.inputs.targets.cpu(), batch.inputs.scored.cpu()
+        outcomes = self.outcomes(logits, batch)
+        if targets.ndim == 1 and scored.any():
+            # One row carries them for all, since only their sum is read.
+            carrier = outcomes[int(scored.nonzero()[0])]
+            count_losses(carrier.counts, logits[scored], targets[scored])
         return loss, [each._replace(scores=_likeliest(each.scores)) for each in outcomes]
 
     def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
         return [outcome.fields() for outcome in super().evaluate(model, batch)[1]]
+
+    def chosen_values(self) -> Mapping[str, object]:
+        return {**super().chosen_values(), "model.unsure": "model.threshold" not in self.stated.auto_keys()}
+
+    def fitted_values(self, scores: Mapping[str, Any]) -> Mapping[str, object]:
+        fits = "confidence" in scores and _TEMPERATURE in self.stated.auto_keys() and not self.has_own_model
+        fits = fits and bool(output_layer(self.meta_network(self.config_with({}))))
+        return {_TEMPERATURE: scores["confidence"]["best_temperature"]} if fits else {}
+
+    def weights_to_export(self, weights: dict[str, Tensor], labels: ClassLabels) -> dict[str, Tensor]:
+        temperature = self.job.classification.temperature
+        if temperature == 1 or labels["multi_label"]:
+            return weights
+        if not (layer := output_layer(self.meta_network(self.head_config(labels)))):
+            raise UserError(f"{_TEMPERATURE}: this model's output layer is not a linear one; set it to 1")
+        return weights | {name: each / temperature for name, each in weights.items() if name.startswith(f"{layer[0]}.")}
+
+    def may_use_threshold(self, labels: ClassLabels) -> bool:
+        return True
+
+    def card(self, labels: ClassLabels) -> Card:
+        card = super().card(labels)
+        if labels["multi_label"] or not self.job.model.unsure:
+            return card
+        unsure = f'if prediction[0]["score"] < {self.job.model.threshold}:\n    prediction[0]["label"] = "{UNSURE}"\n'
+        return card._replace(code=card.code + unsure)
 
     def has_threshold(self, labels: ClassLabels) -> bool:
         return bool(labels["multi_label"])
@@ -189,7 +222,12 @@ class ClassificationTask(SequenceTask[ClassLabels]):
         means = precision_recall_f1(table, "")
         scores = {"accuracy": right / (right + wrong), "macro_f1": means["macro_f1"], "micro_f1": means["f1"]}
         scores["mcc"] = 0.0 if labels["multi_label"] else _matthews(table)
-        return {name: scores[name] for name in self.metric_names(labels)} | {"per_label": table}
+        found = {name: scores[name] for name in self.metric_names(labels)}
+        if self.job.model.unsure and not labels["multi_label"]:
+            answered = counts["answered", "right"] + counts["answered", "wrong"]
+            found["answered"] = answered / (right + wrong)
+            found |= {"answered_accuracy": counts["answered", "right"] / answered} if answered else {}
+        return {**found, **calibration_scores(counts), "per_label": table}
 
 
 def _names(label: str | list[str] | None) -> list[str]:

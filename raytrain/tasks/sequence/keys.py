@@ -19,6 +19,12 @@ class Classification(Section):
     """A weight for the loss of each label, 1 where none is given. `balanced` gives rare labels more weight."""
     label_smoothing: Annotated[Share, Trait.SAME_CORPUS] = 0.0
     """The share of each target that is spread over all labels, or all choices."""
+    probe_first: Annotated[Auto[bool], StartsAt(True), Trait.SAME_CORPUS] = AUTO
+    """For a new single-label head: read the mean of the encoder's states, and fit the head on the frozen encoder
+    before training. `auto`: on."""
+    temperature: Annotated[Auto[PositiveFloat], StartsAt(1.0), Trait.SCORING] = AUTO
+    """A single-label export divides its logits by this. `auto`: fitted on validation, so that confidences are
+    probabilities, or 1 with fewer than 50 rows there."""
 
     @field_validator("labels")
     @classmethod

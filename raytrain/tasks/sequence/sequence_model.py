@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from raytrain.models.encoder import needs_padding, padded_inputs
 from raytrain.models.packing import Grid, Packed
 from raytrain.tasks.base_models import HeadModel
+from raytrain.tasks.sequence.mean_pooling import MeanPooling
 
 
 class Inputs(NamedTuple):
@@ -31,8 +32,9 @@ def pools_by_mean(config: PreTrainedConfig) -> bool:
 
 
 class SequenceModel(HeadModel):
-    def __init__(self, original: Any, loss: Loss, *, takes_choices: bool) -> None:
+    def __init__(self, original: Any, loss: Loss, *, takes_choices: bool, adds_pooling: bool = False) -> None:
         super().__init__(original)
+        self.pooling = MeanPooling(self.encoder.config) if adds_pooling else None
         if (pooler := getattr(self.encoder, "pooler", None)) is not None:
             pooler.requires_grad_(True)
             self.grown = [f"{original.base_model_prefix}.pooler"]  # A pretrained encoder may come without one.
@@ -41,7 +43,9 @@ class SequenceModel(HeadModel):
         self._loss = loss
         self._takes_choices = takes_choices
 
-    def forward(self, inputs: Inputs, *, predict: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, *, predict: bool = False, pooled: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        if pooled:
+            return self.pooled(inputs.packed)
         arguments = self._arguments(inputs.packed)
         if self._takes_choices:  # Each as a question of its own, since rows may differ in their number of choices.
             arguments = {name: tensor[:, None] for name, tensor in arguments.items()}
@@ -57,11 +61,16 @@ class SequenceModel(HeadModel):
         config, grid = self.encoder.config, packed.grid
         if needs_padding(config):
             return padded_inputs(config, packed)
-        states = self.encode(packed)
-        if pools_by_mean(config):
-            filled = grid.filled[..., None]
-            states = (grid.pad(states) * filled).sum(1) / filled.sum(1)
-        return {"inputs_embeds": states[:, None], "attention_mask": grid.filled[:, :1].long()}
+        return {"inputs_embeds": self.pooled(packed)[:, None], "attention_mask": grid.filled[:, :1].long()}
+
+    def pooled(self, packed: Packed) -> Tensor:
+        """A batch that was collated for a model with `pooling` also serves its export, which reads the first token."""
+        if not (self.pooling or pools_by_mean(self.encoder.config)):
+            first: Tensor = self.encode(packed._replace(outputs=packed.bounds[:-1].long()))
+            return first
+        states, filled = packed.grid.pad(self.encode(packed)), packed.grid.filled[..., None]
+        mean = (states * filled).sum(1) / filled.sum(1)
+        return self.pooling.pool(states[:, 0], mean) if self.pooling else mean
 
 
 class _Encoded(nn.Module):

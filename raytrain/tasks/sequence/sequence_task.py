@@ -3,6 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 from random import Random
 from typing import Any, ClassVar, Generic, NamedTuple
 
@@ -57,6 +58,13 @@ class SequenceTask(EncoderTask[Row, LabelsT]):
     def lost_labels(self, row: Row, labels: LabelsT) -> list[tuple[str, str]]:
         return []
 
+    def reads_all_tokens(self, labels: LabelsT) -> bool:
+        return pools_by_mean(self.config)
+
+    def drawn_beside(self, row: Row, labels: LabelsT, random: Random) -> list[Row]:
+        """Further rows that are trained on in the same step as this one."""
+        return []
+
     def signature(self) -> list[object]:
         own = self.job.classification.model_dump(include={"labels", "multi_label"})
         return [super().signature(), own, vocabulary_digest(self.tokenizer.get_vocab())]
@@ -89,9 +97,12 @@ class SequenceTask(EncoderTask[Row, LabelsT]):
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         loss, logits = model(batch.inputs, predict=True)
+        return loss, self.outcomes(logits.cpu(), batch)
+
+    def outcomes(self, logits: Tensor, batch: Batch) -> list[Outcome]:
         rows, head = batch.references
-        parts = logits.cpu().split([len(row.sequences) for row in rows])
-        return loss, [self.outcome(row, own, head) for row, own in zip(rows, parts, strict=True)]
+        parts = logits.split([len(row.sequences) for row in rows])
+        return [self.outcome(row, own, head) for row, own in zip(rows, parts, strict=True)]
 
     def parse_input(self, record: Record, labels: LabelsT) -> Row:
         return self.parse({name: value for name, value in record.items() if name != self.job.data.fields.label})
@@ -118,6 +129,7 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         self._task = task
         self._labels = labels
         self._training = training
+        self._reads_all = task.reads_all_tokens(labels)
         self._max_length = task.job.model.max_length
 
     def measure(self, row: Row) -> Measure:
@@ -137,15 +149,18 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         return length_for(max(map(len, self.encode([row], longest(positions))["input_ids"])), positions)
 
     def collate(self, rows: Sequence[Row], randoms: Sequence[Random] = ()) -> Batch:
-        task, encoded = self._task, self.encode(rows, self._max_length)
+        task, count = self._task, len(rows)
+        drawn = (task.drawn_beside(row, self._labels, random) for row, random in zip(rows, randoms, strict=False))
+        rows = [*rows, *chain.from_iterable(drawn)]
+        encoded = self.encode(rows, self._max_length)
         lengths = list(map(len, encoded["input_ids"]))
-        outputs = np.arange(sum(lengths)) if pools_by_mean(task.config) else np.cumsum([0, *lengths[:-1]])
+        outputs = np.arange(sum(lengths)) if self._reads_all else np.cumsum([0, *lengths[:-1]])
         targets, scored = task.targets(rows, self._labels)
         packed = pack(encoded["input_ids"], outputs, token_types=encoded.get("token_type_ids"))
         inputs = Inputs(packed, Grid.of([len(row.sequences) for row in rows]), targets, torch.tensor(scored))
         padding = len(lengths) * max(lengths) - sum(lengths) if task.pads else 0
         references = () if self._training else (rows, task.head_settings(self._labels))
-        return Batch(inputs, len(rows), sum(scored), sum(lengths), padding, references)
+        return Batch(inputs, count, sum(scored), sum(lengths), padding, references)
 
     def encode(self, rows: Sequence[Row], limit: int) -> Any:
         inputs = [
