@@ -13,9 +13,9 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.rate_tables import GrowingTable
+from raytrain.job.keys import RATES
 from raytrain.job.rates import rate_at
 from raytrain.search.rate_search import Rule
-from raytrain.search.space import RATES
 from tests.rigs.rate_tables import SETTINGS, Cell, Outcome, Table, replay
 
 MOST_RUNS = 4.5

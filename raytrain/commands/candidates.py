@@ -9,11 +9,10 @@ from raytrain.commands import steps
 from raytrain.commands.choices import prepared_run, variant_run
 from raytrain.job import Job
 from raytrain.job.core import starting_values
-from raytrain.job.keys import AUTO, Values, value_at
+from raytrain.job.keys import AUTO, FOLD, MODEL, RATES, Values, value_at
 from raytrain.job.rates import Rates
 from raytrain.reporting.terminal import Terminal
-from raytrain.search.repeats import FOLD, folds_of, trainings_of
-from raytrain.search.space import MODEL, RATES
+from raytrain.search.repeats import folds_of, trainings_of
 from raytrain.search.state import SweepState, Trial, Variant
 from raytrain.search.sweep import Sweep
 from raytrain.storage.run_folder import RunFolder

@@ -9,9 +9,9 @@ from raytrain.data.prepare import Starmap, prepare
 from raytrain.data.store import needs_of
 from raytrain.errors import RowsDoNotFit
 from raytrain.job.core import starting_values
-from raytrain.job.keys import Values, is_within, value_at
+from raytrain.job.keys import RATES, Values, is_within, value_at
 from raytrain.reporting.trials import format_values
-from raytrain.search.space import RATES, method_of, nearest_in
+from raytrain.search.space import method_of, nearest_in
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.contract import NO_THRESHOLD, Task
 from raytrain.training.run import Run

@@ -21,6 +21,8 @@ from raytrain.training.run import Run
 def load_task(job: Job, cluster: Connection) -> Task:
     """The job's task, with its starting model within every node's reach."""
     if job.model.name == AUTO:  # Stated from here on, so that `job.yaml` and `best.yaml` name the model.
+        if not job.tune.models and job.spec.answers_in_text and not job.has_own_task:
+            raise UserError(f"model.name: {job.task} has no default model; name one, such as {job.spec.model}")
         name = job.tune.models[0] if job.tune.models else _default_model(RunFolder.of(job))
         job = job.replace({"model.name": name})
     task = create_task(job)

@@ -15,6 +15,7 @@ from raytrain.errors import did_you_mean
 
 Values = Mapping[str, object]
 """Values are listed by dotted job key."""
+RATES, MODEL, FOLD = ("train.encoder_lr", "train.head_lr"), "model.name", "data.fold"
 
 
 class Trait(Flag):

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from rich.table import Table
 
 from raytrain.events import Event, Notice, StartLoaded, StepsTrained
-from raytrain.job.keys import Values
+from raytrain.job.keys import FOLD, MODEL, RATES, Values
 from raytrain.reporting.terminal import Terminal, cells, describe_start, printable
 from raytrain.results import Margin, RunResult, Start, TrainingLine, TrialSummary, is_averaged
-from raytrain.search.repeats import FOLD
-from raytrain.search.space import MODEL, RATES
 from raytrain.storage.files import csv_text
 
 _ROWS_SHOWN = 16
@@ -162,7 +160,7 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
     gain = result["gain"]
     if result["best"]["number"] == result["trials"][0]["number"]:
         yield "No trial beat the starting values."
-    elif gain and gain["other"] is not None and gain["step"] == result["best"]["steps"] and result["validation"]:
+    elif gain and gain["other"] is not None and gain["step"] == result["best"]["steps"] and "minutes" in result:
         before, after = gain["other"], result["average"]["score"] if is_averaged(result) else result["best"]["score"]
         yield f"Tuning took validation {result['metric']} from {before:.4f} in the first trial to {after:.4f}."
     margins = [gain] if gain else []

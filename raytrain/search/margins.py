@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import cast
 
+from raytrain.job.keys import RATES
 from raytrain.results import Margin
-from raytrain.search.space import RATES
 from raytrain.search.state import Trial
 
 

@@ -6,11 +6,10 @@ from itertools import product
 from statistics import mean, stdev, variance
 
 from raytrain.job import Job
-from raytrain.job.keys import Values
+from raytrain.job.keys import FOLD, Values
 from raytrain.results import Confirmation, SeedScores, Spread
 from raytrain.search.state import SweepState, Trial
 
-FOLD = "data.fold"
 _RIVALS = 3
 # Student's t at 97.5%, for 1, 2, ... degrees of freedom; past the table it hardly falls.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)

@@ -10,10 +10,8 @@ import numpy as np
 from raytrain.errors import UserError
 from raytrain.job import Dimension, Job
 from raytrain.job.core import FROM_SCRATCH, has_trait, keys_with, unread_sections
-from raytrain.job.keys import Trait, Values, is_within, value_at
+from raytrain.job.keys import MODEL, RATES, Trait, Values, is_within, value_at
 
-RATES = ("train.encoder_lr", "train.head_lr")
-MODEL = "model.name"
 _DEFAULT_RANGES = dict(zip(RATES, [(1e-6, 3e-4), (2e-5, 5e-3)], strict=True))
 _ANY_RATE = (1e-8, 1.0)
 _DEFAULT_TRIALS = 12

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.job.keys import Values, is_within, value_at
+from raytrain.job.keys import FOLD, MODEL, RATES, Values, is_within, value_at
 from raytrain.job.rates import Rates
 from raytrain.results import Pace, Progress, SweepSummary
 from raytrain.search import repeats
@@ -16,7 +16,7 @@ from raytrain.search.margins import margin_over, neighbours
 from raytrain.search.proposals import next_generation, propose
 from raytrain.search.rate_search import RateSearch, Round, Rule
 from raytrain.search.rungs import passes_asha, rung_shares
-from raytrain.search.space import MODEL, RATES, Space, method_of
+from raytrain.search.space import Space, method_of
 from raytrain.search.state import Point, Survey, SweepState, Trial
 from raytrain.search.timed import Candidate, TimedSearch
 from raytrain.storage.checkpoints import Checkpoints
@@ -260,7 +260,7 @@ class Sweep:
         self._prune(for_good=not averaged)
         # A run would choose the rates and the epochs anew for the winner's values, and the rest as the sweep did.
         chosen = {key: value_at(resolved or job, key) for key in self._stated.auto_keys() if key.startswith("train.")}
-        settings = {key: value for key, value in best.settings.items() if key != repeats.FOLD}
+        settings = {key: value for key, value in best.settings.items() if key != FOLD}
         length = {"train.max_steps": best.curve[-1].step} if best.cut_short else {}
         again = self._stated.replace({**chosen, **settings, **length, "name": f"{job.name}-best"})
         write_text(self._folder.path / "best.yaml", again.to_short_yaml())

@@ -14,9 +14,10 @@ from itertools import product
 from typing import NamedTuple, Protocol, cast
 
 from raytrain.job import Job
+from raytrain.job.keys import MODEL, RATES
 from raytrain.job.rates import Rates, place_of, rate_at
 from raytrain.results import ModelSummary, Pace
-from raytrain.search.space import MODEL, RATES, Space, nearest_in
+from raytrain.search.space import Space, nearest_in
 from raytrain.search.state import SweepState, Trial
 
 STEPS = "train.max_steps"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from raytrain.job.keys import Values
+from raytrain.job.keys import FOLD, Values
 from raytrain.training.run import Run
 
 _LOSS_GROWTH_LIMIT = 100
@@ -20,6 +20,6 @@ class Variants(NamedTuple):
 
     def of_trial(self, number: int, values: Values, max_tokens: int | None) -> Run:
         run = self.run_with({**values, "train.eval_at_start": False, "train.keep_last": 1}, max_tokens)
-        if "data.fold" in values:  # Its score stands for a model that has no validation to choose a checkpoint by.
+        if FOLD in values:  # Its score stands for a model that has no validation to choose a checkpoint by.
             run = run.with_values({"train.eval_every": run.steps})
         return replace(run, folder=run.folder.trial(number), loss_growth_limit=_LOSS_GROWTH_LIMIT, sweep=run.folder)

@@ -82,3 +82,9 @@ def test_submit_leaves_the_choice_to_the_cluster(job, tmp_path):
     pack_job(job, tmp_path / "packed")
     with chdir(tmp_path / "packed"):
         assert model_taken(raytrain.train, Job.load("submitted-job.yaml")) == OLD
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "seq2seq"])
+def test_a_task_that_writes_text_has_no_default_model(tmp_path, task):
+    with pytest.raises(raytrain.UserError, match=f"{task} has no default model; name one"):
+        raytrain.check({"task": task, "storage": str(tmp_path), "data.train": "a"})

@@ -154,11 +154,11 @@ def test_only_rows_with_a_label_are_counted_as_tested(tmp_path, encoder):
 
 
 def test_a_threshold_is_not_ignored_in_silence(tmp_path, encoder):
-    values = {"task": "classification", "train.max_steps": 1, "model.threshold": 0.9}
-    for kind in ("multi", "single"):
+    for kind, task in (("multi", "classification"), ("single", "classification"), ("regression", "regression")):
+        values = {"task": task, "train.max_steps": 1, "model.threshold": 0.9}
         job, said = make_job(tmp_path / kind, encoder(), values, train=ROWS[kind]), []
         prepared_run(create_task(job), RunFolder.of(job), say=said.append)
-        assert ["model.threshold has no effect" in each for each in said] == [True] * (kind == "single")
+        assert ["model.threshold has no effect" in each for each in said] == [True] * (kind == "regression")
     refused = command("predict", finished(job).path, "--text", "a", "model.threshold=0.9")
     assert (refused.exit_code, "model.threshold has no effect" in refused.stderr) == (2, True)
 

@@ -112,7 +112,6 @@ def test_shipped_jobs_load_and_find_their_data(path, monkeypatch):
     [
         (["task=token_classification", "data.fields.text=[a, b]"], "token_classification reads one field"),
         (["model.trust_remote_code=true"], "extraction takes only encoders"),
-        (["task=causal_lm"], "causal_lm needs a language model"),
         (["task=seq2seq", "model.name=transformer", "seq2seq.heads=7"], "a multiple of seq2seq.heads"),
         (["task=regression", "data.preset=tnews"], "tnews is for the task classification"),
         (["data.preset=code_to_name"], "code_to_name is for the task seq2seq"),

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from transformers import BertConfig
 
 from raytrain import Job
+from raytrain.job.keys import RATES
 from raytrain.job.rates import Rates, place_of, rate_at
 from raytrain.results import Progress
 from raytrain.search.rate_search import Rule
 from raytrain.search.rungs import cooling_steps, judge, step_at
-from raytrain.search.space import RATES
 from raytrain.search.state import Trial
 from raytrain.search.sweep import Sweep
 from raytrain.storage.run_folder import RunFolder

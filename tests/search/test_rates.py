@@ -10,11 +10,11 @@ from transformers import AutoConfig
 
 import raytrain
 from raytrain import Job, UserError
+from raytrain.job.keys import RATES
 from raytrain.job.rates import Rates
 from raytrain.reporting.trials import edge_warnings, sweep_findings
 from raytrain.results import Progress
 from raytrain.search.rungs import cooling_steps, judge, rung_shares, rung_steps, step_at
-from raytrain.search.space import RATES
 from raytrain.search.sweep import Sweep, check_sweep
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.registry import create_task
@@ -168,7 +168,7 @@ def swept(folder, values, at_a_time=1, killed_every=None):
 def test_the_search_finds_the_best_rates_from_far_away(tmp_path, start):
     sweep = swept(tmp_path, dict(zip(RATES, start, strict=True)))
     assert tuple(sweep.state.trials[0].values.values()) == start
-    assert tuple(sweep.winner()[0].values.values()) == (3e-4, 1e-2)
+    assert tuple(sweep.winner().values.values()) == (3e-4, 1e-2)
     assert "running" not in {trial.status for trial in sweep.state.trials}
 
 
@@ -200,7 +200,7 @@ def test_a_given_space_is_never_left_and_its_corners_are_tried(tmp_path):
 def test_a_budget_of_trials_is_kept_and_can_be_raised(tmp_path):
     start = {"train.encoder_lr": 1e-4, "train.head_lr": 3e-3}
     assert len(swept(tmp_path, start | {"tune.trials": 4}).state.trials) == 4
-    assert tuple(swept(tmp_path, start).winner()[0].values.values()) == (3e-4, 1e-2)
+    assert tuple(swept(tmp_path, start).winner().values.values()) == (3e-4, 1e-2)
 
 
 def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):

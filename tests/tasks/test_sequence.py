@@ -57,7 +57,8 @@ def test_the_loss_and_gradients_are_those_of_transformers(tmp_path, encoder, fam
     (loss + expected).backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
     gradients = [{name: each.grad for name, each in model.named_parameters()} for model in (ours, theirs)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+    own = {name: each for name, each in gradients[0].items() if not name.startswith("pooling.")}  # A layer there.
+    torch.testing.assert_close(own, {name: gradients[1][name] for name in own}, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ROWS)

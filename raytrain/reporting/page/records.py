@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from raytrain.errors import UserError
 from raytrain.job import Job
+from raytrain.job.keys import MODEL
 from raytrain.results import Extension, Restart, RunResult, Scores, Start, StoredFindings, TrialSummary
-from raytrain.search.space import MODEL
 from raytrain.search.state import SweepState
 from raytrain.storage import migrate
 from raytrain.storage.files import read_json_lines

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 
-from raytrain.job.keys import value_at
+from raytrain.job.keys import MODEL, RATES, value_at
 from raytrain.reporting.page.charts import BLUE, GREY, ORANGE, PALETTE, RED, Chart, Trace, axis, line, plain
 from raytrain.reporting.page.records import Records, TrialRecord
 from raytrain.reporting.trials import best_trial_of, format_value, settings_of
 from raytrain.results import Confirmation, RunResult
-from raytrain.search.space import MODEL, RATES
 
 _SYMBOLS = {"finished": "circle", "stopped": "diamond", "running": "square"}
 _IN_BACKGROUND: Trace = {"size": 12, "opacity": 0.5}

@@ -2,8 +2,6 @@
 
 from raytrain.data.reader import Reader
 from raytrain.data.records import ADDED_TO_INSTRUCTION, CHAT_FIELDS, PROMPT_FIELDS, Record, as_list
-from raytrain.job import Job
-from raytrain.job.keys import AUTO
 from raytrain.tasks.causal_lm.preferences import answer_field, with_chosen
 from raytrain.tasks.spec import TaskSpec
 
@@ -27,11 +25,6 @@ class ChatReader(Reader):
         return super().fields_consumed(record) | {*filter(None, [answer_field(record, self.job)])}
 
 
-def _check_job(job: Job) -> None:
-    if job.model.name == AUTO:
-        raise ValueError(f"model.name: causal_lm needs a language model, such as {CAUSAL_LM.model}")
-
-
 CAUSAL_LM = TaskSpec(
     "causal_lm",
     "raytrain.tasks.causal_lm.causal_lm_task:CausalLmTask",
@@ -41,6 +34,5 @@ CAUSAL_LM = TaskSpec(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     models_for_cpu=("HuggingFaceTB/SmolLM2-135M-Instruct",),
     models_for_gpu=("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    check_job=_check_job,
     idle_keys={"train.head_lr": "all of a language model learns at train.encoder_lr"},
 )

@@ -4,7 +4,6 @@ from typing import get_args
 
 from raytrain.data.reader import Reader
 from raytrain.job import Job
-from raytrain.job.keys import AUTO
 from raytrain.tasks.seq2seq.keys import FROM_SCRATCH, CodePreset, Tokenizer
 from raytrain.tasks.spec import TaskSpec
 
@@ -17,8 +16,6 @@ class PairReader(Reader):
 
 
 def _check_job(job: Job) -> None:
-    if job.model.name == AUTO:
-        raise ValueError("model.name: seq2seq needs an encoder-decoder, or transformer or lstm")
     if job.model.name in FROM_SCRATCH and job.train.lora.rank:
         raise ValueError("train.lora: a model from scratch has nothing to adapt")
     if job.model.name not in FROM_SCRATCH and job.seq2seq.tokenizer != Tokenizer():
