@@ -229,9 +229,8 @@ class Sweep:
         """The best trials that began with the winner's weights, and still have their checkpoints."""
         alike = self._alike()
         if alike and (pace := alike[0].pace):  # `Pace.ending` allows for one average.
-            alike = alike[
-                : max(2 + int(min((self.seconds_left - pace.ending) // (pace.evaluation + pace.start), 1)), 0)
-            ]
+            spare, each = self.seconds_left - pace.ending, pace.evaluation + pace.start
+            alike = alike[: 1 + (spare > -each) + (spare > each)]
         return [
             trial
             for trial in alike

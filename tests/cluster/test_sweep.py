@@ -112,6 +112,7 @@ def test_pbt_hands_on_checkpoints_with_new_rates_and_its_schedule_can_be_trained
     keys = {
         "trials": 3,
         "scheduler": "pbt",
+        "average": False,
         "concurrency": 1,
         "space": {"train.head_lr": {"log_uniform": [1e-5, 1e-2]}},
     }
@@ -140,7 +141,7 @@ def test_zero_trials_on_two_workers_are_stopped_and_free_every_cpu(tmp_path, enc
     result = raytrain.tune(job)
     assert witnessed(job, "steps", "workers") == [2] * 2 * (20 + 8)
     assert all(witnessed(job, "steps", "deepspeed"))
-    assert len(set(witnessed(job, "steps", "pid"))) == 4, "a trial keeps its workers through its comparisons"
+    assert len(set(witnessed(job, "steps", "pid"))) == 2, "the workers stay, through comparisons and trials"
     assert [(trial["status"], trial["steps"]) for trial in result["trials"]] == [("finished", 20), ("stopped", 8)]
     alone = make_run(job.replace({"name": "alone", "scaling": {}}))
     fit(alone)

@@ -1,6 +1,6 @@
 """A sweep over models with a deadline, and cross-validation, on the real Ray that the tests share."""
 
-import threading
+import time
 
 import pytest
 import ray
@@ -8,6 +8,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 import raytrain
 from raytrain.events import StepsTrained
+from raytrain.process import in_background
 from raytrain.search.state import SweepState
 from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
@@ -26,16 +27,23 @@ def test_a_sweep_over_models_waits_in_a_queue_is_broken_off_and_still_gets_its_m
     folder = RunFolder.of(job)
     other_job = placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert other_job.wait(60)
-    threading.Timer(5, remove_placement_group, [other_job]).start()
+
+    def ending_once_awaited():
+        while not folder.sweep.exists():
+            time.sleep(0.05)
+        time.sleep(4)
+        remove_placement_group(other_job)
+        return time.monotonic()
 
     def breaking(event):
         if isinstance(event, StepsTrained):
             raise ZeroDivisionError
 
+    ended = in_background(ending_once_awaited, "other job")
     with pytest.raises(ZeroDivisionError):
         raytrain.tune(job, callbacks=[breaking])
-    assert "Waiting for" in folder.transcript.read_text()
     used = SweepState.read(folder).seconds
+    assert used < time.monotonic() - ended.result()
 
     result = raytrain.tune(job)
     assert 0 < used < 60 * result["minutes"]
