@@ -95,7 +95,7 @@ class TrialRunner:
             self._run.job.name,
             *self._listeners,
             wants_stop=self._wants_stop,
-            seconds_left=lambda: self._sweep.seconds_left,
+            seconds_left=lambda: self._sweep.clock.seconds_left,
         )
         self._has_lost, trials = False, self._sweep.state.trials
         try:

@@ -83,6 +83,7 @@ def status(folder: RunFolder) -> RunStatus:
     if found.state == "finished":
         result = folder.stored_result()
         found.score, found.test_score = ((each or {}).get(metric) for each in (result["validation"], result["test"]))
+        found.score = result["spreads"][0]["mean"] if "spreads" in result else found.score
     return found
 
 

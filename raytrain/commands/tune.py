@@ -19,6 +19,7 @@ from raytrain.reporting.terminal import Terminal
 from raytrain.reporting.trackers import Tracking
 from raytrain.reporting.trials import TrialTable
 from raytrain.results import Progress, RunResult, is_averaged
+from raytrain.search.kept import to_average
 from raytrain.search.state import Trial
 from raytrain.search.sweep import Sweep, check_sweep
 from raytrain.storage.checkpoints import Checkpoints
@@ -97,7 +98,8 @@ def _test_winner(run: Run, variants: Variants, sweep: Sweep, placement: Placemen
     (best, progress), folder = sweep.to_export(), run.folder
     trial = variants.of_trial(best.number, best.settings, best.max_tokens)
     is_sharded = run.job.scaling.shards_weights and placement.workers > 1
-    averaged = {each.number: each.progress for each in sweep.to_average() if each.progress and not is_sharded}
+    alike = [] if is_sharded else to_average(run.job, sweep.state, folder, sweep.clock.seconds_left)
+    averaged = {each.number: each.progress for each in alike if each.progress}
     exported = _is_exported(folder, sweep.winner(), progress) and len(averaged) < 2
     trains = not exported and progress.chosen_step not in Checkpoints(trial.folder).steps()
     if trains:

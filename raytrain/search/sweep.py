@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from statistics import median
 from typing import Protocol
 
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
-from raytrain.job.keys import FOLD, MODEL, RATES, Values, is_within, value_at
+from raytrain.job.keys import FOLD, MODEL, RATES, Values, value_at
 from raytrain.job.rates import Rates
 from raytrain.results import Pace, Progress, SweepSummary
 from raytrain.search import repeats
-from raytrain.search.clock import Clock
+from raytrain.search.deadline import Clock
+from raytrain.search.kept import prune
 from raytrain.search.margins import margin_over, neighbours
 from raytrain.search.proposals import next_generation, propose
 from raytrain.search.rate_search import RateSearch, Round, Rule
@@ -19,14 +19,13 @@ from raytrain.search.rungs import passes_asha, rung_shares
 from raytrain.search.space import Space, method_of
 from raytrain.search.state import Point, Survey, SweepState, Trial
 from raytrain.search.timed import Candidate, TimedSearch
-from raytrain.storage.checkpoints import Checkpoints
-from raytrain.storage.files import read_json_lines, remove, write_text
+from raytrain.storage.files import read_json_lines, write_text
 from raytrain.storage.run_folder import RunFolder
 
 _MOST_AT_A_TIME = 16
 """An autoscaler would start a node for each trial that is asked for."""
-_MOST_AVERAGED = 3
 _MOST_REPEATS = 20
+"""A searcher that repeats settings so many times in a row has no more to offer."""
 _ROUND_SHARE = 0.3
 _FIRST_ROUND_SHARE = 1.15
 """Under `rates`, a new setting costs a short trial, and one of them must then be trained to its end."""
@@ -75,7 +74,7 @@ class Sweep:
         self._folder = folder
         self._tune = job.tune
         self._say = say
-        self.clock = Clock(self.state.seconds)
+        self.clock = Clock(self.state, job.tune.minutes)
         self._timed: TimedSearch | None = None
         self._is_closing = False
         self._steps = steps
@@ -86,18 +85,12 @@ class Sweep:
             self._rates = RateSearch(job, self.space, self.rungs, self.state.default_rates, rule or Rule())
         self._round = Round(1.0, [], [])
         self._settle()
-        self._prune()
+        prune(self._job, self.state, self._folder)
 
     def plan_for(self, models: Mapping[str, Candidate], validation_rows: int) -> None:
         """The search `timed` must know the defaults of each starting model."""
         if self._tune.search == "timed":
             self._timed = TimedSearch(self._job, self._stated, self.space, self.state, models, validation_rows)
-
-    @property
-    def seconds_left(self) -> float:
-        """Until the deadline, if there is one."""
-        minutes = self._tune.minutes
-        return minutes * 60 - self.clock.seconds if minutes and self.state.has_deadline else math.inf
 
     @property
     def budget(self) -> str:
@@ -197,7 +190,7 @@ class Sweep:
         self.store()
         if trial.status != "running":
             self._show_to_searcher(trial)
-        self._prune()
+        prune(self._job, self.state, self._folder)
 
     def _show_to_searcher(self, trial: Trial) -> None:
         if self.searcher and trial.number > 1 and not (trial.confirms or trial.repeated_steps):  # Its own trials.
@@ -212,7 +205,9 @@ class Sweep:
 
     def winner(self) -> Trial:
         """With folds or seeds, the setting with the best mean."""
-        best = next(iter(repeats.by_mean(self._job, self.state) if self._job.is_repeated else ()), self.state.leader())
+        best = (
+            next(iter(repeats.by_mean(self._job, self.state)), None) if self._job.is_repeated else self.state.leader()
+        )
         if not (best and best.progress):
             raise self._lack_of_a_winner()
         return best
@@ -224,25 +219,6 @@ class Sweep:
         if not (trial and trial.progress):
             raise self._lack_of_a_winner()
         return trial, trial.progress
-
-    def to_average(self) -> list[Trial]:
-        """The best trials that began with the winner's weights, and still have their checkpoints."""
-        alike = self._alike()
-        if alike and (pace := alike[0].pace):  # `Pace.ending` allows for one average.
-            spare, each = self.seconds_left - pace.ending, pace.evaluation + pace.start
-            alike = alike[: 1 + (spare > -each) + (spare > each)]
-        return [
-            trial
-            for trial in alike
-            if trial.progress and trial.progress.chosen_step in Checkpoints(self._folder.trial(trial.number)).steps()
-        ]
-
-    def _alike(self) -> list[Trial]:
-        def start_of(trial: Trial) -> Values:
-            return {key: value for key, value in trial.values.items() if not _keeps_the_start(key)}
-
-        finished = self.state.finished if self._tune.average and not self._job.is_repeated else []
-        return [trial for trial in finished if start_of(trial) == start_of(finished[0])][:_MOST_AVERAGED]
 
     def _lack_of_a_winner(self) -> Exception:
         causes = list(dict.fromkeys(trial.error for trial in self.state.trials if trial.error))
@@ -256,7 +232,7 @@ class Sweep:
         """Writes `best.yaml`, and returns the sweep's part of the result. `resolved` is the winner's job."""
         job, best, first = self._job, self.winner(), self.state.searched[0]
         self.store()
-        self._prune(for_good=not averaged)
+        prune(job, self.state, self._folder, None if averaged else best)
         # A run would choose the rates and the epochs anew for the winner's values, and the rest as the sweep did.
         chosen = {key: value_at(resolved or job, key) for key in self._stated.auto_keys() if key.startswith("train.")}
         settings = {key: value for key, value in best.settings.items() if key != FOLD}
@@ -343,23 +319,16 @@ class Sweep:
     def _planned(self, search: TimedSearch) -> Trial | None:
         if any(trial.confirms for trial in self.state.trials if trial.number in self.live):
             return None
-        afterwards = repeats.trainings_after_the_search(self._job, self.at_a_time)
-        if not (proposal := search.propose(self.seconds_left, self.at_a_time, afterwards)):
+        if not (proposal := search.propose(self.clock.seconds_left, self.at_a_time, self._afterwards)):
             return None
         return self.state.add(proposal.values, derived=proposal.derived, role="survey" if proposal.is_survey else None)
 
-    def _is_late(self, trainings: float = 1) -> bool:
-        """Whether the time is too short for so many more whole trials."""
-        if not (self._tune.minutes and self.state.trials):
-            return False
-        if not self.state.has_deadline:
-            return self.clock.seconds >= self._tune.minutes * 60
-        return not self._has_time_for(trainings + repeats.trainings_after_the_search(self._job, self.at_a_time))
+    @property
+    def _afterwards(self) -> int:
+        return repeats.trainings_after_the_search(self._job, self.at_a_time)
 
-    def _has_time_for(self, trainings: float) -> bool:
-        paces = [trial.pace for trial in self.state.trials if trial.pace and not trial.role]
-        needs = median(pace.whole * trainings + pace.ending for pace in paces) if paces else 0
-        return self.seconds_left > needs
+    def _is_late(self, trainings: float = 1) -> bool:
+        return not self.clock.allows_a_trial(trainings + self._afterwards)
 
     def _must_close(self) -> bool:
         """Under `rates` and PBT, trials wait for each other, so one must be finished before the time is up."""
@@ -367,7 +336,7 @@ class Sweep:
             return False
         # The leader's rest and a round of another trial, or if the leader has finished, a rival's whole length.
         trainings = 1 - leader.standing[0] + (1 if self.state.finished else _ROUND_SHARE)
-        return not self._has_time_for(trainings + repeats.trainings_after_the_search(self._job, self.at_a_time))
+        return not self.clock.has_time_for(trainings + self._afterwards)
 
     def _closed(self) -> Trial | None:
         """Stops all waiting trials but the leader, which trains to its end unless another has."""
@@ -391,13 +360,13 @@ class Sweep:
         for rival, values in repeats.due_repeats(self._job, self.state, rivals):
             left = len(list(repeats.due_repeats(self._job, self.state, [rival])))
             turns = math.ceil(left / self.at_a_time) + bool(repeats.folds_of(self._job))
-            if not rival.error and (self._has_time_for(turns) or (rival is rivals[0] and self._job.is_repeated)):
+            if not rival.error and (self.clock.has_time_for(turns) or (rival is rivals[0] and self._job.is_repeated)):
                 return self.state.add(values, confirms=rival.number, derived=_for_any_fold(rival.derived))
         return None
 
     def _final(self) -> Trial | None:
         """It takes what its folds have fitted, so it waits for them."""
-        if self.live or not (repeats.folds_of(self._job) and self.state.finished):
+        if self.live or not (repeats.folds_of(self._job) and repeats.by_mean(self._job, self.state)):
             return None
         if self._final_of(best := self.winner()):
             return None
@@ -410,26 +379,7 @@ class Sweep:
         self.state.seconds = self.clock.seconds
         self.state.write(self._folder)
 
-    def _prune(self, *, for_good: bool = False) -> None:
-        """The trials that the winner may be averaged with keep their checkpoints too, unless that has not helped."""
-        kept = [*self.state.ranking()[: self._tune.keep], *(each for each in self.state.trials if each.role == "final")]
-        if self._job.is_repeated and not repeats.folds_of(self._job):  # Any of the rivals may have the best mean.
-            kept += [self.winner()] if for_good else repeats.rivals_of(self._job, self.state)
-        numbers = {trial.number for trial in (*kept, *(() if for_good else self._alike()))}
-        for trial in self.state.trials:
-            folder = self._folder.trial(trial.number)
-            if trial.progress and trial.number in numbers:
-                Checkpoints(folder).keep_only(trial.progress.chosen_step)
-            elif trial.status != "running":
-                for stored in Checkpoints(folder).stored():
-                    remove(stored)
-
 
 def _for_any_fold(derived: Values) -> dict[str, object]:
     """A repeat is evaluated as its setting was. The rest is derived anew."""
     return {key: value for key, value in derived.items() if key.startswith(("train.eval_", "train.save_"))}
-
-
-def _keeps_the_start(key: str) -> bool:
-    """Whether trials that differ in the key begin with the same weights, so that their mean can be a model."""
-    return is_within(key, ["train", "model.dropout"]) and not is_within(key, ["train.seed", "train.lora"])

@@ -10,7 +10,7 @@ import raytrain
 from raytrain import Job, UserError
 from raytrain.job.rates import Rates
 from raytrain.results import Pace, Progress
-from raytrain.search import clock
+from raytrain.search import deadline
 from raytrain.search.space import method_of
 from raytrain.search.state import Point, Survey, SweepState
 from raytrain.search.sweep import Sweep, check_sweep
@@ -48,7 +48,7 @@ class Time:
 
 @pytest.fixture
 def time(monkeypatch):
-    monkeypatch.setattr(clock, "time", own := Time())
+    monkeypatch.setattr(deadline, "time", own := Time())
     return own
 
 
@@ -161,7 +161,7 @@ def test_in_a_sweep_from_before_deadlines_the_minutes_only_keep_trials_from_star
     SweepState().write(RunFolder(tmp_path))
     models = {"small": MODELS["small"]}
     sweep = play(sweep_of(tmp_path, {"tune.minutes": 1, "tune.scheduler": "none"}, models), time, models)
-    assert (len(tried(sweep)), time.now, sweep.seconds_left) == (2, 64, math.inf)
+    assert (len(tried(sweep)), time.now, sweep.clock.seconds_left) == (2, 64, math.inf)
 
 
 @pytest.mark.parametrize("search", ["tpe", "random"])
@@ -195,3 +195,15 @@ def test_a_list_of_models_is_for_tune_alone():
     assert (job.model.name, job.tune.models, method_of(job)) == ("auto", ["a", "b"], {"tune.search": "timed"})
     with pytest.raises(UserError, match="only raytrain tune chooses"):
         raytrain.train(job)
+
+
+def test_a_fold_that_fails_fails_the_run(tmp_path):
+    values = {"data.validation": None, "data.folds": 2, "tune": {"trials": 1, "scheduler": "none"}}
+    sweep = sweep_of(tmp_path, values, {"small": MODELS["small"]})
+    first, second = iter(sweep.next_trial, None)
+    sweep.reached(first.number, Point(step=9, share=1, score=1, objective=1), Progress(step=9))
+    sweep.ended(first.number)
+    sweep.ended(second.number, error="it diverged")
+    assert sweep.next_trial() is None
+    with pytest.raises(raytrain.TrainingError, match="a training failed:\n  it diverged"):
+        sweep.to_export()
