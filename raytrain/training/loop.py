@@ -15,7 +15,6 @@ from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
 from raytrain.job import Job
-from raytrain.models.mapped import put_weights
 from raytrain.process import return_freed_memory
 from raytrain.results import Progress, Scores, TrainingLine, Validation, objective
 from raytrain.storage.files import atomic
@@ -194,7 +193,8 @@ class Trainer:
                 self._recorder.note_warm_start(
                     warm_start(model.encoder, run.task.warm_start_file, run.job.model.warm_start)
                 )
-            put_weights(model, head)
+            for name, weight in head.items():  # In place, as on a resume, since rounding depends on alignment.
+                model.get_parameter(name).data.copy_(weight)
             tune_layers(model, run.job.train)
             # A graph holds the activations of one pass, and a user's step may need those of several.
             job = run.job.replace({"train.cuda_graphs": False}) if run.task.overrides("step") else run.job
