@@ -1,11 +1,13 @@
 """The worker group of a sweep's trial. It waits at each comparison, and then stays for its actor's next trial."""
 
+import pickle
 from collections.abc import Generator
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ray import cloudpickle
 from ray.util.queue import Empty, Queue
 
 from raytrain.cluster.mailbox import Channel, on_this_node
@@ -93,18 +95,20 @@ def _report(channel: Channel, show_to_train: Listener, event: Event, *, has_fold
 def _until_other_work(
     work: Work, placement: Placement, channel: Channel, report: Listener, queues: _Queues, world: World
 ) -> Work | None:
-    def order_after(stage: Stage) -> Any:
-        queues.stages.put(stage)
-        try:
-            return queues.orders.get(timeout=_SECONDS_FOR_AN_ORDER)
-        except Empty:
-            return None
+    def order_after(stage: Stage) -> bytes:
+        """Pickled here, since torch's own pickling cannot send a task that a script defines."""
+        order = None
+        if world.leads:
+            queues.stages.put(stage)
+            with suppress(Empty):
+                order = queues.orders.get(timeout=_SECONDS_FOR_AN_ORDER)
+        return bytes(cloudpickle.dumps(order))
 
     trainer = trainer_for(work, world, channel, report)
     announce_workers(world, channel, trainer.progress.step)
     with closing(stages_of(work, trainer, pool_loader(work.run, world, placement, channel), world)) as stages:
         for stage in stages:
-            order: Work | str | None = world.gather(order_after(stage) if world.leads else None)[0]
+            order: Work | str | None = pickle.loads(world.gather(order_after(stage))[0])
             if order != _GO_ON:
                 break
     trainer.release()

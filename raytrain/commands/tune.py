@@ -100,7 +100,10 @@ def _test_winner(run: Run, variants: Variants, sweep: Sweep, placement: Placemen
     is_sharded = run.job.scaling.shards_weights and placement.workers > 1
     alike = [] if is_sharded else to_average(run.job, sweep.state, folder, sweep.clock.seconds_left)
     averaged = {each.number: each.progress for each in alike if each.progress}
-    exported = _is_exported(folder, sweep.winner(), progress) and len(averaged) < 2
+    earlier = _earlier_result(folder, sweep.winner(), progress)
+    if earlier and is_averaged(earlier):  # The winner alone, or with other trials, might be worse.
+        return earlier
+    exported = earlier and len(averaged) < 2
     trains = not exported and progress.chosen_step not in Checkpoints(trial.folder).steps()
     if trains:
         terminal.say(f"The checkpoint of trial {best.number}, which has won, is gone, so it is trained again.")
@@ -116,12 +119,14 @@ def _test_winner(run: Run, variants: Variants, sweep: Sweep, placement: Placemen
         raise MachineFault(f"{error}, while the winner was tested. The same command resumes the sweep.") from None
 
 
-def _is_exported(folder: RunFolder, best: Trial, progress: Progress) -> bool:
+def _earlier_result(folder: RunFolder, best: Trial, progress: Progress) -> RunResult | None:
+    """That of a sweep which had this winner before it was reopened, if its model is still there."""
     if not (folder.result.exists() and (folder.model / EXPORT_RECORD).exists()):
-        return False
+        return None
     earlier = folder.read_result()
-    is_same = (earlier["best"]["number"], earlier["model_step"]) == (best.number, progress.chosen_step)
-    return is_same and not is_averaged(earlier)
+    return (
+        earlier if (earlier["best"]["number"], earlier["model_step"]) == (best.number, progress.chosen_step) else None
+    )
 
 
 def _export_and_test(

@@ -85,6 +85,7 @@ def test_a_full_disk_stops_a_sweep_and_the_same_command_resumes_it(cluster, tmp_
 def test_a_sweep_without_its_checkpoints_is_reopened(cluster, tmp_path, encoder, capsys):
     job = make_job(tmp_path, encoder(), grid(1e-3), **SPLITS)
     first, folder = raytrain.tune(job), RunFolder.of(job)
+    assert first["average"]["exported"]
     (folder.model / "model.onnx").write_text("mine")
     assert command("clean", folder.path.parent, "--checkpoints", "--yes").exit_code == 0
 
@@ -98,7 +99,7 @@ def test_a_sweep_without_its_checkpoints_is_reopened(cluster, tmp_path, encoder,
 
     folder.result.unlink()  # As the last release left such a sweep.
     (folder.model / "model.safetensors").unlink()
-    assert raytrain.tune(confirmed)["test"]["loss"] == pytest.approx(first["test"]["loss"], rel=1e-3)
+    assert raytrain.tune(confirmed)["validation"]["loss"] == pytest.approx(first["best"]["score"], rel=1e-3)
     assert "is trained again" in capsys.readouterr().err
     assert (folder.model / "model.onnx").read_text() == "mine"
 
