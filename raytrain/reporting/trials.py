@@ -13,7 +13,7 @@ from raytrain.results import Margin, RunResult, Start, TrainingLine, TrialSummar
 from raytrain.storage.files import csv_text
 
 _ROWS_SHOWN = 16
-_ROLES: Mapping[str | None, str] = {"survey": "was measured", "final": "was trained on all folds"}
+_ROLES: Mapping[str | None, str] = {"survey": "measured the model", "final": "trained on all folds"}
 
 
 def format_values(values: Values) -> str:
@@ -55,7 +55,7 @@ class TrialTable:
         score = "" if trial["score"] is None else f" with {self._metric} {trial['score']:.4f}"
         outcome = trial["error"] or f"at step {trial['steps']:,}{score}"
         outcome = _ROLES.get(trial.get("role") if not trial["error"] else None) or f"{trial['status']} {outcome}"
-        message = f"trial {trial['number']}  {format_values(trial['values'])}  {outcome}"
+        message = "  ".join(filter(None, [f"trial {trial['number']}", format_values(trial["values"]), outcome]))
         self._terminal.say(message, in_a_terminal=bool(trial["error"]))
 
     def render(self) -> Table:

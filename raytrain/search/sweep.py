@@ -96,7 +96,7 @@ class Sweep:
     def budget(self) -> str:
         if self._timed:
             models = "models, " * (MODEL in self.space.dimensions)
-            return f"{models}rates and lengths" + f" for {self._tune.minutes or 0:g} minutes" * bool(self._tune.minutes)
+            return f"{models}rates and lengths" + f" for {self._tune.minutes or 0:g} min" * bool(self._tune.minutes)
         if self._job.is_repeated and self._tune.trials == 1:
             return f"one setting in {1 + len(repeats.repeats_of(self._job, {}))} trainings"
         if self._rates:

@@ -211,7 +211,7 @@ class Trainer:
         if not self._world.leads:
             return self._world.sum_on_host(units, 0, 0, 0)
         stops, saves = self._should_stop(), self._recorder.save_is_due(step)
-        return self._world.sum_on_host(units, stops, saves, self.stopwatch.steps_within(self._seconds_left()))
+        return self._world.sum_on_host(units, stops, saves, self.stopwatch.steps_after(step, self._seconds_left()))
 
     def _step(self, step: int, batches: list[Batch], units: int, rates: dict[str, float]) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss, and the gradient's norm."""

@@ -16,6 +16,8 @@ _FORWARD_SHARE = 0.35
 _LOADS_AT_THE_END = 4
 """The export, the average and the test each write or load the model."""
 _SECONDS_FOR_THE_REPORT = 5
+_SECONDS_OF_GRACE = 2
+"""Taken from the report's, for a run that all but fits."""
 _COOLING_SHARE = 0.25
 """A run that must end early lowers its rates over this share of the steps that it has taken."""
 
@@ -73,11 +75,13 @@ class Stopwatch:
         """A guess from the steps alone."""
         return _FORWARD_SHARE * fmean(self._steps) * rows / self._run.job.train.batch_size
 
-    def steps_within(self, seconds: float) -> int:
-        """How many steps can follow the next, if the run is to be scored, saved, exported and tested in time."""
+    def steps_after(self, step: int, seconds: float) -> int:
+        """How many steps can follow this one, if the run is to be scored, saved, exported and tested in time."""
+        planned = self._run.steps - step
         if math.isinf(seconds) or self._timed < 2 or not (pace := self.pace()):
-            return self._run.steps
-        return max(int((seconds - pace.ending - pace.start - pace.evaluation * self._scored) / pace.step) - 1, 0)
+            return planned
+        spare = seconds - pace.ending - pace.start - pace.evaluation * self._scored - pace.step
+        return planned if planned * pace.step <= spare + _SECONDS_OF_GRACE else max(int(spare / pace.step), 0)
 
 
 def cooling_factor(step: int, following: int) -> float:

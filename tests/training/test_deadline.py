@@ -16,7 +16,7 @@ def test_a_run_that_is_out_of_time_cools_down_and_ends_with_a_scored_checkpoint(
     values = {"train.max_steps": 1000, "train.warmup": 0, "train.schedule": "constant", "train.eval_every": 1000}
     run = make_run(job_for("regression", tmp_path, encoder(), values, validation=ROWS["regression"]))
     trainer = Trainer(run, ALONE, lambda event: None)
-    trainer.stopwatch.steps_within = lambda seconds: 39 - trainer.progress.step
+    trainer.stopwatch.steps_after = lambda step, seconds: 40 - step
     progress = trainer.fit(local_loader(run, ALONE))
     assert (progress.step, progress.best_step, trainer.is_cut_short) == (40, 40, True)
     assert Checkpoints(run.folder).last_step() == 40
