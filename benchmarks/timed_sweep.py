@@ -65,8 +65,8 @@ def peer_scores(job: Job, models: list[str], seconds: float) -> tuple[float, flo
     settings |= {"eval_strategy": "epoch", "save_strategy": "no", "remove_unused_columns": False, "warmup_steps": 0.1}
     arguments = transformers.TrainingArguments(job.storage, seed=job.train.seed, disable_tqdm=True, **settings)
     parts = {"data_collator": collate, "compute_metrics": accuracy, "args": arguments}
-    data = {"train_dataset": rows["train"], "eval_dataset": rows["validation"]}
-    trainer = transformers.Trainer(model_init=model_init, callbacks=[Deadline()], **parts, **data)
+    parts |= {"train_dataset": rows["train"], "eval_dataset": rows["validation"]}
+    trainer = transformers.Trainer(model_init=model_init, callbacks=[Deadline()], **parts)
     trainer.hyperparameter_search(
         space, lambda scores: scores["eval_accuracy"], 10**6, "maximize", "optuna", timeout=seconds
     )
