@@ -218,6 +218,8 @@ class Margin(TypedDict):
 class SweepSummary(TypedDict, total=False):
     best: TrialSummary
     cost_in_runs: float
+    starting_trial: int | None
+    """The one with the job's own values. A sweep with a deadline may have had no time for it."""
     gain: Margin | None
     """The margin over the job's own values, unless they won."""
     neighbours: list[Margin]

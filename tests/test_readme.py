@@ -117,7 +117,7 @@ def test_the_tutorial_leads_from_a_csv_to_a_served_model(shell):
     work, lines = shell["cwd"], list(commands("docs/tutorial.md"))
     assert {line.split()[1] for line in lines} >= {"init", "check", "train", "tune", "evaluate", "predict", "serve"}
     *steps, serve, request = lines
-    printed = "".join(run("sh", "-c", line.replace("minutes=1", "minutes=0.3"), **shell) for line in steps)
+    printed = "".join(run("sh", "-c", line.replace("minutes=2", "minutes=0.3"), **shell) for line in steps)
     assert blocks("docs/tutorial.md", "yaml") == [(work / "job.yaml").read_text()]
     assert "95% interval" in printed
     assert "The sweep took" in printed

@@ -157,12 +157,14 @@ def sweep_findings(result: RunResult) -> Iterator[str]:
         verdict = "and are exported" if average["exported"] else "which is no better than the winner's own"
         trials = ", ".join(map(str, average["trials"]))
         yield f"The mean weights of trials {trials} have {result['metric']} {average['score']:.4f}, {verdict}."
-    gain = result["gain"]
-    if result["best"]["number"] == result["trials"][0]["number"]:
+    gain, start = result["gain"], result.get("starting_trial", 1)
+    if not start:
+        yield "No trial had the starting values at their full length, so the gain over `raytrain train` is not known."
+    elif result["best"]["number"] == start:
         yield "No trial beat the starting values."
     elif gain and gain["other"] is not None and gain["step"] == result["best"]["steps"] and "minutes" in result:
         before, after = gain["other"], result["average"]["score"] if is_averaged(result) else result["best"]["score"]
-        yield f"Tuning took validation {result['metric']} from {before:.4f} in the first trial to {after:.4f}."
+        yield f"Tuning took validation {result['metric']} from {before:.4f}, with the starting values, to {after:.4f}."
     margins = [gain] if gain else []
     margins += [each for each in result["neighbours"] if not gain or each["trial"] != gain["trial"]]
     if margins:

@@ -230,7 +230,8 @@ class Sweep:
 
     def conclude(self, resolved: Job | None = None, *, averaged: bool = False) -> SweepSummary:
         """Writes `best.yaml`, and returns the sweep's part of the result. `resolved` is the winner's job."""
-        job, best, first = self._job, self.winner(), self.state.searched[0]
+        job, best = self._job, self.winner()
+        first = self._timed.starting_trial() if self._timed else self.state.searched[0]
         self.store()
         prune(job, self.state, self._folder, None if averaged else best)
         # A run would choose the rates and the epochs anew for the winner's values, and the rest as the sweep did.
@@ -242,7 +243,8 @@ class Sweep:
         summary: SweepSummary = {
             "best": best.summary(),
             "cost_in_runs": self.cost_in_runs(),
-            "gain": None if best is first else margin_over(best, first),
+            "starting_trial": first.number if first else None,
+            "gain": margin_over(best, first) if first and first is not best else None,
             "neighbours": list(neighbours(best, self.state.searched)),
             "at_edge": [] if self._tune.scheduler == "pbt" or self._tune.trials == 1 else self.space.edges(best.values),
             "confirmation": repeats.confirmation(self.state) if self._tune.confirm_seeds else None,

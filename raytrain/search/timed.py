@@ -150,11 +150,7 @@ class TimedSearch:
         return moved
 
     def _is_new(self, values: dict[str, object]) -> bool:
-        steps = cast(int, values[STEPS])
-        return not any(
-            trial.values | {STEPS: steps} == values and 1 / _ALIKE <= _steps_of(trial) / steps <= _ALIKE
-            for trial in self._state.searched
-        )
+        return not any(_is_alike(trial, values) for trial in self._state.searched)
 
     def _ranked(self) -> list[str]:
         """The models that may win, by their frozen scores or else as they are listed."""
@@ -163,6 +159,12 @@ class TimedSearch:
             key=lambda trial: -trial.survey.frozen.objective if trial.survey and trial.survey.frozen else math.inf
         )
         return [self._model_of(trial.values) for trial in usable]
+
+    def starting_trial(self) -> Trial | None:
+        """The one that is about what `train` would have done with the first model, if there was time for it."""
+        name, model = next(iter(self._models.items()))
+        usual = self._defaults(name, model.steps)
+        return next((trial for trial in self._state.searched if _is_alike(trial, usual)), None)
 
     def ruled_out(self, trial: Trial) -> str | None:
         tune, survey = self._job.tune, trial.survey
@@ -253,3 +255,8 @@ class TimedSearch:
 
 def _steps_of(trial: Trial) -> int:
     return cast(int, trial.values[STEPS])
+
+
+def _is_alike(trial: Trial, values: dict[str, object]) -> bool:
+    steps = cast(int, values[STEPS])
+    return trial.values | {STEPS: steps} == values and 1 / _ALIKE <= _steps_of(trial) / steps <= _ALIKE

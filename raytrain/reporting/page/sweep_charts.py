@@ -20,6 +20,7 @@ def sweep_charts(records: Records) -> Iterator[Chart]:
     keys = [key for key in trials[0]["values"] if key != "train.rate_changes"]
     if records.result and len(records.result.get("models", ())) > 1:
         yield _speeds(records.result)
+        keys.remove(MODEL)
     if has_map := any(key in keys for key in RATES):  # Another model's rates say nothing of the leader's.
         yield _rate_map(
             records, [each for each in trials if each["values"].get(MODEL) == leader["values"].get(MODEL)], leader
