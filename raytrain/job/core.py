@@ -521,8 +521,11 @@ class Job(Section):
         if not isinstance(names := model.get("name"), list | tuple):
             return value
         tune = value.get("tune") or {}
-        with_list = dict(tune) | {"models": list(names)} if isinstance(tune, dict | Tune) else tune
-        return value | {"model": model | {"name": AUTO}, "tune": with_list}
+        if not isinstance(tune, dict | Tune):
+            return value
+        if dict(tune).get("models"):
+            raise ValueError("tune.models: model.name is a list too; keep one of the two")
+        return value | {"model": model | {"name": AUTO}, "tune": dict(tune) | {"models": list(names)}}
 
     @field_validator("task")
     @classmethod

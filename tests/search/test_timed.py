@@ -118,7 +118,7 @@ def test_models_race_for_equal_seconds_at_their_own_rates_and_time_decides_which
     assert "huge" not in str(tried(sweep))
     longer = play(sweep_of(tmp_path / "longer", {"tune.minutes": 30}), time)
     assert longer.winner().values["model.name"] == "large"
-    assert sweep.conclude()["starting_trial"] == sweep.state.searched[0].number
+    assert longer.conclude()["starting_trial"] == longer.state.searched[0].number
     hurried = play(sweep_of(tmp_path / "hurried", {"tune.minutes": 0.5}), time).conclude()
     assert (hurried["starting_trial"], hurried["gain"]) == (None, None)
     assert (longer.winner().values["train.encoder_lr"], longer.winner().values["train.max_steps"] > 300) == (1e-4, True)
