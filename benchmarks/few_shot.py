@@ -60,7 +60,9 @@ def setfit_accuracy(model: str, train: Rows, test: Rows, seed: int, folder: Path
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    arguments = TrainingArguments(str(folder), num_iterations=_PAIRS_PER_ROW, seed=seed, save_strategy="no")
+    arguments = TrainingArguments(
+        str(folder), num_iterations=_PAIRS_PER_ROW, seed=seed, save_strategy="no", report_to="none"
+    )
     trainer = Trainer(SetFitModel.from_pretrained(model), arguments, Dataset.from_list(train))
     trainer.train()
     return float(trainer.evaluate(Dataset.from_list(test))["accuracy"])

@@ -111,7 +111,7 @@ def _gates(run: Run, least: Mapping[str | None, float]) -> dict[str, float]:
         raise UserError(
             f"--fail-under: there is no score '{name}' of which more is better; {did_you_mean(str(name), names)}"
         )
-    return {name or main: bar for name, bar in least.items()}
+    return {name or main: bar for name, bar in sorted(least.items(), key=lambda each: each[1])}  # The higher of two.
 
 
 def _own_rows(model: str, trained: Trained) -> Rows:

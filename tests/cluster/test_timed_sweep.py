@@ -81,3 +81,13 @@ def test_train_with_folds_scores_each_and_exports_a_model_of_all_rows(tmp_path, 
     )
     assert result["test"]["loss"] == pytest.approx(whole["test"]["loss"], rel=1e-3)
     assert raytrain.train(job) == result
+
+
+def test_a_timed_sweep_on_two_workers_chooses_by_the_mean_of_folds_and_seeds(tmp_path, encoder):
+    values = {"task": "classification", "data.folds": 2, "train.seeds": 2, "train.max_steps": 4, "scaling.workers": 2}
+    job = make_job(tmp_path, encoder(), values | {"tune": {"minutes": 10, "trials": 2}}, train=TOPICS["train"])
+    result = raytrain.tune(job)
+    first, second = result["spreads"]
+    assert (first["trial"], len(first["scores"]), len(second["scores"])) == (result["best"]["number"], 4, 4)
+    assert first["mean"] >= second["mean"]
+    assert SweepState.read(RunFolder.of(job)).trials[-1].progress.step == result["model_step"] == 4
