@@ -135,7 +135,7 @@ def _describe_models(result: RunResult) -> Iterator[str]:
         if not facts and model["milliseconds"] and model["megabytes"]:
             facts = [f"{model['milliseconds']:,.1f} ms a row", f"{model['megabytes']:,.0f} MB"]
             facts += [] if model["frozen_score"] is None else [f"{model['frozen_score']:.4f} with the encoder frozen"]
-            best = best_trial_of(model["name"], result["trials"], result["metric"])
+            best = best_trial_of(model["name"], [result["best"], *result["trials"]], result["metric"])
             facts.append(f"{best['score']:.4f} at best, in trial {best['number']}" if best else "not trained")
         yield f"{model['name']}: {', '.join(facts)}."
 
