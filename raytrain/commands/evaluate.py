@@ -105,8 +105,7 @@ def evaluate(
 
 
 def _gates(run: Run, least: Mapping[str | None, float]) -> dict[str, float]:
-    names = run.task.metric_names(run.corpus.splits["test"].labels)
-    main = run.selection_metric() if run.selection_metric() in names else names[0]
+    names, main = run.task.metric_names(run.corpus.splits["test"].labels), run.main_score()
     for name in least.keys() - {None, *names}:
         raise UserError(
             f"--fail-under: there is no score '{name}' of which more is better; {did_you_mean(str(name), names)}"

@@ -53,7 +53,7 @@ class Slices:
     def scored(self) -> Iterator[Slice]:
         """The largest first."""
         task, labels = self._run.task, self._run.corpus.splits[SPLIT].labels
-        metric = task.metric_names(labels)[0] if (own := self._run.selection_metric()) == "loss" else own
+        metric = self._run.main_score()
 
         def main_score(tally: Tally) -> dict[str, float]:
             return {name: score for name, score in tally.scores(task, labels).items() if name == metric}

@@ -132,8 +132,7 @@ class Validator:
         if not (is_auto and evaluator.rows >= _LEAST_ROWS and run.task.has_threshold(labels)):
             return Validation(validation=evaluator.score(model))
         curve = evaluator.score_at(model)
-        metric = run.task.metric_names(labels)[0] if run.selection_metric() == "loss" else run.selection_metric()
-        best = best_threshold(curve, metric, run.job.model.threshold)
+        best = best_threshold(curve, run.main_score(), run.job.model.threshold)
         return Validation(validation=curve[best], threshold=best)
 
 

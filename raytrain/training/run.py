@@ -73,9 +73,17 @@ class Run:
         interval = every if isinstance(every, int) else self.plan.steps_per_epoch
         return step % interval == 0 or step == self.steps
 
+    @property
+    def _metric_names(self) -> list[str]:
+        split = self.corpus.splits.get("validation") or next(iter(self.corpus.splits.values()))
+        return self.task.metric_names(split.labels)
+
+    def main_score(self) -> str:
+        """The selection metric, or the task's first if that is the loss. Higher is better."""
+        return self._metric_names[0] if (metric := self.selection_metric()) == "loss" else metric
+
     def selection_metric(self) -> str:
-        labels = (self.corpus.splits.get("validation") or next(iter(self.corpus.splits.values()))).labels
-        names, chosen = [*self.task.metric_names(labels), "loss"], self.job.train.metric
+        names, chosen = [*self._metric_names, "loss"], self.job.train.metric
         if chosen not in ("auto", *names):
             raise UserError(f"train.metric: this data has no metric '{chosen}'; {did_you_mean(chosen, names)}")
         return names[0] if chosen == "auto" else chosen
