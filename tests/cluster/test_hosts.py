@@ -98,7 +98,8 @@ def test_a_detached_run_outlasts_a_drained_and_an_unplugged_host_and_is_stopped(
     assert agree(site.losses(job), site.losses_alone(job, stopped["step"]))
 
     def ray_job():
-        return next(each["status"] for each in site.dashboard("/api/jobs/") if each["metadata"].get("name") == job.name)
+        named = (each for each in site.dashboard("/api/jobs/") if each["metadata"])  # Ray lists them in any order.
+        return next(each["status"] for each in named if each["metadata"].get("name") == job.name)
 
     hosts.wait_until(lambda: ray_job() != "RUNNING", "the job's end")
     runs = [run for run in site.dashboard("/api/train/v2/runs/v1")["train_runs"] if run["name"] == job.name]

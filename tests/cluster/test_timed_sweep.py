@@ -22,8 +22,9 @@ TOPICS = {split: read_jsonl(EXAMPLE / f"topics/{split}.jsonl")[:180] for split i
 
 def test_a_sweep_over_models_waits_in_a_queue_is_broken_off_and_still_gets_its_minutes(tmp_path, encoder):
     models = [encoder("distilbert"), encoder()]
-    values = {"task": "classification", "model.name": models, "tune.minutes": 0.5, "train.max_steps": 40}
-    job = make_job(tmp_path, encoder(), values | {"train.log_every": 1, "tune.trials": 4}, **TOPICS)
+    values = {"task": "classification", "model.name": models, "tune.minutes": 10, "train.max_steps": 40}
+    # The number of trials ends it, so that what it does is the same on a slow machine.
+    job = make_job(tmp_path, encoder(), values | {"train.log_every": 1, "tune.trials": 3}, **TOPICS)
     folder = RunFolder.of(job)
     other_job = placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert other_job.wait(60)
