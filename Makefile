@@ -7,7 +7,7 @@ EXTRAS := .[deepspeed,mlflow,serve,wandb,dev]
 IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 
-.PHONY: install tools minio chromium iproute2 demo test test-oldest gpu-check quick lint docs bench
+.PHONY: install tools minio chromium iproute2 peers demo test test-oldest gpu-check quick lint docs bench
 
 install: $(INSTALLED)
 
@@ -19,8 +19,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/raytrain train jobs/quickstart.yaml
 
-# The programs that the S3, browser and host tests need. Unlike the tests, installing them takes the network.
-tools: minio chromium iproute2
+# What the S3, browser, host and parity tests need. Unlike the tests, installing it takes the network.
+tools: minio chromium iproute2 peers
+
+# Outside the environment, where SciPy would slow every import of transformers.
+peers: .peers/.installed
+
+.peers/.installed: constraints.txt | $(INSTALLED)
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target .peers \
+		sentence-transformers scikit-learn scipy joblib narwhals threadpoolctl
+	touch $@
 
 minio:
 	@if command -v minio >/dev/null || [ -x .tools/bin/minio ]; then :; \

@@ -7,35 +7,24 @@ Tokens are those of the rows, without padding. Memory is the process's peak, les
 """
 
 import argparse
-import multiprocessing
-import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks._common import command_line, prepared
+from benchmarks._common import command_line
+from benchmarks._trainers import PROCESSES, Side, measured, train_raytrain
 from raytrain import Job
 from raytrain.storage.files import read_json_lines, write_json_lines
-from raytrain.tasks.contract import Batch
-from raytrain.training.batches import local_loader
-from raytrain.training.loop import Trainer
-from raytrain.training.world import lone_world
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-Side = Callable[[Job, list[int]], None]
-"""It trains, and lists the tokens of each step."""
 _ROWS, _WORDS = 400, 60
 _TASK = "raytrain.tasks.causal_lm.causal_lm_task"
 
@@ -65,18 +54,6 @@ class Work(NamedTuple):
 WORK = {"chats": Work(SMOL, chats), "chats-lora": Work(SMOL, chats, 16), "texts": Work(GPT2, texts)}
 
 
-def train_raytrain(job: Job, tokens: list[int], **train: object) -> None:
-    run = prepared(job.replace({f"train.{key}": value for key, value in train.items()}))
-    world = lone_world(False, torch.get_num_threads())
-
-    def feed(steps: range) -> Iterator[list[Batch]]:
-        for batches in local_loader(run, world)(steps):
-            tokens.append(sum(batch.tokens for batch in batches))
-            yield batches
-
-    Trainer(run, world, lambda event: None).fit(feed)
-
-
 def train_trl(job: Job, tokens: list[int], **settings: Any) -> None:
     class Counting(SFTTrainer):
         def training_step(self, model: Any, inputs: dict[str, Any], *others: Any) -> Any:
@@ -104,39 +81,8 @@ SIDES: dict[str, Side] = {
 """`fast` is fp32 without gradient checkpointing. `padding_free` is TRL's packing of a step's own rows."""
 
 
-class Figures(NamedTuple):
-    tokens_per_second: float
-    peak_bytes: int
-
-
-class _Done(Exception):
-    """Before the side saves anything."""
-
-
-def measure(name: str, job: Job) -> Figures:
-    with Path(job.storage, "side.log").open("w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    idle, tokens, times = psutil.Process().memory_info().rss, [], []
-
-    def after_update(*_: Any) -> None:
-        times.append(time.perf_counter())
-        if len(times) == job.train.max_steps:
-            raise _Done
-
-    register_optimizer_step_post_hook(after_update)
-    try:
-        SIDES[name](job, tokens)
-    except Exception:
-        if len(times) < job.train.max_steps:  # raytrain wraps what a step raises.
-            raise
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return Figures(sum(tokens[1 : len(times)]) / (times[-1] - times[0]), peak - idle)
-
-
 def main(options: argparse.Namespace, storage: Path) -> None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trl.trainer.sft_trainer", "raytrain.training.loop", _TASK])
+    PROCESSES.set_forkserver_preload(["trl.trainer.sft_trainer", "raytrain.training.loop", _TASK])
     for title in options.work:
         work, found = WORK[title], {}
         rows = list(work.rows(options.data))
@@ -144,8 +90,7 @@ def main(options: argparse.Namespace, storage: Path) -> None:
         train = {"batch_size": options.batch_size, "max_steps": 1 + options.steps, "lora": {"rank": work.lora_rank}}
         job = Job(storage=storage, task="causal_lm", model={"name": work.model}, data={"train": file}, train=train)
         for name in options.sides:
-            with ProcessPoolExecutor(1, context) as process:
-                found[name] = figures = process.submit(measure, name, job).result()
+            found[name] = figures = measured(SIDES[name], job)
             print(f"{title}: {name}: {figures[0]:.1f} tokens/s, {figures[1] >> 20} MiB", flush=True)
         peers = [name for name in found if name.startswith("TRL")]
         fastest = max(peers, key=found.__getitem__, default=None)

@@ -14,6 +14,7 @@ RunState = Literal["running", "finished", "failed", "stopped"]
 TrialStatus = Literal["running", "finished", "stopped", "failed"]
 _HEADLINES = {"accuracy", "macro_f1", "mcc", "pearson", "spearman", "bleu", "chrf", "exact_match", "perplexity"}
 _HEADLINES |= {"rmse", "mae", "token_accuracy", "rouge1", "rouge2", "rougeL", "answered", "answered_accuracy"}
+_HEADLINES |= {"map", "ndcg_at_10", "mrr", "recall_at_10", "margin"}
 
 
 class Validation(TypedDict):

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 
 import pytest
 import torch
@@ -12,7 +12,8 @@ import raytrain
 from raytrain import UserError
 from tests.rigs import sequences
 from tests.rigs.cases import CASES, REGISTERED, Case, each_task, first_case
-from tests.rigs.ranks import Killed, Ranks, curve, fit, fit_and_finish, kill_at, make_run
+from tests.rigs.queries import sentence_transformers
+from tests.rigs.ranks import Killed, Ranks, begun, curve, fit, fit_and_finish, kill_at, make_run
 from tests.rigs.samples import ROOT, SHORT, approximately, read_jsonl
 
 WITH_OWN = CASES | {"own": Case("complaints:Complaints", "encoder", sequences.ROWS["single"], {}, "ddp")}
@@ -108,7 +109,7 @@ def test_a_bad_row_and_an_unread_field_are_counted(request, task):
 @each_case
 def test_the_export_is_an_ordinary_model_that_answers_as_it_was_scored(request, case):
     rows = case.rows
-    run = make_run(case.job(request, STEPS | {"train.max_steps": 3}, test=rows))
+    run = begun(case.job(request, STEPS | {"train.max_steps": 3}, test=rows))
     trained, result, task = fit(run).strategy.model.eval(), fit_and_finish(run), run.task
 
     batch = task.collator(run.labels, training=False).collate([task.parse(row) for row in rows])
@@ -123,7 +124,8 @@ def test_the_export_is_an_ordinary_model_that_answers_as_it_was_scored(request, 
     predicted = raytrain.predict(run.folder.model, rows)
     assert [{name: each[name] for name in row} for each, row in zip(predicted, rows, strict=True)] == rows
     assert all("prediction" in each and "error" not in each for each in predicted)
-    if case.task != "extraction":  # There, evaluation asks a row only for its own classifications.
+    # These score something else than they predict: a row's own classifications, a search, or a choice of answers.
+    if case.task not in ("extraction", "embedding", "preference"):
         assert [{name: each[name] for name in outcomes[0].fields()} for each in predicted] == predictions
 
     card = run.folder.model / "README.md"
@@ -131,10 +133,10 @@ def test_the_export_is_an_ordinary_model_that_answers_as_it_was_scored(request, 
     assert f"{result['test'][result['metric']]:.4f}" in card.read_text()
     if case.task in REGISTERED:
         code, names = python_in(card), {}
-        with chdir(run.folder.model):
+        with chdir(run.folder.model), sentence_transformers() if "sentence_transformers" in code else nullcontext():
             exec(code, names)
         assert "raytrain" not in code.partition("\n")[2]
-        if case.task in ("seq2seq", "causal_lm"):
+        if case.task in ("seq2seq", "causal_lm", "preference"):
             [own] = raytrain.predict(run.folder.model, [{"source": names["text"]}])
             assert names["prediction"].strip() == own["prediction"].strip()
 

@@ -105,6 +105,12 @@ def for_the_other_tasks(random: Random, split: str) -> dict[str, object]:
     return {"text": text, **answers}
 
 
+def for_preference(random: Random, split: str) -> dict[str, object]:
+    text, topic, _ = compose(random, split)
+    other = random.choice([each for each in REPLIES if each != topic])
+    return {"prompt": text, "chosen": random.choice(REPLIES[topic]), "rejected": random.choice(REPLIES[other])}
+
+
 def write(folder: Path, make: Callable[[Random, str], dict[str, object]], share: float) -> None:
     seen = set()
     folder.mkdir(exist_ok=True)
@@ -113,7 +119,7 @@ def write(folder: Path, make: Callable[[Random, str], dict[str, object]], share:
         lines: list[str] = []
         while len(lines) < count * share:
             row = make(random, split)
-            if (text := row.get("input") or row["text"]) not in seen:
+            if (text := next(iter(row.values()))) not in seen:
                 seen.add(text)
                 lines.append(json.dumps(row) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
@@ -134,4 +140,5 @@ def write_tickets(path: Path, rows: int) -> None:
 if __name__ == "__main__":
     write(Path(__file__).parent, for_extraction, 1)
     write(Path(__file__).parent / "topics", for_the_other_tasks, 0.4)
+    write(Path(__file__).parent / "replies", for_preference, 0.2)
     write_tickets(Path(__file__).parent / "tickets.csv", 800)

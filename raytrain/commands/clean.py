@@ -60,6 +60,7 @@ def _in_run(run: RunFolder, checkpoints: bool) -> Iterator[tuple[AnyPath, str]]:
     if files_below(run.scratch):
         yield run.scratch, "Ray's files of a killed run"
     if checkpoints and run.is_finished:
+        yield from [(run.annotations, "a finished run's annotated rows")] if files_below(run.annotations) else ()
         for owner in (run, *(RunFolder(trial) for trial in folders_in(run.trials) if trial.name.isdigit())):
             yield from ((each, "a finished run's checkpoints") for each in Checkpoints(owner).stored() if _files(each))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain.commands.given import as_sources
-from raytrain.data.sources import named_validation_splits
+from raytrain.data.sources import CORPUS, named_validation_splits
 from raytrain.errors import UserError
 from raytrain.inference.labelled import (
     SPLIT,
@@ -92,6 +92,7 @@ def compare(names: Sequence[str], data: object, values: Values, *, owns_process:
         if isinstance(rows, str):
             return comparison
         finder = next((place for place, model in enumerate(models) if model.run), 0)
+        values = {**models[finder].search_keys, **values}  # Every model searches the same passages.
         try:
             found, own = find_again(models[finder], rows, scratch / "found", values)
         except RowsChanged as error:
@@ -115,7 +116,9 @@ def _unlike_splits(names: Sequence[str], models: Sequence[Trained]) -> Iterator[
     for name, model in zip(names, models, strict=True):
         if model.run:
             stored, sets = model.run.digests(), named_validation_splits(model.run.read_job().data)
-            splits = {"validation": "validation", "test": "test"} | {f"validation {key}": sets[key] for key in sets}
+            splits = {each: each for each in ("validation", "test", CORPUS)} | {
+                f"validation {key}": sets[key] for key in sets
+            }
             for title, split in splits.items():
                 digests[title] |= {name: stored[split]} if split in stored else {}
     for title, own in digests.items():

@@ -75,6 +75,7 @@ def evaluate(
             check_output(listed, inputs, "--mistakes")
 
         gates, slices = _gates(run, least or {}), None if by is None else Slices(run, by)
+        evaluator = Evaluator(run, "test", world)  # First, since it may need another model for a while.
         network, sample, wrong = trained.load(world.device), Sample(), AllMistakes(run)
 
         def see(outcomes: dict[int, Outcome]) -> None:
@@ -85,7 +86,7 @@ def evaluate(
             if slices:
                 slices.see(outcomes)
 
-        scores = Evaluator(run, "test", world).score(network, see)
+        scores = evaluator.score(network, see)
         require_labels(scores, metric, rows)
         found: Scores = {
             "intervals": _intervals(run, sample, scores),

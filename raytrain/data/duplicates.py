@@ -33,7 +33,7 @@ def read_hashes(shard: AnyPath) -> NDArray[Any]:
     return np.frombuffer(shard.with_suffix(".hashes").read_bytes(), _ENTRY)
 
 
-def count_duplicates(folder: AnyPath, splits: dict[str, Split]) -> dict[str, Split]:
+def count_duplicates(folder: AnyPath, splits: dict[str, Split], inputs_recur: bool) -> dict[str, Split]:
     """Adds the counts to each split's findings. Equal hashes meet in one of many files, which are read singly."""
     buckets = min(sum(split.findings.rows for split in splits.values()) // _ROWS_PER_BUCKET + 1, _MOST_BUCKETS)
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
@@ -47,7 +47,7 @@ def count_duplicates(folder: AnyPath, splits: dict[str, Split]) -> dict[str, Spl
             for name, split in splits.items():
                 entries = np.fromfile(files[name][bucket], _ENTRY)
                 repeats = np.delete(entries, np.unique(entries["hash"], return_index=True)[1])
-                split.findings.duplicates += _note(split, DUPLICATE, repeats)
+                split.findings.duplicates += 0 if inputs_recur else _note(split, DUPLICATE, repeats)
                 if name != "train":
                     split.findings.shared_with_train += _note(
                         split, SHARED, entries[np.isin(entries["hash"], training)]

@@ -128,6 +128,7 @@ def survey(task: RowFormat, reader: Reader, part: Part) -> list[Member]:
             _, record, _ = _read(given, reader, "train")
             task.check_row(row := task.parse(record), "train")
             label = record.get(reader.answer_field)
+            label = None if isinstance(label, dict) else label  # No two rows have the same probabilities.
             names = [*map(spelling, label if isinstance(label, list) else [label])]
             was_trained = bool(trained and trained.holds(hash_input(task.input_of(row))))
             members.append((_unit(task, record, row), names, was_trained))
@@ -170,8 +171,9 @@ def _list_rejections(
     write_json_lines(file, listed)
 
 
-def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, training: bool) -> tuple[Shard, Findings]:
+def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, split: str) -> tuple[Shard, Findings]:
     """Indexes a shard's lengths, and lists what the model's limits cost. A shard whose rows change gets a new name."""
+    training = split == "train"
     collator, findings = task.collator(labels, training=training), Findings()
     records, lines, lengths, hashes, rejections = [], [], [], [], []
     lost: list[dict[str, str]] = []
@@ -193,7 +195,7 @@ def measure(task: RowFormat, folder: AnyPath, shard: Shard, labels: object, trai
             lines.append(line)
             lengths.append(tokens)
         lost += _count(measured, place(shard, line), findings)
-        findings.unlabelled += not (training or _has_label(task, row))
+        findings.unlabelled += split == "test" and not _has_label(task, row)
     findings.rows = len(hashes)
     _list_rejections(rejections, (folder / shard.name).with_suffix(".unfit"), findings)
     if rejections or (training and findings.windowed):  # Not in place, as Ray may run this again.

@@ -192,7 +192,7 @@ class _Preparation:
             warnings[name] += self._reader.check_unread(found.unread_fields, found.unlabelled)
             found.doubts = [each.text for each in warnings[name]]
             split.refusals = [each.text for each in warnings[name] if each.stops]
-        [splits] = self._parallel_map(count_duplicates, [(self._folder, splits)])
+        [splits] = self._parallel_map(count_duplicates, [(self._folder, splits, self._reader.has_queries)])
         return splits
 
     def _scan(self) -> dict[str, list[tuple[Shard, Scanned]]]:
@@ -290,7 +290,7 @@ class _Preparation:
 
     def _measure(self, splits: Mapping[str, Split]) -> None:
         owned = [(name, shard) for name, split in splits.items() for shard in split.shards]
-        calls = [(self._task, self._folder, shard, splits[name].labels, name == "train") for name, shard in owned]
+        calls = [(self._task, self._folder, shard, splits[name].labels, name) for name, shard in owned]
         for split in splits.values():
             split.shards = []
         with atomic(self._folder / LOST_LABELS) as draft, draft.open("wb") as listed:

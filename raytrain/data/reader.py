@@ -31,6 +31,8 @@ class Reader:
     """If true, a file of any name may be CoNLL."""
     has_classes: ClassVar[bool] = False
     """If true, the labels have few values, so that shares can be stratified by them."""
+    has_queries: ClassVar[bool] = False
+    """If true, rows with one input are a query's passages and no duplicates, and the job may have a `data.corpus`."""
     reads_any_field: ClassVar[bool] = False
     """If true, no field is reported as unread."""
 
@@ -39,7 +41,8 @@ class Reader:
         self.answer_field: str = getattr(self.fields, self.answer_role)
         self._class_columns = (self.data.one_hot and self.data.label_names) or []
         self._grouping = [self.data.group_by] if self.data.group_by else []
-        named = {name for _, own in self.fields for name in as_list(own)} | {*self._grouping, *self._class_columns}
+        named = {name for _, own in self.fields for name in as_list(own or [])}
+        named |= {*self._grouping, *self._class_columns}
         self.paths = {name for name in named if "." in name}
         """These are the nested fields that the job names."""
         self._texts = {*self.text_fields(), *(self.data.token_columns or ())}

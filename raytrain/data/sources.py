@@ -16,6 +16,8 @@ COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".conll", ".bio", ".iob", ".iob2")
 DATA_ENDINGS = (*(kind + packing for kind in _FORMATS for packing in ("", *COMPRESSED)), ".xlsx")
 HUB = "hf://"
+CORPUS = "corpus"
+"""The passages of `data.corpus` are prepared as a split of this name."""
 _HUB_URI = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/convert/\w+|[^/]+))?(/(?P<path>.*))?")
 _SPLIT_NAMES = {"train": ("train",), "test": ("test",), "validation": ("val", "valid", "validation", "dev", "eval")}
 
@@ -81,7 +83,8 @@ def split_sources(data: Data) -> dict[str, list[str]]:
             "validation": data.train if data.fold or isinstance(data.validation, float) else data.validation or []
         }
     test = data.train if isinstance(data.test, float) else data.test
-    return {split: names for split, names in {"train": data.train, **validation, "test": test}.items() if names}
+    sources = {"train": data.train, **validation, "test": test, CORPUS: data.corpus}
+    return {split: names for split, names in sources.items() if names}
 
 
 def files_passed_over(sources: Sequence[str], read: Iterable[AnyPath], job: Job) -> list[AnyPath]:

@@ -37,6 +37,10 @@ def _types(trained: Trained) -> dict[str, pa.DataType | None]:
         case "choice":
             label = pa.int64()
             types = {"prediction": label, "scores": pa.list_(pa.float64())}
+        case "vector":
+            label, types = None, {"prediction": pa.list_(pa.float32()), "similarities": pa.list_(pa.float64())}
+        case "relevance":
+            label, types = None, {"prediction": pa.float64(), "scores": pa.list_(pa.float64())}
         case None:
             label, types = None, {"prediction": None, "scores": None}
         case answer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain.data.prepare import prepare_for_scoring
-from raytrain.data.sources import find_files
+from raytrain.data.sources import CORPUS, find_files
 from raytrain.data.store import Corpus, SplitReader
 from raytrain.data.trained_rows import TrainedRows
 from raytrain.errors import UserError
@@ -79,11 +80,15 @@ def prepared(trained: Trained, rows: Rows, folder: Path, values: Values) -> Run:
     """Prepares the rows for scoring. `values` are the user's keys, which outrank those of the rows."""
     check_files(rows, trained, values)
     splits = rows.shares or {"data.test": rows.sources}
-    job = trained.task.job.replace({**rows.reading, **values, "data.train": rows.sources, **splits})
+    job = trained.task.job.replace(
+        {**trained.search_keys, **rows.reading, **values, "data.train": rows.sources, **splits}
+    )
     task = trained.task.for_job(job)
     corpus = prepare_for_scoring(job, task, folder, trained.labels, rows.trained, rows.digest)
     split = corpus.splits[str(rows.split) if rows.shares else "test"]
-    return Run(task, Corpus(corpus.folder, {SPLIT: split}), RunFolder(corpus.folder))
+    searched = {name: each for name, each in corpus.splits.items() if name == CORPUS}
+    run = Run(task, Corpus(corpus.folder, {SPLIT: split, **searched}), RunFolder(corpus.folder))
+    return replace(run, starting_task=trained.starting_task()) if run.annotator(SPLIT) is task else run
 
 
 def find_again(trained: Trained, rows: Rows, folder: Path, values: Values) -> tuple[Rows, Run]:

@@ -16,16 +16,19 @@ from raytrain.data.formats.jsonl import decode_line
 from raytrain.data.formats.text import Fault
 from raytrain.data.inputs import Line
 from raytrain.errors import DamagedFile, RowError, UserError
-from raytrain.inference.locating import ExportRecord, find_model, names_checkpoint
+from raytrain.inference.locating import ExportRecord, find_model, names_checkpoint, starting_model
 from raytrain.job import Job, migrate
 from raytrain.job.core import has_trait
 from raytrain.job.keys import AUTO, Trait, Values, assign
 from raytrain.models.pretrained import ModelError, read_config
+from raytrain.models.transformers_compat import optional_file
 from raytrain.results import OutputRows
 from raytrain.storage.cache import cached
+from raytrain.storage.origin import places_of_data, with_model_found
 from raytrain.storage.paths import AnyPath, locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
 from raytrain.tasks.contract import NO_THRESHOLD, Task, TaskModel
+from raytrain.tasks.embedding.layout import MODULES
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import sampler_for
 from raytrain.training.scoring_model import load_for_scoring
@@ -50,7 +53,32 @@ class Trained:
 
     @property
     def generates(self) -> bool:
-        return self.task.job.spec.answer in ("text", "continuation")
+        return self.task.job.spec.answer in ("text", "continuation", "preference")
+
+    @property
+    def search_keys(self) -> Values:
+        """Where a task with queries looks for passages. The run knows the paths that its export leaves out."""
+        if not (self.run and self.task.job.spec.reader.has_queries):
+            return {"data.corpus": None}
+        job = self.run.read_job()
+        corpus = job.data.corpus and places_of_data(self.run, job.data.corpus)[0]
+        return {"data.corpus": corpus, "mining.model": job.mining.model}
+
+    def starting_task(self) -> Task:
+        """Returns the task with the model that this one was trained from."""
+        job, run = self.task.job, self.run or (self.export and RunFolder(self.export.parent))
+        if named := self.task.started_from(self.labels):
+            return create_task(job.replace({f"model.{key}": value for key, value in named.items()}))
+        if not (run and run.is_run):
+            raise UserError(
+                f"{job.model.name}: its scores compare it with the model that it started from, which only its run "
+                "knows; name the run's folder"
+            )
+        winner = run.read_result().get("best") if run.result.exists() else None
+        began = with_model_found(run, run.read_job().replace(winner["values"] if winner else {}))
+        task = create_task(job.replace({"model.name": began.model.name}))
+        task.model_folder = starting_model(began, task.model_folder)
+        return task
 
     def load(self, device: torch.device) -> TaskModel:
         return load_for_scoring(self.task, self.labels, cached(self.export) if self.export else None, World(device))
@@ -64,7 +92,8 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     record = _read_record(export, name, options.model.revision)
     settings = migrate.exported_job(record.job) if record else {}
     if not record:
-        settings["task"] = _guess_task(name, str(cached(export)) if export else name, options.model.revision)
+        local = str(cached(export)) if export else name
+        settings["task"] = _guess_task(name, local, options.model.revision, values.get("task"))
     if ":" not in (task_name := str(settings.get("task"))):  # A user's own may load its tokenizer from `model.name`.
         assign(settings, "model.name", location(export) if export else name)
         assign(settings, "seq2seq.tokenizer", {})
@@ -113,7 +142,7 @@ def _read_record(export: AnyPath | None, name: str, revision: str | None) -> Exp
         raise UserError(f"{error}. Without the file, the model's config decides") from None
 
 
-def _guess_task(name: str, local_name: str, revision: str | None) -> str:
+def _guess_task(name: str, local_name: str, revision: str | None, given: object) -> str:
     try:
         config = read_config(local_name, revision)
     except ModelError as error:
@@ -133,6 +162,8 @@ def _guess_task(name: str, local_name: str, revision: str | None) -> str:
         return "seq2seq"
     if kind.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal_lm"
+    if given == "embedding" or optional_file(local_name, MODULES, revision):
+        return "embedding"
     raise UserError(f"{name}: {kind or 'the model'} has no head for a task that raytrain knows; train it first")
 
 

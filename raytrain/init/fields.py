@@ -23,7 +23,9 @@ from raytrain.errors import RowError, UserError
 from raytrain.init import names as naming
 from raytrain.init.sample import Guess, Guesses
 from raytrain.job import Job
+from raytrain.tasks.preference.spec import PROMPTS
 from raytrain.tasks.registry import TASKS
+from raytrain.tasks.retrieval import names as usual
 from raytrain.tasks.sequence.numbers import parse_number
 from raytrain.tasks.spec import Answer, TaskSpec
 
@@ -55,8 +57,12 @@ def task_for(answer: Answer) -> TaskSpec:
 
 def guess_answer(rows: Sequence[Record], job: Job, given: Answer | None) -> tuple[Answer, Guesses]:
     """Returns the kind of answer that the rows hold, and the keys to read it. `given` is that of the user's task."""
+    if given in (None, "vector", "relevance") and (searched := _query_keys(rows, job, given)):
+        return searched
     if given in (None, "text", "continuation") and (found := _preference_keys(rows, job, given or "continuation")):
-        return given or "continuation", found
+        return (given, found) if given else ("preference", _as_pairs(found))
+    if given == "preference":
+        return given, _as_pairs(_preference_keys(rows, job, "continuation"))
     if given in (None, "continuation") and (keys := _language_keys(rows, job, is_given=bool(given))) is not None:
         return "continuation", keys
     if given in (None, "spans"):
@@ -66,6 +72,10 @@ def guess_answer(rows: Sequence[Record], job: Job, given: Answer | None) -> tupl
             return "spans", {"data.token_columns": Guess(names, "one token a row: sentence, token, tag")}
         if given or has_spans(rows):
             return "spans", _span_fields(rows)
+    if given in (None, "class") and all(_is_predicted(row, job) for row in rows):
+        texts = _texts(_columns(rows), ["prediction"])
+        read = naming.pair_among(texts) or (naming.inputs_among(texts) or texts)[:1]
+        return "class", _fields(**dict(zip(("text", "text_pair"), read, strict=False)))
     rows = _answered(rows, job)
     columns = _columns(rows)
     if "func_name" in columns:
@@ -106,6 +116,49 @@ def guess_answer(rows: Sequence[Record], job: Job, given: Answer | None) -> tupl
         return answer, keys if answer == "text" else keys | _AS_CHATS
     read = naming.pair_among(texts) or inputs[:2] or sentences
     return answer, _fields(**dict(zip(("text", "text_pair"), read, strict=False)), label=label)
+
+
+def _query_keys(rows: Sequence[Record], job: Job, given: Answer | None) -> tuple[Answer, Guesses] | None:
+    """Unasked, only the names that leave no doubt count: a `question` with an `answer` may be for any task."""
+    fields, columns = job.data.fields, _columns(rows)
+    label = usual.first_called(columns, (fields.label.lower(), *usual.LABELS))
+    values = [each for own in columns.get(label or "", ()) for each in (own if isinstance(own, list) else [own])]
+    has_numbers = bool(values) and (_are_numbers(values) or bool(flags_of(values)))
+    if given or fields.query:
+        answer: Answer = given or ("relevance" if has_numbers else "vector")
+        query = fields.query or usual.first_called(columns, usual.QUERIES)
+        passage = (
+            fields.positive or fields.document or usual.first_called(columns, (*usual.POSITIVES, *usual.DOCUMENTS))
+        )
+        others = [name for name in _texts(columns, ()) if name not in (query, passage, *usual.negatives_among(columns))]
+        others = [
+            name for name in dict.fromkeys([*naming.pair_among(others), *others]) if not _are_classes(columns[name])
+        ]
+        roles = ["query"] * (not query) + ["document" if has_numbers else "positive"] * (not passage)
+        if len(others) < len(roles):
+            raise UserError(
+                f"DATA: cannot tell the query and its passage among the fields {list(rows[0])[:12]}; "
+                "name them, as in: raytrain init DATA data.fields.query=title data.fields.positive=body"
+            )
+        return answer, _fields(**dict(zip(roles, others, strict=False)))
+    if (fields.text, fields.source) != ("text", "source") or not (
+        query := usual.first_called(columns, usual.QUERIES[:3])
+    ):
+        return None
+    if usual.first_called(columns, usual.POSITIVES[:3]):
+        return "vector", {}
+    if query.lower() == "query" and usual.first_called(columns, usual.DOCUMENTS[:6]) and (has_numbers or not label):
+        return "relevance" if label else "vector", {}
+    return None
+
+
+def _as_pairs(of_chosen: Guesses) -> Guesses:
+    """Of the keys for learning the better answer alone, the task `preference` needs only an unusual prompt's name."""
+    named = of_chosen["data.fields"].value if "data.fields" in of_chosen else {}
+    source = named.get("source", "prompt") if isinstance(named, dict) else "prompt"
+    return (_fields(source=source) if source not in PROMPTS else {}) | (
+        _AS_CHATS if of_chosen.keys() & _AS_CHATS else {}
+    )
 
 
 def _preference_keys(rows: Sequence[Record], job: Job, answer: Answer) -> Guesses:
@@ -159,6 +212,11 @@ def _language_keys(rows: Sequence[Record], job: Job, *, is_given: bool) -> Guess
     others = [name for name in columns if name != "text"]
     is_bare = "text" in texts and all(_distinct(columns[name]) == 1 and name not in naming.LABELS for name in others)
     return {} if is_bare and len(rows) > 1 and not has_spans(rows) else None
+
+
+def _is_predicted(row: Record, job: Job) -> bool:
+    """Tells whether a classifier has labelled the row, and nobody else."""
+    return "prediction" in row and isinstance(row.get("scores"), dict) and job.data.fields.label not in row
 
 
 def _is_chat(value: object) -> bool:
@@ -266,11 +324,11 @@ def _span_fields(rows: Sequence[Record]) -> Guesses:
     rows = [data if is_label_studio(row) and isinstance(data := row["data"], dict) else row for row in rows]
     columns, names = _columns(rows), {}
     marks = next(filter(None, (_span_field(row) or _tag_field(row) for row in rows)), "label")
-    usual = {"entities", "spans", "ner", "ner_tags", "tags", "labels", "output", "schema"}
-    if not any(row.keys() & usual for row in rows):
+    known = {"entities", "spans", "ner", "ner_tags", "tags", "labels", "output", "schema"}
+    if not any(row.keys() & known for row in rows):
         names["label"] = marks
     if not columns.keys() & {"text", "input", "tokens", "tokenized_text", "words"}:
-        texts = [name for name in (*_texts(columns, ()), *_holding(columns, list)) if name not in (marks, *usual)]
+        texts = [name for name in (*_texts(columns, ()), *_holding(columns, list)) if name not in (marks, *known)]
         texts = naming.inputs_among(texts)[:1] or texts
         names["text"] = max(texts, key=lambda name: len(str(columns[name])), default="text")
     return _fields(**names)

@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any
 
 from raytrain.data.formats.parquet import class_names
-from raytrain.data.records import as_list, value_at
-from raytrain.data.sources import HUB, files_passed_over, find_files, name_of, split_named_by
+from raytrain.data.records import Record, as_list, value_at
+from raytrain.data.sources import CORPUS, HUB, files_passed_over, find_files, name_of, split_named_by
 from raytrain.errors import UserError
 from raytrain.init.fields import guess_answer, has_spans, task_for
 from raytrain.init.labels import guess_decimal, guess_labels
@@ -17,13 +17,16 @@ from raytrain.job import Data, Job
 from raytrain.job.keys import Values, assign
 from raytrain.storage.paths import AnyPath
 from raytrain.tasks.registry import OWN_TASK, TASKS
+from raytrain.tasks.retrieval.names import LABELS, first_called
 from raytrain.tasks.spec import TaskSpec
 
 _FILES_COMPARED = 8
 _FILES_NAMED = 50
+_CORPORA = ("corpus", "passages", "documents", "collection")
 _PURPOSES = {
     "validation": "picks the best checkpoint: files, or a share of train",
     "test": "scored once, with the final model: files, or a share of train",
+    CORPUS: "the passages that a query's own are to be found among",
     "on_error": "fail stops at a bad row; skip lists bad rows and goes on",
 }
 
@@ -32,10 +35,13 @@ def guess_job(source: str, given: Values) -> str:
     """Returns a job for the data as YAML. `given` has the keys that the user has settled."""
     if other := next((key for key in given if key != "task" and not key.startswith("data.")), None):
         raise UserError(f"{other}: init takes only task and the keys of data; write the others into the job")
-    checked = Job.build({"data": {"train": source}, "model": {"name": OWN_TASK.model}}, given)
+    assumed = {"task": task_for("vector").name} if "data.corpus" in given else {}
+    checked = Job.build({"data": {"train": source}, "model": {"name": OWN_TASK.model}, **assumed}, given)
     text = as_list(checked.data.fields.text)[0]
-    job = checked.replace({"task": task_for("spans").name, "data.preset": None, "data.fields.text": text})
+    for_any = {"task": task_for("spans").name, "data.preset": None, "data.corpus": None}
+    job = checked.replace(for_any | {"data.fields.text": text})
     splits = _sort_files(find_files(source, "DATA", job))
+    corpus = splits.pop(CORPUS, [])
     samples = {split: sample_of(own[0], job) for split, own in splits.items()}
     if not (rows := samples["train"].rows):
         raise UserError(f"{splits['train'][0]}: no row can be read; raytrain check data.train=... says why")
@@ -44,12 +50,15 @@ def guess_job(source: str, given: Values) -> str:
     is_latin = sum(letter > "\u024f" for letter in sample) < len(sample) / 20
     model = spec.model if is_latin or spec.answers_in_text else spec.multilingual_model
     task = str(given.get("task", spec.name))
+    if corpus and spec.reader.has_queries and not checked.data.corpus and _has_positives(rows):
+        splits[CORPUS] = corpus
     names = {split: [name_of(file, source) for file in own] for split, own in splits.items()}
     files = {split: _yaml(own if own[1:] else own[0]) for split, own in names.items()}
     data = {
         "train": f"{files['train']}",
         "validation": f"{files.get('validation', 0.1)} # {_PURPOSES['validation']}",
         "test": f"{files.get('test', 'null')} # {_PURPOSES['test']}",
+        **({CORPUS: f"{files[CORPUS]} # {_PURPOSES[CORPUS]}"} if CORPUS in files else {}),
         "on_error": f"fail # {_PURPOSES['on_error']}",
     } | {key[5:]: f"{_yaml(value)} # {why}" for key, (value, why) in keys.items() if key.startswith("data.")}
     of_task = [(*key.split("."), guess) for key, guess in keys.items() if not key.startswith("data.")]
@@ -106,6 +115,10 @@ def _guess_keys(file: AnyPath, samples: Mapping[str, Sample], job: Job, given: V
     return named or task_for(answer), train.keys | keys | settled
 
 
+def _has_positives(rows: Sequence[Record]) -> bool:
+    return not any(first_called(row, LABELS) for row in rows)
+
+
 def _name_for(file: AnyPath, source: str, task: str) -> str:
     """Names the run after the data, so that two corpora do not share a run's folder."""
     stem = file.name.partition(".")[0]
@@ -136,6 +149,8 @@ def _sort_files(files: Sequence[AnyPath]) -> dict[str, list[AnyPath]]:
     splits: dict[str | None, list[AnyPath]] = {}
     for file in files:
         splits.setdefault(split_named_by(file), []).append(file)
+    if "train" in splits:
+        splits[CORPUS] = [file for file in splits.get(None, ()) if file.name.lower().partition(".")[0] in _CORPORA]
     if not (train := splits.pop("train", None) or splits.get(None)):
         return {"train": list(files)}
     return {"train": train} | {split: own for split, own in splits.items() if split}

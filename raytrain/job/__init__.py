@@ -15,7 +15,10 @@ from raytrain.job.core import (
     WarmStart,
 )
 from raytrain.tasks.causal_lm.keys import CausalLm
+from raytrain.tasks.embedding.keys import Embedding
 from raytrain.tasks.extraction.keys import Augment, Extraction
+from raytrain.tasks.preference.keys import Preference
+from raytrain.tasks.retrieval.keys import Mining
 from raytrain.tasks.seq2seq.keys import CodeAugment, Seq2Seq, Tokenizer
 from raytrain.tasks.sequence.keys import Classification, Regression
 from raytrain.tasks.tagging.keys import TokenClassification
@@ -27,11 +30,14 @@ __all__ = [
     "CodeAugment",
     "Data",
     "Dimension",
+    "Embedding",
     "Extraction",
     "Fields",
     "Job",
     "Lora",
+    "Mining",
     "Model",
+    "Preference",
     "RateChange",
     "Regression",
     "Scaling",

@@ -27,7 +27,10 @@ from raytrain.job.keys import AUTO, Auto, StartsAt, Trait, Values
 from raytrain.job.section import Factor, Names, NonNegative, Probability, Section, Share, Text, as_text
 from raytrain.storage.paths import locate
 from raytrain.tasks.causal_lm.keys import CausalLm
+from raytrain.tasks.embedding.keys import Embedding
 from raytrain.tasks.extraction.keys import Extraction
+from raytrain.tasks.preference.keys import Preference
+from raytrain.tasks.retrieval.keys import Mining
 from raytrain.tasks.seq2seq.keys import FROM_SCRATCH as FROM_SCRATCH
 from raytrain.tasks.seq2seq.keys import CodePreset, Seq2Seq
 from raytrain.tasks.sequence.keys import Classification, CluePreset, Regression
@@ -85,6 +88,10 @@ class Model(Section):
     warm_start: WarmStart = WarmStart()
 
 
+_Field = Annotated[Text | None, Field(exclude_if=lambda name: name is None)]
+"""Unless it is set, it is left out of dumps, by which stored runs find their prepared data."""
+
+
 class Fields(Section):
     text: Text | Annotated[list[Text], Field(min_length=1)] = "text"
     """The field with the text, or a list of fields to join. Any field may be nested, as in `translation.en`."""
@@ -99,9 +106,21 @@ class Fields(Section):
     choices: Text = "choices"
     """The field with the list of choices."""
     source: Text = "source"
-    """The field with the input, for seq2seq. For causal_lm, the prompt, if its field is not `prompt`."""
+    """The field with the input, for seq2seq. For causal_lm and preference, the prompt, if its field is not `prompt`."""
     target: Text = "target"
     """The field with the output, for seq2seq. For causal_lm, the completion of `source`."""
+    query: _Field = None
+    """The field with the query, for embedding and reranking. By default, one of [the usual names](search.md#rows)."""
+    positive: _Field = None
+    """The field with the passage that answers the query, or a list of them."""
+    negative: _Field = None
+    """The field with a passage that does not, or a list of them."""
+    document: _Field = None
+    """The field with the passage that `label` is about, or a list of them."""
+    chosen: _Field = None
+    """The field with the better answer, for preference. By default, `chosen` or a name like it."""
+    rejected: _Field = None
+    """The field with the worse answer."""
 
 
 class Data(Section):
@@ -113,6 +132,9 @@ class Data(Section):
     """Files, named sets of files, or a share of `train` such as 0.1. The first set picks the best checkpoint."""
     test: Annotated[Names | Annotated[float, Field(strict=True)] | None, Trait.DATA | Trait.SCORING] = None
     """Files, or a share of `train` such as 0.1. They are scored once, with the final model."""
+    corpus: Annotated[Names | None, Trait.DATA | Trait.SCORING | Trait.INFERENCE] = None
+    """For embedding and reranking: files with a passage in each row's `text`. Queries are searched for among these
+    and their split's own passages."""
     folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Trait.READING | Trait.SCORING] = None
     """Cross-validate: deal `train` into this many folds, and score each with a model trained on the others. The
     exported model is trained on all."""
@@ -489,7 +511,7 @@ class Job(Section):
     """The run fails if remote storage does not answer for this many seconds."""
     task: Annotated[str, Trait.SCORING | Trait.EXPORTED | Trait.INFERENCE] = "extraction"
     """`extraction`, `token_classification`, `classification`, `regression`, `multiple_choice`, `seq2seq`,
-    `causal_lm`, or yours: `my.module:Task`."""
+    `causal_lm`, `embedding`, `reranking`, `preference`, or yours: `my.module:Task`."""
     task_options: Annotated[dict[str, Any], Trait.EXPORTED | Trait.INFERENCE] = {}
     """Settings for a task of your own, which reads them as `self.job.task_options`."""
     model: Model = Model()
@@ -500,6 +522,9 @@ class Job(Section):
     regression: Annotated[Regression, Trait.EXPORTED] = Regression()
     seq2seq: Annotated[Seq2Seq, Trait.EXPORTED | Trait.INFERENCE] = Seq2Seq()
     causal_lm: Annotated[CausalLm, Trait.EXPORTED | Trait.INFERENCE] = CausalLm()
+    embedding: Annotated[Embedding, Trait.EXPORTED | Trait.INFERENCE] = Embedding()
+    mining: Annotated[Mining, Trait.EXPORTED | Trait.INFERENCE] = Mining()
+    preference: Annotated[Preference, Trait.EXPORTED] = Preference()
     train: Annotated[Train, Trait.SAME_CORPUS | Trait.SAME_LOSS] = Train()
     scaling: Annotated[Scaling, Trait.NEUTRAL] = Scaling()
     tune: Annotated[Tune, Trait.SCORING] = Tune()
@@ -569,6 +594,8 @@ class Job(Section):
             if (preset := self.data.preset) and preset not in spec.presets:
                 owner = next(each.name for each in _registry().TASKS.values() if preset in each.presets)
                 raise ValueError(f"data.preset: {preset} is for the task {owner}")
+            if self.data.corpus and not spec.reader.has_queries:
+                raise ValueError(f"data.corpus: it holds passages to search, and the task {self.task} has no queries")
             spec.check_job(self)
         return self
 

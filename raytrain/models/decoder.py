@@ -62,18 +62,19 @@ class TokenLosses(NamedTuple):
     loss: Tensor
     """The loss is summed over the targets."""
     losses: Tensor | None = None
-    """Each target has a loss here. This and `best` are given only where gradients are off."""
+    """Each target has a loss here, where gradients are off or `summed` is false."""
     best: Tensor | None = None
+    """This is given only where gradients are off."""
 
 
-def token_losses(network: Any, rows: Shared | Packed, targets: Tensor) -> TokenLosses:
+def token_losses(network: Any, rows: Shared | Packed, targets: Tensor, *, summed: bool = True) -> TokenLosses:
     """`targets` are the tokens that should follow those in the rows' `outputs`."""
     if isinstance(rows, Shared):
-        return _packed_losses(network, rows, targets)
+        return _packed_losses(network, rows, targets, summed)
     return _padded_losses(network, rows, targets)
 
 
-def _packed_losses(network: Any, shared: Shared, targets: Tensor) -> TokenLosses:
+def _packed_losses(network: Any, shared: Shared, targets: Tensor, summed: bool) -> TokenLosses:
     rows = shared.rows
     token_ids, positions = (each.index_select(0, shared.kept)[None] for each in (rows.token_ids, rows.positions))
     ready_mask = rows.grid.filled.new_empty(1, 1, 0, 0)  # With four dimensions, so that transformers builds none.
@@ -81,8 +82,10 @@ def _packed_losses(network: Any, shared: Shared, targets: Tensor) -> TokenLosses
         input_ids=token_ids, position_ids=positions, attention_mask=ready_mask, use_cache=False, shared_rows=shared
     ).last_hidden_state[0]
     wanted = states.index_select(0, shared.sources.index_select(0, rows.outputs))
-    found = network.get_output_embeddings()(wanted, targets, _squash_of(network.config))
-    return TokenLosses(found) if torch.is_grad_enabled() else TokenLosses(found[0].sum(), *found)
+    found = network.get_output_embeddings()(wanted, targets, _squash_of(network.config), summed=summed)
+    if not torch.is_grad_enabled():
+        return TokenLosses(found[0].sum(), *found)
+    return TokenLosses(found) if summed else TokenLosses(found.sum(), found)
 
 
 def _squash_of(config: PreTrainedConfig) -> Squash:
@@ -111,8 +114,8 @@ def _padded_losses(network: Any, rows: Packed, targets: Tensor) -> TokenLosses:
         return TokenLosses(losses.sum(), losses, logits.argmax(1))
     if isinstance(balance := getattr(output, "aux_loss", None), Tensor):
         weight = getattr(network.config.get_text_config(), "router_aux_loss_coef", 0)
-        return TokenLosses(losses.sum() + len(targets) * float(weight) * balance)
-    return TokenLosses(losses.sum())
+        return TokenLosses(losses.sum() + len(targets) * float(weight) * balance, losses)
+    return TokenLosses(losses.sum(), losses)
 
 
 def generate(network: Any, prompts: Sequence[Sequence[int]], device: torch.device, *, sharded: bool) -> list[list[int]]:

@@ -28,8 +28,10 @@ class Squash(NamedTuple):
 class OutputLayer(nn.Linear):
     """The loss is computed in the layer's own call, since only then does ZeRO 3 gather its weight."""
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, squash: Squash | None = None) -> Any:
-        """Returns the logits, or the summed loss of `targets`. Without gradients, it gives each loss and best token."""
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, squash: Squash | None = None, *, summed: bool = True
+    ) -> Any:
+        """Returns the logits, or the loss of `targets`. Without gradients, it gives each loss and best token."""
         if targets is None:
             return linear(input, self.weight, self.bias)
         device = input.device.type
@@ -37,7 +39,7 @@ class OutputLayer(nn.Linear):
         states = input.to(torch.get_autocast_dtype(device) if autocasts else self.weight.dtype)
         arguments = states, self.weight, self.bias, targets, squash or Squash()
         if torch.is_grad_enabled():
-            return _SummedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
+            return (_SummedLoss if summed else _Losses).apply(*arguments)  # type: ignore[no-untyped-call]
         return _sweep(*arguments)[:2]
 
 
@@ -61,6 +63,24 @@ class _SummedLoss(torch.autograd.Function):
             wanted = context.needs_input_grad[:3]
             return *_sweep(states, weight, bias, targets, context.squash, wanted, outer[0])[2], None, None
         return *(None if each is None else each.mul_(outer[0]) for each in gradients), None, None
+
+
+class _Losses(torch.autograd.Function):
+    """Each token's weight comes only with `backward`, so its logits are computed again there."""
+
+    @staticmethod
+    def forward(
+        context: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash
+    ) -> Tensor:
+        context.squash = squash
+        context.save_for_backward(states, weight, bias, targets)
+        return _sweep(states, weight, bias, targets, squash)[0]
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias, targets = context.saved_tensors
+        wanted = context.needs_input_grad[:3]
+        return *_sweep(states, weight, bias, targets, context.squash, wanted, outer[0])[2], None, None
 
 
 def _sweep(
@@ -91,7 +111,8 @@ def _sweep(
         losses[chunk] = (total.log() - of_gold)[:, 0]
         if not any(wanted):
             continue
-        logits.scatter_add_(1, gold, -total).mul_(factor * squash.scale / total)
+        own = factor[chunk, None] if isinstance(factor, Tensor) and factor.ndim else factor
+        logits.scatter_add_(1, gold, -total).mul_(own * squash.scale / total)
         gradient = (logits if slope is None else logits.mul_(slope)).to(states.dtype)
         if to_states is not None:
             to_states[chunk] = linear(gradient, weight.T)

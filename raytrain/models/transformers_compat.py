@@ -18,6 +18,17 @@ def local_file(name: str | Path, file: str, revision: str | None) -> Path:
     return Path(str(cached_file(name, file, revision=revision)))
 
 
+def optional_file(name: str | Path, file: str, revision: str | None) -> Path | None:
+    """As `local_file`, but None if the model has no such file. A hub that does not answer is still an error."""
+    found = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+def stored_weights(file: Path) -> dict[str, Tensor]:
+    """Reads a safetensors file, or a pickle of weights only."""
+    return load_state_dict(file)
+
+
 def stored_dtype(name: str | Path, revision: str | None = None) -> torch.dtype:
     """Reads the files' headers, since a config may be wrong. Mixed weights count as fp32, so that none is rounded."""
     for file in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"):

@@ -84,6 +84,8 @@ class RunFolder:
     trials = _Entry("trials")
     heads = _Entry("heads")
     """The heads that a sweep has fitted on frozen encoders."""
+    annotations = _Entry("annotations")
+    """The rows with what a starting model said of them, such as their mined negatives."""
     sweep = _Entry("sweep.json")
     identity = _Entry("run.json")
     scratch = _Entry(".ray")

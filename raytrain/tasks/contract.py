@@ -54,6 +54,8 @@ class Batch:
     """For evaluation: what decoding and scoring need of each row."""
     further_inputs: Sequence[Any] = ()
     """For evaluation: the arguments of more passes, if a row is too long for one."""
+    index: Any = None
+    """For a task that searches: what its `index_of` gave for the whole split."""
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, inputs=move(self.inputs, device), further_inputs=move([*self.further_inputs], device))
@@ -388,6 +390,41 @@ class StartingModel(TaskCore[RowT, LabelsT]):
         return None
 
 
+class WholeSplits(TaskCore[RowT, LabelsT]):
+    """Optional: what one row needs of the others, or of the model before training."""
+
+    keeps_groups: ClassVar[bool] = False
+    """Whether a step takes all the rows that have one `input_of`."""
+
+    def annotator(self, labels: LabelsT, *, training: bool) -> "Task | None":
+        """The task whose starting model sees each row of such a split once, before the row is used."""
+        return None
+
+    def annotate(self, model: nn.Module, batch: Batch, *, training: bool) -> list[Record]:
+        """Of an annotator: the fields to add to each row's record."""
+        raise NotImplementedError
+
+    def started_from(self, labels: LabelsT) -> dict[str, object] | None:
+        """For a trained model that is its own annotator: the job's `model` section that names its start on the hub."""
+        return None
+
+    def searches(self, labels: LabelsT) -> bool:
+        """Whether `evaluate` and `annotate` need `Batch.index`. If so, the next three methods build it."""
+        return False
+
+    def passages_of(self, rows: Iterable[RowT]) -> list[RowT]:
+        """A row for each distinct text that is to be searched."""
+        raise NotImplementedError
+
+    def embed(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A vector for each row of a batch of those."""
+        raise NotImplementedError
+
+    def index_of(self, rows: Iterable[RowT], passages: Sequence[RowT], vectors: Tensor) -> Any:
+        """`rows` are the split's own."""
+        raise NotImplementedError
+
+
 class Thresholds(TaskCore[RowT, LabelsT]):
     """Optional: scoring at several values of `model.threshold`."""
 
@@ -459,6 +496,10 @@ class Prediction(TaskCore[RowT, LabelsT]):
 
 
 class Task(
-    Preparation[RowT, LabelsT], StartingModel[RowT, LabelsT], Thresholds[RowT, LabelsT], Prediction[RowT, LabelsT]
+    Preparation[RowT, LabelsT],
+    StartingModel[RowT, LabelsT],
+    WholeSplits[RowT, LabelsT],
+    Thresholds[RowT, LabelsT],
+    Prediction[RowT, LabelsT],
 ):
     """The class to subclass, as `Task`, `Task[Row]` or `Task[Row, Labels]`."""

@@ -17,7 +17,7 @@ from raytrain.models.loading import carry_rows, match_labels, output_layer, with
 from raytrain.models.mapped import save_pretrained
 from raytrain.models.pretrained import encoder_config, uncut
 from raytrain.results import Start
-from raytrain.tasks.base_models import HeadModel
+from raytrain.tasks.base_models import EncoderModel
 from raytrain.tasks.contract import LabelsT, RowT
 from raytrain.tasks.lengths import check_max_length
 from raytrain.tasks.pretrained_task import PretrainedTask
@@ -37,7 +37,7 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
     def head_config(self, labels: LabelsT) -> PreTrainedConfig: ...
 
     @abstractmethod
-    def wrap(self, original: Any, labels: LabelsT, *, is_export: bool) -> HeadModel: ...
+    def wrap(self, original: Any, labels: LabelsT, *, is_export: bool) -> EncoderModel: ...
 
     def export_config(self, labels: LabelsT) -> PreTrainedConfig:
         return self.head_config(labels)
@@ -56,6 +56,15 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
     def config_with(self, settings: HeadSettings) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)
         config.update(settings)
+        return config
+
+    def classifier_config(self, settings: HeadSettings) -> PreTrainedConfig:
+        config = self.config_with(settings)
+        if getattr(text := config.get_text_config(), "pad_token_id", None) is None:
+            # A decoder's head reads the last token that is not padding.
+            ids = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id, 0
+            text.pad_token_id = next(each for each in ids if each is not None)
+        config.pad_token_id = text.pad_token_id
         return config
 
     @property
@@ -91,7 +100,7 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
     def has_linear_head(self) -> bool:
         return self.config.model_type in ("bert", "albert")  # The others put a hidden layer before it.
 
-    def build_model(self, labels: LabelsT, export: Path | None = None) -> HeadModel:
+    def build_model(self, labels: LabelsT, export: Path | None = None) -> EncoderModel:
         config = self.export_config(labels) if export else self.head_config(labels)
         original, start = self.load_pretrained(export or self.model_name, config)
         if not export:

@@ -10,7 +10,10 @@ from raytrain.data.reader import PlainReader
 from raytrain.errors import UserError
 from raytrain.job import Job
 from raytrain.tasks.causal_lm.spec import CAUSAL_LM
+from raytrain.tasks.embedding.spec import EMBEDDING
 from raytrain.tasks.extraction.spec import EXTRACTION
+from raytrain.tasks.preference.spec import PREFERENCE
+from raytrain.tasks.reranking.spec import RERANKING
 from raytrain.tasks.seq2seq.spec import SEQ2SEQ
 from raytrain.tasks.sequence.classification_spec import CLASSIFICATION
 from raytrain.tasks.sequence.multiple_choice_spec import MULTIPLE_CHOICE
@@ -22,7 +25,11 @@ if TYPE_CHECKING:
     from raytrain.tasks.contract import Task
 
 TASKS = {
-    spec.name: spec for spec in (EXTRACTION, TAGGING, CLASSIFICATION, REGRESSION, MULTIPLE_CHOICE, SEQ2SEQ, CAUSAL_LM)
+    spec.name: spec
+    for spec in (
+        *(EXTRACTION, TAGGING, CLASSIFICATION, REGRESSION, MULTIPLE_CHOICE),
+        *(SEQ2SEQ, CAUSAL_LM, EMBEDDING, RERANKING, PREFERENCE),
+    )
 }
 OWN_TASK = TaskSpec("", "raytrain.tasks.contract:Task", PlainReader, answer=None)
 """This is the record of a user's task that inherits from no built-in one."""

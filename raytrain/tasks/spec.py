@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from raytrain.data.reader import Reader
 from raytrain.job import Job
 
-Answer = Literal["spans", "class", "number", "choice", "text", "continuation"]
+Answer = Literal["spans", "class", "number", "choice", "text", "continuation", "vector", "relevance", "preference"]
 
 
 class TaskSpec(NamedTuple):

@@ -23,6 +23,8 @@ Loader = Callable[[range], Iterable[list[Batch]]]
 Chunk = list[tuple[Ids, Batch]]
 """One rank's micro-batches of some rows, each with its rows' ids."""
 
+ROWS_PER_RANK = 2048
+"""Outside training, rows are collated and their results gathered this many at a time, which bounds the memory used."""
 _STEPS_AHEAD = 4
 # By whether the device is a GPU.
 _AUTO_MAX_TOKENS = {False: 2048, True: 8192}
@@ -38,14 +40,16 @@ def sampler_for(task: Task, world: World) -> Sampler:
 
 
 class SplitCollator:
-    """Collates one rank's share of a split."""
+    """Collates one rank's share of a split: for the run's task, or as the files have it for an `annotator`."""
 
-    def __init__(self, run: Run, split: str, world: World) -> None:
+    def __init__(self, run: Run, split: str, world: World, annotator: Task | None = None) -> None:
         self._run = run
+        self._task = annotator or run.task
         self._rank = world.rank
-        self._sampler = sampler_for(run.task, world)
-        self._reader = SplitReader(run.corpus, split)
-        self._collator = run.task.collator(run.corpus.splits[split].labels, training=split == "train")
+        self._sampler = sampler_for(self._task, world)
+        self._reader = SplitReader(run.corpus if annotator else run.annotated(split), split)
+        training = split == "train" and not annotator
+        self._collator = self._task.collator(run.corpus.splits[split].labels, training=training)
 
     def collate_share(self, ids: Ids, epoch: int | None = None) -> Chunk:
         """This rank's micro-batches of a batch, each with its rows."""
@@ -55,7 +59,7 @@ class SplitCollator:
         return [(own, self.collate(own, epoch) if len(own) else self._stand_in(shortest, epoch)) for own in share]
 
     def collate(self, ids: Ids, epoch: int | None = None) -> Batch:
-        rows = [self._run.task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
+        rows = [self._task.parse(orjson.loads(record)) for record in self._reader.records(ids)]
         seed = self._run.job.train.seed
         randoms = [] if epoch is None else [Random(f"{seed}/{epoch}/{row}") for row in ids.tolist()]
         return self._collator.collate(rows, randoms)

@@ -1,6 +1,7 @@
 """The one evaluator, for validation, the test, `evaluate` and `compare`: each row once, on any number of ranks."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raytrain.data.groups import Groups
 from raytrain.data.sources import named_validation_splits
+from raytrain.data.store import Ids
 from raytrain.job.keys import Values
 from raytrain.results import Scores, Validation
 from raytrain.tasks.contract import Batch, Task
 from raytrain.tasks.outcome import Counts, Outcome, total
-from raytrain.training.batches import Chunk, SplitCollator
+from raytrain.training.annotations import annotate
+from raytrain.training.batches import ROWS_PER_RANK, Chunk, SplitCollator
 from raytrain.training.failures import explaining_failure
+from raytrain.training.index import build_index
 from raytrain.training.run import Run
 from raytrain.training.tally import Tally, grouped
 from raytrain.training.world import World
@@ -22,8 +27,6 @@ from raytrain.training.world import World
 THRESHOLDS = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _LEAST_ROWS = 50
 """With fewer, a fitted threshold or temperature is mostly luck."""
-_ROWS_PER_RANK = 2048
-"""Rows are collated, and their predictions gathered, this many at a time, which bounds the memory used."""
 _AT_THRESHOLDS = ("counts_at", "loss_and_counts_at")
 
 See = Callable[[dict[int, Outcome]], None]
@@ -37,8 +40,9 @@ class Evaluator:
         self, run: Run, split: str, world: World, most_rows: int | None = None, *, reused: bool = False
     ) -> None:
         self._run, self._split, self._world = run, split, world
-        self._all_rows = run.corpus.splits[split].rows
-        self.rows = min(self._all_rows, most_rows or self._all_rows)
+        annotate(run, [split], world)
+        self._ids = _scored_ids(run, split, most_rows)
+        self.rows = len(self._ids)
         self._chunks: Callable[[], Iterable[Chunk]] = cache(lambda: list(self._collate())) if reused else self._collate
 
     def score(self, model: nn.Module, see: See | None = None, threshold: float | None = None) -> Scores:
@@ -74,12 +78,13 @@ class Evaluator:
         """`judge` counts a batch in so many `ways`."""
         run, split, world = self._run, self._split, self._world
         model.eval()
+        index = build_index(run.task, run.corpus, split, self._ids, model, world)
         totals, sizes, values = [Counts() for _ in range(ways)], [], dict[int, tuple[Hashable, Any]]()
         for chunk in self._chunks():
             judged: dict[int, Outcome] = {}
             for ids, batch in chunk:
                 with explaining_failure(run, world, f"in scoring data.{split}", split, ids.copy):
-                    loss, counted, outcomes = judge(batch.to(world.device))
+                    loss, counted, outcomes = judge(replace(batch.to(world.device), index=index))
                 if batch.rows:
                     sizes.append((batch.rows, batch.loss_units, float(loss)))
                     judged.update(zip(ids.tolist(), outcomes, strict=True) if outcomes else ())
@@ -97,10 +102,17 @@ class Evaluator:
         return [common | each.scores(run.task, stored.labels) for each in tallies]
 
     def _collate(self) -> Iterator[Chunk]:
-        collator, size = SplitCollator(self._run, self._split, self._world), _ROWS_PER_RANK * self._world.size
+        collator, size = SplitCollator(self._run, self._split, self._world), ROWS_PER_RANK * self._world.size
         for start in range(0, self.rows, size):
-            # Spread evenly, since a file may be sorted by label.
-            yield collator.collate_share(np.arange(start, min(start + size, self.rows)) * self._all_rows // self.rows)
+            yield collator.collate_share(self._ids[start : start + size])
+
+
+def _scored_ids(run: Run, split: str, most: int | None) -> Ids:
+    rows = run.corpus.splits[split].rows
+    most = min(rows, most or rows)
+    if most < rows and run.job.spec.reader.has_queries:
+        return Groups(run.corpus, split).sample(most)
+    return np.arange(most) * rows // most  # Spread evenly, since a file may be sorted by label.
 
 
 def _in_order(parts: Iterable[Mapping[int, Any]]) -> dict[int, Any]:

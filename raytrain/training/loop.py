@@ -11,6 +11,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from raytrain.data.sources import CORPUS
 from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
@@ -20,6 +21,7 @@ from raytrain.results import Progress, Scores, TrainingLine, Validation, objecti
 from raytrain.storage.files import atomic
 from raytrain.storage.timeline import Timeline
 from raytrain.tasks.contract import Batch, TaskModel
+from raytrain.training.annotations import annotate
 from raytrain.training.batches import Loader, Prefetcher, sampler_for
 from raytrain.training.evaluation import Validator
 from raytrain.training.failures import explaining_failure
@@ -103,7 +105,7 @@ class Trainer:
             return
         with ExitStack() as stack:
             # Started first, so that the collators come up while the model loads.
-            prefetcher = stack.enter_context(closing(Prefetcher(loader(steps), self._world.device)))
+            prefetcher = stack.enter_context(closing(self._prefetch(loader, steps)))
             stack.callback(self._recorder.wait)
             self.strategy = self._load()
             self.timeline.ended("model")
@@ -150,7 +152,7 @@ class Trainer:
             self._should_stop()  # It also hears of the deadline.
             return bool(world.sum_on_host(world.leads and seconds > _SURVEY_SHARE * self._seconds_left())[0])
 
-        with closing(Prefetcher(loader(range(1, run.steps + 1)), world.device)) as prefetcher:
+        with closing(self._prefetch(loader, range(1, run.steps + 1))) as prefetcher:
             self.strategy = self._load(fits_head=False)
             prefetcher.wait_for_first()
             began = time.perf_counter()
@@ -171,6 +173,11 @@ class Trainer:
             self.release()
             self.strategy = self._load()
         return self._scores()
+
+    def _prefetch(self, loader: Loader, steps: range) -> Prefetcher:
+        """Every split is annotated now, while no other model takes memory."""
+        annotate(self._run, [split for split in self._run.corpus.splits if split != CORPUS], self._world)
+        return Prefetcher(loader(steps), self._world.device)
 
     def _cooled_scores(self, prefetcher: Prefetcher, steps: int) -> Scores:
         start = self.progress.step
@@ -241,7 +248,7 @@ class Trainer:
 
     def _rows_of(self, step: int, micro_batch: int) -> Ids:
         ids = self._run.plan.rows_of(step)
-        lengths = SplitReader(self._run.corpus, "train").lengths(ids)
+        lengths = SplitReader(self._run.annotated("train"), "train").lengths(ids)
         return sampler_for(self._run.task, self._world).split(ids, lengths)[self._world.rank][micro_batch]
 
     def _log_training(self, meter: Meter) -> None:

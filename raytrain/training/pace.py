@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
+from raytrain.data.sources import CORPUS
 from raytrain.results import Pace
 from raytrain.training.run import Run
 
@@ -33,6 +34,9 @@ class Stopwatch:
             name: sum(length * rows for length, rows in split.findings.lengths.items())
             for name, split in run.corpus.splits.items()
         }
+        searched = self._tokens.pop(CORPUS, 0)
+        for name in self._tokens.keys() - {"train"}:
+            self._tokens[name] += searched * run.task.searches(run.corpus.splits[name].labels)
         validation = run.corpus.splits.get("validation")
         self._scored = min((run.job.train.eval_rows or math.inf) / validation.rows, 1) if validation else 1
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from raytrain.data.cache import digest_of
+from raytrain.data.groups import GroupedPlan, Groups
 from raytrain.data.plan import Mixture, Plan
 from raytrain.data.store import Corpus
 from raytrain.errors import UserError, did_you_mean
@@ -23,6 +25,8 @@ class Run:
     """A loss this many times the first counts as divergence."""
     sweep: RunFolder | None = None
     """The sweep that it is a trial of."""
+    starting_task: Task | None = None
+    """If the task's own model is a trained one, this has the model that it started from."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -43,10 +47,23 @@ class Run:
     @cached_property
     def plan(self) -> Plan:
         split, weights, train = self.corpus.splits["train"], self.job.data.weights, self.job.train
+        if self.task.keeps_groups:
+            return GroupedPlan(Groups(self.corpus, "train"), train.batch_size, train.seed)
         if not weights:
             return Plan([shard.rows for shard in split.shards], train.batch_size, train.seed)
         corpora = list(map(split.shard_rows, range(len(weights))))
         return Mixture(corpora, weights, train.batch_size, train.seed)
+
+    def annotator(self, split: str) -> Task | None:
+        return self.task.annotator(self.corpus.splits[split].labels, training=split == "train")
+
+    def annotated(self, split: str) -> Corpus:
+        """The corpus that has the split's rows as they are used. A sweep's trials share their annotations."""
+        if not self.annotator(split):
+            return self.corpus
+        rows = {name: each.digest for name, each in self.corpus.splits.items()}
+        recipe = digest_of([rows, self.task.signature(), self.job.data.limit])
+        return Corpus((self.sweep or self.folder).annotations / recipe, self.corpus.splits)
 
     @property
     def steps(self) -> int:

@@ -11,7 +11,7 @@ from raytrain.job.core import dump_keys_with, keys_with
 from raytrain.job.credentials import without_credentials
 from raytrain.job.keys import Trait, is_within
 from raytrain.storage.exports import WITHHELD_PATHS
-from raytrain.storage.paths import AnyPath
+from raytrain.storage.paths import AnyPath, locate
 from raytrain.storage.run_folder import MODEL_FILES, read_record, write_record
 from raytrain.tasks.contract import Task
 
@@ -31,6 +31,7 @@ class Withheld(NamedTuple):
 def without_paths(sections: dict[str, Any], task: Task) -> dict[str, Any]:
     """Some sections of the task's job, with each path cut down to its last name."""
     files = [*keys_with(Trait.FILE), *keys_with(Trait.DATA), *["model.name"] * bool(task.model_folder)]
+    files += ["mining.model"] if (miner := task.job.mining.model) and locate(miner).is_dir() else []
     for holder, name, place in list(_texts(sections)):
         if is_within(".".join(map(str, place)), files):
             holder[name] = _last_name(holder[name])

@@ -2,15 +2,8 @@
 
 import pytest
 
-from raytrain import Job, UserError
-from raytrain.init.job_text import guess_job
-from tests.rigs.stored_rows import as_jsonl
-
-
-def guessed(folder, rows, given=None):
-    (folder / "a.jsonl").write_text(as_jsonl(rows))
-    (folder / "job.yaml").write_text(guess_job(str(folder / "a.jsonl"), given or {}))
-    return Job.load(folder / "job.yaml")
+from raytrain import UserError
+from tests.rigs.samples import guessed
 
 
 def texts(*names, **others):
@@ -29,11 +22,10 @@ def texts(*names, **others):
         (texts("tgt", "src"), {"source": "src", "target": "tgt"}),
         (texts("german", "original"), {"source": "original", "target": "german"}),
         (texts("response", "query", language=["en", "de"]), {"source": "query", "target": "response"}),
-        (texts("chosen", "rejected", "question"), {"source": "question", "target": "chosen"}),
-        (texts("response_k", "response_j", "question"), {"source": "question", "target": "response_j"}),
+        (texts("response_k", "response_j", "article"), {"source": "article"}),
         (texts("hypothesis", "premise", label="xy"), {"text": "premise", "text_pair": "hypothesis"}),
         (texts("sentence2", "sentence1", label="xy"), {"text": "sentence1", "text_pair": "sentence2"}),
-        (texts("document", "query", label=[0, 1]), {"text": "query", "text_pair": "document"}),
+        (texts("document", "query", label="xy"), {"text": "query", "text_pair": "document"}),
         (texts("explanation", "text", label="xy"), {}),
         (texts("text", predicted_label="xy", gold_label="xyz"), {"label": "gold_label"}),
         (texts("text", city=["Oslo", "Rome"], price=[199, 299, 499]), {"label": "price"}),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from raytrain.tasks.registry import TASKS
-from tests.rigs import sequences
+from tests.rigs import queries, sequences
 from tests.rigs.samples import MIXED, example_rows, make_job
 from tests.rigs.translations import SMALL, UNEVEN_PAIRS
 
@@ -54,6 +54,9 @@ CASES = {
         "ddp",
     ),
     "llama": Case("causal_lm", "llama", UNEVEN_PAIRS, _ANSWERS, "zero3"),
+    "embedding": Case("embedding", "encoder", queries.PAIRS, {"mining.negatives": 1}, "fsdp"),
+    "reranking": Case("reranking", "encoder", queries.CANDIDATES, {}, "zero3"),
+    "preference": Case("preference", "llama", queries.PREFERENCES, {"causal_lm.max_new_tokens": 6}, "zero3"),
 }
 each_task = pytest.mark.parametrize("task", REGISTERED)
 

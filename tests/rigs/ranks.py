@@ -22,9 +22,12 @@ from raytrain.reporting.terminal import open_terminal
 from raytrain.storage.files import read_json_lines
 from raytrain.storage.run_folder import RunFolder, write_record
 from raytrain.tasks.registry import create_task
-from raytrain.training.batches import local_loader
+from raytrain.training.annotations import annotate
+from raytrain.training.batches import SplitCollator, local_loader
 from raytrain.training.export import evaluate_export, export_model
-from raytrain.training.loop import Stopped, Trainer
+from raytrain.training.loop import Stopped, Trainer, create_strategy
+from raytrain.training.model_setup import build_model
+from raytrain.training.step import WorkerStep
 from raytrain.training.world import World
 
 CPU = torch.device("cpu")
@@ -44,6 +47,17 @@ def fit(run, world=ALONE, report=lambda event: None):
     trainer = Trainer(run, world, report)
     trainer.fit(local_loader(run, world))
     return trainer
+
+
+def first_step(run, shifts=None):
+    """The loss and the gradients of step 1, with `shifts` added to the weights."""
+    annotate(run, ["train"], ALONE)
+    model, batches = build_model(run.task, run.labels), SplitCollator(run, "train", ALONE).collate_step(1)
+    for name, shift in (shifts or {}).items():
+        model.get_parameter(name).data = model.get_parameter(name).data + shift
+    units = sum(batch.loss_units for batch in batches)
+    loss = WorkerStep(create_strategy(model, run.job, ALONE), ALONE, batches, units, (0, 1), None).run(run.task)
+    return loss.item(), {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
 
 class Killed(Exception):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from raytrain import Job
 from raytrain.cli import _app
+from raytrain.init.job_text import guess_job
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "jobs" / "example"
@@ -134,13 +135,14 @@ def write_jsonl(path, rows):
 def make_job(folder, model, values=None, **splits):
     """A job whose data and storage lie in `folder`. New heads are `SPAN_HEADS`, unless `values` say otherwise."""
     data = {split: write_jsonl(folder / f"{split}.jsonl", rows) for split, rows in splits.items()}
+    values = ({"data.corpus": data.pop("corpus")} if "corpus" in data else {}) | (values or {})
     job = Job(storage=folder / "runs", model={"name": model}, data=data or {"train": "unused"})
     config = Path(model, "config.json")
     gets_heads = config.exists() and '"extractor"' not in config.read_text()
     would_be_boundary = gets_heads and any(
         kind in str(splits.get("train")) for kind in ("relations", "json_structures")
     )
-    return job.replace((SPAN_HEADS if would_be_boundary else {}) | (values or {}))
+    return job.replace((SPAN_HEADS if would_be_boundary else {}) | values)
 
 
 def approximately(prediction):
@@ -154,3 +156,9 @@ def approximately(prediction):
 def command(*arguments):
     """In this process."""
     return CliRunner().invoke(_app, list(map(str, arguments)))
+
+
+def guessed(folder, rows, given=None):
+    """The job that `init` writes for the rows."""
+    (folder / "job.yaml").write_text(guess_job(write_jsonl(folder / "a.jsonl", rows), given or {}))
+    return Job.load(folder / "job.yaml")

@@ -13,7 +13,7 @@ from raytrain.inference.predictor import Predictor, open_trained
 from raytrain.tasks.registry import TASKS
 from raytrain.training.export import evaluate_export, export_model
 from raytrain.training.world import World
-from tests.rigs import second_device
+from tests.rigs import queries, second_device
 from tests.rigs.models import build_decoder_tokenizer, save_decoder
 from tests.rigs.ranks import CPU, curve, fit, fit_until, make_run, trained_steps
 from tests.rigs.samples import KINDS, MIXED, example_rows, make_job, read_jsonl, row
@@ -61,6 +61,9 @@ CASES = {
         "transformer": (("new", "transformer"), PAIRS, NEW | {"seq2seq.beams": 2}),
         "lstm": (("new", "lstm"), PAIRS, NEW | {"seq2seq.beams": 2}),
     },
+    "embedding": {"mined": (("encoder", "bert"), queries.PAIRS[:6], {"mining.negatives": 1})},
+    "reranking": {"labelled": (("encoder", "bert"), queries.CANDIDATES, {})},
+    "preference": {"llama": (("decoder", "llama"), queries.PREFERENCES[:6], {"causal_lm.max_new_tokens": 4})},
     "causal_lm": {
         "llama": (("decoder", "llama"), CHATS, ANSWERS),
         "qwen3": (("decoder", "qwen3"), CHATS, ANSWERS),

@@ -26,7 +26,7 @@ TOO_LONG_TO_GENERATE = "longer than causal_lm.max_new_tokens"
 UNANSWERED = "that end in turns after the last answer, which are not trained"
 _NO_ROOM = "the prompt fills model.max_length, which removes the whole answer"
 _SHOWN = 200
-_Sequence = tuple[list[int], Sequence[int]]
+Predicted = tuple[list[int], Sequence[int]]
 """Tokens, and the places of those that are predicted."""
 
 
@@ -145,7 +145,7 @@ class CausalLmCollator(Collator[Row]):
         sequences = [each for own in by_row for each in own]
         lengths = [len(ids) for ids, _ in sequences]
         prompts = [] if self._training else [self._prompt(row) for row in rows]
-        inputs = [self._inputs(sequences[each], prompts) for each in passes_over(lengths, self._job, len(rows))]
+        inputs = [self.inputs(sequences[each], prompts) for each in passes_over(lengths, self._job, len(rows))]
         targets = [[ids[place] for ids, trained in own for place in trained] for own in by_row]
         padding = 0 if self._packs else len(lengths) * max(lengths) - sum(lengths)
         read = [] if self._training else list(map(self._as_read, rows))
@@ -153,14 +153,14 @@ class CausalLmCollator(Collator[Row]):
         references = () if self._training else (rows, targets, read, expected)
         return Batch(inputs[0], len(rows), sum(map(len, targets)), sum(lengths), padding, references, inputs[1:])
 
-    def _sequences(self, row: Row) -> list[_Sequence]:
+    def _sequences(self, row: Row) -> list[Predicted]:
         """Preparation has cut the training rows into windows. Any other is cut here, and scored whole."""
         sequences, limit = self.sequences(row), self._max_length
         if isinstance(row, Text) and not self._training:
             return [(window, range(1, len(window))) for window in self._windows(sequences[0].ids)]
         return [(ids[:limit], [place for each in own for place in each if place < limit]) for ids, own in sequences]
 
-    def _inputs(self, sequences: Sequence[_Sequence], prompts: list[list[int]]) -> Inputs:
+    def inputs(self, sequences: Sequence[Predicted], prompts: list[list[int]]) -> Inputs:
         read, outputs, targets, start = [], list[int](), list[int](), 0
         for ids, trained in sequences:
             read.append(ids[: max(len(ids) - 1, 1)] if self._packs else ids)  # The last token predicts nothing.

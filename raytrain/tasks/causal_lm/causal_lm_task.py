@@ -26,7 +26,7 @@ from raytrain.tasks.causal_lm.messages import END_THINK
 from raytrain.tasks.causal_lm.parse import RowParser
 from raytrain.tasks.causal_lm.rows import Chat, Pair, Row, Text, Tokens, check_row
 from raytrain.tasks.causal_lm.template import Template
-from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Collator, Task
 from raytrain.tasks.fields import Record
 from raytrain.tasks.lengths import check_max_length
 from raytrain.tasks.long_rows import outputs_of
@@ -145,7 +145,7 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
         return f"causal_lm, on {forms}; rows are {layout}, and [[these tokens]] are trained"
 
     def preview_row(self, row: Row, labels: CausalLmLabels) -> tuple[str, str]:
-        ids, answers = self.collator(labels, training=True).sequences(row)[-1]
+        ids, answers = self.sequence_collator(labels, training=True).sequences(row)[-1]
         ids, marked, done, spell = ids[: self.job.model.max_length], "", answers[0].start, self.template.spell
         for answer in (each for each in answers if each.start < len(ids)):
             marked += f"{spell(ids[done : answer.start])}[[{spell(ids[answer.start : answer.stop])}]]"
@@ -155,17 +155,27 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
     def identity(self, labels: CausalLmLabels) -> dict[str, str]:
         return {"template": vocabulary_digest({self.template.text: 0})[:16]} if "chat" in labels["forms"] else {}
 
-    def collator(self, labels: CausalLmLabels, *, training: bool) -> CausalLmCollator:
+    def collator(self, labels: CausalLmLabels, *, training: bool) -> Collator[Row]:
+        return self.sequence_collator(labels, training=training)
+
+    def sequence_collator(self, labels: CausalLmLabels, *, training: bool) -> CausalLmCollator:
         return CausalLmCollator(
             self.job, self._run_config, self.template, makes_chats=self._makes_chats(labels), training=training
         )
 
+    @property
+    def dropout(self) -> float | None:
+        return self.job.model.dropout
+
+    def wrap(self, network: Any) -> CausalLmModel:
+        return CausalLmModel(network)
+
     def build_model(self, labels: CausalLmLabels, export: Path | None = None) -> CausalLmModel:
         network, start = self.load_pretrained(export or self.model_name, self._run_config)
-        configure_dropout(network, self.job.model.dropout)
+        configure_dropout(network, self.dropout)
         decoder.adapt(network)
         network.generation_config = self._greedy_search(network.generation_config.eos_token_id, labels)
-        model = CausalLmModel(network)
+        model = self.wrap(network)
         model.loaded_from = start
         return model
 
@@ -183,7 +193,7 @@ class CausalLmTask(PretrainedTask[Row, CausalLmLabels]):
         )
 
     def meta_model(self, labels: CausalLmLabels) -> CausalLmModel:
-        return CausalLmModel(self.meta_network(self._run_config))
+        return self.wrap(self.meta_network(self._run_config))
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, list[Outcome]]:
         sums, *of_tokens = zip(*outputs_of(model, batch, wanted="scores"), strict=True)

@@ -35,8 +35,8 @@ def _changes(record: Record, job: Job) -> Record:
         return {}
     pair = better_and_worse(*record) or ()
     # Any other answer that looks like a message is JSON to be learnt as it is.
-    turns = _turns(decode_cell(chosen) if field in pair and isinstance(chosen, str) else chosen)
-    is_whole_chat = bool(turns and turns[1:] and not _is_answer(turns[0]))
+    turns = turns_of(decode_cell(chosen) if field in pair and isinstance(chosen, str) else chosen)
+    is_whole_chat = bool(turns and turns[1:] and not is_answer(turns[0]))
     names = [fields.source] if fields.source != "source" else [*CHAT_FIELDS, *reversed(_COMPLETIONS)]
     asked = next((name for name in names if value_at(record, name) is not None), None)
     if asked == "source" and is_whole_chat:  # A corpus may note the `source` of each chat.
@@ -45,9 +45,9 @@ def _changes(record: Record, job: Job) -> Record:
         is_alone = all(name in pair or not isinstance(value, str) for name, value in record.items())
         return {"messages": turns} if is_whole_chat else {"text": chosen} if is_alone and not turns else {}
     prompt = value_at(record, asked)
-    before = _turns(decode_cell(prompt) if turns and isinstance(prompt, str) else prompt)
+    before = turns_of(decode_cell(prompt) if turns and isinstance(prompt, str) else prompt)
     if asked in CHAT_FIELDS and fields.source == "source":
-        if not before or _is_answer(before[-1]):
+        if not before or is_answer(before[-1]):
             return {}
         turns = turns or [{"role": "assistant", "content": chosen}]
         return {asked: turns if turns[: len(before)] == before else before + turns}
@@ -66,11 +66,11 @@ def _changes(record: Record, job: Job) -> Record:
     return {name: value for name, value in ((asked, prompt), (answered, answer)) if value != value_at(record, name)}
 
 
-def _turns(value: object) -> list[Record] | None:
+def turns_of(value: object) -> list[Record] | None:
     """Returns the turns if the value is a message or a list of them, and otherwise None."""
     turns: list[Any] = value if isinstance(value, list) else [value]
     return turns if turns and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in turns) else None
 
 
-def _is_answer(turn: Record) -> bool:
+def is_answer(turn: Record) -> bool:
     return str(turn.get("role", turn.get("from"))).strip().lower() in ASSISTANT_ROLES

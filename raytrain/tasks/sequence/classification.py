@@ -22,6 +22,7 @@ from raytrain.tasks.fields import Record, brief, check_label_count, composed, li
 from raytrain.tasks.outcome import Counts, Mistake, Outcome, Table, count_outcomes, per_label, precision_recall_f1
 from raytrain.tasks.sequence.calibration import calibration_scores, count_confidence, count_losses
 from raytrain.tasks.sequence.clue import PRESETS
+from raytrain.tasks.sequence.probabilities import answer_of, class_numbers, label_in, read_probabilities
 from raytrain.tasks.sequence.probe_first import ClassLabels, ClassSummary, ProbedTask
 from raytrain.tasks.sequence.sequence_model import Inputs, Loss
 from raytrain.tasks.sequence.sequence_task import Row
@@ -37,8 +38,11 @@ class ClassificationTask(ProbedTask):
     remedies = ProbedTask.remedies | {"unseen in training": "add training rows with the label, or mend its spelling"}
 
     def parse(self, record: Record) -> Row:
-        preset, given = self.job.data.preset, record.get(self.job.data.fields.label)
+        preset, given = self.job.data.preset, label_in(record, self.job.data.fields.label)
         texts = PRESETS[preset](record) if preset else self.read_texts(record)
+        if isinstance(given, dict):
+            probabilities = read_probabilities(given, self._name)
+            return self.row_of(texts, answer_of(probabilities))._replace(probabilities=probabilities)
         if isinstance(given, list):
             check_label_count(len(given))
             return self.row_of(texts, list(dict.fromkeys(map(self._name, given))))
@@ -56,16 +60,18 @@ class ClassificationTask(ProbedTask):
         return name
 
     def gather_labels(self, rows: Iterable[Row]) -> ClassSummary:
-        labels = [row.label for row in rows]
-        counts = Counter(name for label in labels for name in _names(label))
-        multi_label = any(isinstance(each, list) and len(each) != 1 for each in labels)
-        return {"counts": counts, "rows": len(labels), "multi_label": multi_label}
+        rows = list(rows)
+        counts = Counter(name for row in rows for name in _names(row.label))
+        counts.update({name: 0 for row in rows for name in row.probabilities or ()})
+        multi_label = any(isinstance(row.label, list) and (len(row.label) != 1 or row.probabilities) for row in rows)
+        return {"counts": counts, "rows": len(rows), "multi_label": multi_label}
 
     def merge_labels(self, parts: Iterable[ClassSummary], training: ClassLabels | None = None) -> ClassLabels:
         if training:  # No other split adds to the labels.
             return training
-        parts = list(parts)
-        counts = sum((Counter(part["counts"]) for part in parts), Counter[str]())
+        parts, counts = list(parts), Counter[str]()
+        for part in parts:
+            counts.update(part["counts"])  # Unlike a sum, this keeps a class that a teacher never ranks first.
         asked = self.job.classification.multi_label
         multi_label = any(part["multi_label"] for part in parts) if asked == "auto" else asked
         classes = self.job.classification.labels or self.job.data.label_names or self._ordered(counts)
@@ -103,6 +109,10 @@ class ClassificationTask(ProbedTask):
     def label_names(self, row: Row) -> Sequence[str]:
         return _names(row.label)
 
+    def remarks(self, row: Row, *, training: bool) -> list[str]:
+        own = ["labelled with probabilities, so that the scores measure agreement with their source"]
+        return super().remarks(row, training=training) + own * bool(row.probabilities and not training)
+
     def lost_labels(self, row: Row, labels: ClassLabels) -> list[tuple[str, str]]:
         if isinstance(row.label, list) and len(row.label) != 1 and not labels["multi_label"]:
             raise RowError(f"the row has {len(row.label)} labels, but should have one; see classification.multi_label")
@@ -115,12 +125,16 @@ class ClassificationTask(ProbedTask):
     def targets(self, rows: Sequence[Row], labels: ClassLabels) -> tuple[Tensor, list[bool]]:
         places = {name: index for index, name in enumerate(labels["classes"])}
         found = [[places[name] for name in _names(row.label) if name in places] for row in rows]
-        if not labels["multi_label"]:
+        if not (labels["multi_label"] or any(row.probabilities for row in rows)):
             return torch.tensor([own[0] if own else 0 for own in found]), list(map(bool, found))
         targets = torch.zeros(len(rows), len(places))
-        for row, own in zip(targets, found, strict=True):
-            row[own] = 1
-        return targets, [row.label is not None for row in rows]
+        for target, row, own in zip(targets, rows, found, strict=True):
+            target[own] = 1
+            if row.probabilities:
+                target[:] = torch.tensor([row.probabilities.get(name, 0.0) for name in places])
+        if labels["multi_label"]:
+            return targets, [row.label is not None for row in rows]
+        return functional.normalize(targets, p=1), list(map(bool, found))
 
     def loss(self, labels: ClassLabels) -> Loss:
         smoothing = self.job.classification.label_smoothing
@@ -156,11 +170,14 @@ class ClassificationTask(ProbedTask):
         loss, logits = model(batch.inputs, predict=True)
         logits, targets, scored = logits.cpu(), batch.inputs.targets.cpu(), batch.inputs.scored.cpu()
         outcomes = self.outcomes(logits, batch)
-        if targets.ndim == 1 and scored.any():
+        if batch.references[1]["problem_type"].startswith("single") and scored.any():
             # One row carries them for all, since only their sum is read.
             carrier = outcomes[int(scored.nonzero()[0])]
-            count_losses(carrier.counts, logits[scored], targets[scored])
+            count_losses(carrier.counts, logits[scored], class_numbers(targets)[scored])
         return loss, [each._replace(scores=_likeliest(each.scores)) for each in outcomes]
+
+    def parse_input(self, record: Record, labels: ClassLabels) -> Row:
+        return super().parse_input({name: value for name, value in record.items() if name != "prediction"}, labels)
 
     def predict(self, model: nn.Module, batch: Batch, rows: Sequence[Row]) -> list[dict[str, Any]]:
         return [outcome.fields() for outcome in super().evaluate(model, batch)[1]]

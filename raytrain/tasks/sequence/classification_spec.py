@@ -42,6 +42,8 @@ class ClassReader(TextsReader):
         return names
 
     def read_label(self, label: object, record: Record) -> object:
+        if isinstance(label, dict) and not self.data.one_hot:  # Probabilities, which have the classes' names.
+            return label
         label = read_classes(label, self.data)
         if self.data.label_names:
             return label

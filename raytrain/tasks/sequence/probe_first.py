@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig
 from raytrain.job import rates
 from raytrain.tasks.contract import Batch
 from raytrain.tasks.sequence.mean_pooling import takes_a_layer, with_pooling_layer
+from raytrain.tasks.sequence.probabilities import class_numbers
 from raytrain.tasks.sequence.probe import can_probe, fit_probe
 from raytrain.tasks.sequence.sequence_model import SequenceModel
 from raytrain.tasks.sequence.sequence_task import Row, SequenceTask
@@ -105,9 +106,8 @@ class ProbedTask(SequenceTask[ClassLabels]):
 
     def frozen_states(self, model: nn.Module, batch: Batch) -> Sequence[Any]:
         """As arrays, since a tensor's row would take the whole tensor along to another worker."""
-        return list(
-            zip(model(batch.inputs, pooled=True).float().cpu().numpy(), batch.inputs.targets.tolist(), strict=True)
-        )
+        states = model(batch.inputs, pooled=True).float().cpu().numpy()
+        return list(zip(states, class_numbers(batch.inputs.targets).tolist(), strict=True))
 
     def fit_head(self, states: Sequence[Any], labels: ClassLabels) -> dict[str, Tensor]:
         vectors, targets = zip(*states, strict=True)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, SupportsFloat, TypedDict
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from raytrain.errors import RowError
 from raytrain.models.loading import output_layer
 from raytrain.results import Start
+from raytrain.tasks.correlation import correlations
 from raytrain.tasks.encoder_task import HeadSettings, head_for
 from raytrain.tasks.fields import Record, brief, unwrapped
 from raytrain.tasks.outcome import Counts, Mistake, Outcome
@@ -155,8 +155,7 @@ class RegressionTask(SequenceTask[RegressionLabels]):
         gold, found = np.array(sorted(counts.elements()), np.float64).T
         squared = float(np.square(found - gold).mean())
         return {
-            "pearson": _correlation(gold, found),
-            "spearman": _correlation(_ranks(gold), _ranks(found)),
+            **correlations(gold, found),
             "rmse": math.sqrt(squared),
             "mae": float(np.abs(found - gold).mean()),
             "r2": 1 - squared / float(gold.var()) if np.ptp(gold) else 0.0,
@@ -173,14 +172,3 @@ def _number(given: object) -> float:
 
 def _squared_error(logits: Tensor, inputs: Inputs) -> Tensor:
     return (logits[:, 0] - inputs.targets).square()
-
-
-def _correlation(first: NDArray[np.float64], second: NDArray[np.float64]) -> float:
-    """The correlation is 0 where either side is constant."""
-    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
-
-
-def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Equal values share the mean of their ranks."""
-    _, places, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(sizes) - sizes / 2)[places]

@@ -33,6 +33,8 @@ class Row(NamedTuple):
     """It is None in a row that is only to be predicted."""
     shown: Any
     """The input, as it stands beside its prediction."""
+    probabilities: dict[str, float] | None = None
+    """A teacher's, for each class. The label is then what the teacher would answer."""
 
 
 class SequenceTask(EncoderTask[Row, LabelsT]):
@@ -57,6 +59,9 @@ class SequenceTask(EncoderTask[Row, LabelsT]):
 
     def lost_labels(self, row: Row, labels: LabelsT) -> list[tuple[str, str]]:
         return []
+
+    def remarks(self, row: Row, *, training: bool) -> list[str]:
+        return ["with an empty text"] * (not "".join(text or "" for text in row.sequences[0]).strip())
 
     def reads_all_tokens(self, labels: LabelsT) -> bool:
         return pools_by_mean(self.config)
@@ -115,13 +120,7 @@ prediction = [each for each in scores if each["score"] > {self.job.model.thresho
         return Card("transformers", "text-classification", f"\nfrom transformers import pipeline\n\n{code}\n")
 
     def head_config(self, labels: LabelsT) -> PreTrainedConfig:
-        config = self.config_with(self.head_settings(labels))
-        if getattr(text := config.get_text_config(), "pad_token_id", None) is None:
-            # A decoder's head reads the last token that is not padding.
-            ids = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id, 0
-            text.pad_token_id = next(each for each in ids if each is not None)
-        config.pad_token_id = text.pad_token_id
-        return config
+        return self.classifier_config(self.head_settings(labels))
 
 
 class _Collator(Collator[Row], Generic[LabelsT]):
@@ -138,7 +137,7 @@ class _Collator(Collator[Row], Generic[LabelsT]):
         if not min(lengths):
             raise RowError("the text has no token")
         kept = [min(length, self._max_length) for length in lengths]
-        remarks = ["with an empty text"] * (not "".join(text or "" for text in row.sequences[0]).strip())
+        remarks = task.remarks(row, training=self._training)
         lost, names = task.lost_labels(row, self._labels), task.label_names(row)
         return Measure(
             sum(kept), kept != lengths, lost, names, remarks, needs=self._needs(row) if kept != lengths else {}

@@ -1,0 +1,1 @@
+"""The task `reranking`: a score for a query and a passage that are read together."""

@@ -1,0 +1,34 @@
+"""How the files of embedding and reranking are read."""
+
+from raytrain.data.formats.cells import decode_cell
+from raytrain.data.formats.table import Table
+from raytrain.data.formats.text import Fault
+from raytrain.data.reader import Reader
+from raytrain.data.records import Record, as_list
+from raytrain.tasks.retrieval import names
+
+_USUAL = (*names.QUERIES, *names.POSITIVES, *names.DOCUMENTS, *names.NEGATIVES, *names.LABELS)
+
+
+class QueryReader(Reader):
+    has_queries = True
+
+    def text_fields(self) -> list[str]:
+        return [*as_list(self.fields.text), *filter(None, [self.fields.query])]
+
+    def other_fields(self) -> list[str]:
+        return [spelled for name in _USUAL for spelled in (name, name.capitalize(), name.upper())]
+
+    def optional_fields(self) -> list[str]:
+        return [*filter(None, [self.fields.negative]), *{self.fields.label} - {"label"}]
+
+    def from_cells(self, row: dict[str, str], table: Table) -> Record | Fault:
+        if isinstance(record := super().from_cells(row, table), Fault):
+            return record
+        named = self.fields.positive, self.fields.negative, self.fields.document
+        cells = {name: decode_cell(cell) for name, cell in row.items() if name in named or names.may_hold_a_list(name)}
+        return record | {name: each for name, each in cells.items() if isinstance(each, list)}
+
+    def adapt(self, record: Record) -> Record:
+        """An `answer` here is a passage, even if it reads "accept"."""
+        return record
