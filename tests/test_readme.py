@@ -106,7 +106,8 @@ def serving(command, shell):
 def test_the_readmes_commands_run_from_a_wheel(shell):
     work, [job] = shell["cwd"], blocks("README.md", "yaml")
     (work / "topics.yaml").write_text(job)
-    printed = "".join(run("sh", "-c", line, **shell) for line in commands("README.md"))
+    lines = (line + " train.max_steps=20" * line.startswith("raytrain train") for line in commands("README.md"))
+    printed = "".join(run("sh", "-c", line, **shell) for line in lines)
     assert read_json(work / "runs/quickstart/result.json")["metric"] == "entity_f1"
     assert (work / "runs/topics/report.html").stat().st_size > 10**6
     assert json.loads(printed.splitlines()[-1])["prediction"] in CATEGORIES

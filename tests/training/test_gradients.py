@@ -95,10 +95,10 @@ def test_each_task_under_each_strategy_and_kernel(tmp_path, encoder, t5, llama, 
     model = {"t5": t5, "llama": llama, "transformer": task, "lstm": task}.get(task, encoder())
     job = make_job(tmp_path, model, STILL | values, train=rows)
     fit(alone := make_run(job))
-    for strategy in STRATEGIES:
-        for path in ("cpu", "mixed"):
-            pair(partial(fit_on_kernels, path), run := under(strategy, job, path))
-            assert_same_gradients(run, alone)
+    # ZeRO 2 and 3 exchange each gradient as it comes, so only there does the kernel of every rank matter.
+    for strategy, path in [*((each, "mixed") for each in STRATEGIES), ("zero2", "cpu"), ("zero3", "cpu")]:
+        pair(partial(fit_on_kernels, path), run := under(strategy, job, path))
+        assert_same_gradients(run, alone)
 
 
 @pytest.mark.slow

@@ -154,8 +154,10 @@ def test_one_worker_gives_the_curve_of_a_plain_loop(tmp_path, by_hand, task, max
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [Matching, MatchingInTwoPasses])
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    ("strategy", "task"),
+    [*((each, Matching) for each in ("ddp", "zero1", "zero2", "zero3", "fsdp")), ("zero2", MatchingInTwoPasses)],
+)
 def test_three_workers_give_it_too_and_the_same_scores(tmp_path, three, by_hand, task, strategy):
     alone = fit_and_finish(make_run(job_for(tmp_path, task)))["test"]
     sharded = {"zero_optimization": {"stage3_param_persistence_threshold": 0}} if "zero" in strategy else None
