@@ -65,7 +65,8 @@ def setfit_accuracy(model: str, train: Rows, test: Rows, seed: int, folder: Path
     )
     trainer = Trainer(SetFitModel.from_pretrained(model), arguments, Dataset.from_list(train))
     trainer.train()
-    return float(trainer.evaluate(Dataset.from_list(test))["accuracy"])
+    found = trainer.model.predict(column(test, "text"))  # Its `evaluate` would fetch a script from the hub.
+    return statistics.fmean(label == row["label"] for label, row in zip(found, test, strict=True))
 
 
 def main(options: argparse.Namespace) -> None:
