@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv-oldest
-EXTRAS := .[deepspeed,mlflow,serve,wandb,dev]
+EXTRAS := .[deepspeed,mlflow,onnx,serve,wandb,dev]
 # Whole files are handed out, in the order that tests/conftest.py gives them.
 IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)

@@ -9,7 +9,7 @@ Public are the names in `__all__` here, and in `raytrain.job`, `raytrain.events`
 change in any release.
 """
 
-from raytrain.api import check, compare, evaluate, load, predict, report, serve_app, train, tune
+from raytrain.api import check, compare, evaluate, export, load, predict, report, serve_app, train, tune
 from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 
@@ -20,6 +20,7 @@ __all__ = [
     "check",
     "compare",
     "evaluate",
+    "export",
     "load",
     "predict",
     "report",

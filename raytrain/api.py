@@ -9,7 +9,7 @@ from raytrain.commands.given import as_schema, as_sources, as_values
 from raytrain.events import Listener
 from raytrain.job import Job
 from raytrain.job.keys import Values
-from raytrain.results import CheckResult, Comparison, OutputRows, PredictionSummary, RunResult, Scores
+from raytrain.results import CheckResult, Comparison, ExportResult, OutputRows, PredictionSummary, RunResult, Scores
 from raytrain.storage.paths import locate
 from raytrain.storage.run_folder import RunFolder
 
@@ -166,6 +166,19 @@ def load(
     from raytrain.commands import load as command
 
     return command.load(os.fspath(model), as_schema(schema), top_k, as_values(overrides))
+
+
+def export(
+    model: _Path, folder: _Path, *, int8: bool = False, validation: _Data | None = None, overrides: _Overrides = None
+) -> ExportResult:
+    """Write a model as ONNX into a new folder. Returns its score, size and latency beside the original's.
+
+    It is scored on `validation`, by default the run's validation set, and refused if it loses more than 0.005.
+    """
+    from raytrain.commands import export as command
+
+    values = as_values(overrides)
+    return command.export(os.fspath(model), os.fspath(folder), validation, values, int8=int8, owns_process=False)
 
 
 def serve_app(model: _Path | Mapping[str, object]) -> "Application":

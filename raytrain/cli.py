@@ -280,6 +280,31 @@ def _serve(
         server.run()
 
 
+class _Format(StrEnum):
+    ONNX = "onnx"
+
+
+@_command("export", "Trained models")
+def _export(
+    model: _Model,
+    folder: Annotated[str, _path("FOLDER", "A new or empty folder: a path or a URI.")],
+    arguments: Annotated[list[str] | None, _path("key=value", "Job keys, such as model.threshold=0.3.")] = None,
+    _: Annotated[_Format, typer.Option("--format", case_sensitive=False, help="What to write.")] = _Format.ONNX,
+    int8: Annotated[bool, typer.Option("--int8", help="A quarter of the size, and faster on a CPU.")] = False,
+    validation: Annotated[
+        str | None, typer.Option(help="Labelled rows on which to check it. By default, the run's validation set.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Write a model as ONNX, and compare its score, size and speed with the original's."""
+    from raytrain.reporting.onnx_card import describe_export
+
+    overrides = dict(parse_override(each, Job) for each in arguments or [])
+    from raytrain.commands.export import export
+
+    _show(export(model, folder, validation, overrides, int8=int8, owns_process=True), describe_export, as_json)
+
+
 @_command("report", "Runs")
 def _report(run: Annotated[str, _path("RUN", "A run's or a sweep's folder.")]) -> None:
     """Write report.html, also for a run that is still going."""

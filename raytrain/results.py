@@ -340,6 +340,24 @@ class PredictionSummary(TypedDict):
     first_error: str | None
 
 
+class ModelFigures(TypedDict):
+    score: float
+    bytes: int
+    """Of its weights' files."""
+    seconds: float
+    """For one row."""
+
+
+class ExportResult(TypedDict):
+    folder: str
+    weights: str
+    metric: str
+    rows: int
+    threads: int
+    original: ModelFigures
+    exported: ModelFigures
+
+
 class Threshold(TypedDict):
     """Part of what `evaluate` returns."""
 

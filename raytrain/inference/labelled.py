@@ -47,11 +47,11 @@ class Rows(NamedTuple):
     """The run's model was trained on these rows, so its shares left them out."""
 
 
-def held_out_rows(run: RunFolder) -> Rows | None:
-    """Returns the run's test set if it has labels, or else the validation set that selected its model."""
+def held_out_rows(run: RunFolder, split: str | None = None) -> Rows | None:
+    """By default, the run's test set if it has labels, or else the validation set that selected its model."""
     data, digests = run.read_job().data, run.digests()
     tested = run.read_result()["test"] if run.result.exists() else None
-    split = "test" if data.test and (tested is None or "loss" in tested) else "validation"
+    split = split or ("test" if data.test and (tested is None or "loss" in tested) else "validation")
     own = data.test if split == "test" else data.shares.get(split, data.validation)
     shares: Values = {}
     if isinstance(own, float):

@@ -37,6 +37,8 @@ class ExportRecord(BaseModel):
     fixed_schema: bool = False
     had_local_start: bool = False
     """Whether a user's own task started from a local model, whose path the export leaves out."""
+    is_onnx: bool = False
+    """Whether a graph takes the place of the weights. Users may also keep a graph of their own beside those."""
 
     @model_validator(mode="after")
     def _find_files(self, info: ValidationInfo) -> Self:

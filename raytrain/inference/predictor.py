@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from raytrain.data.formats.jsonl import decode_line
@@ -29,6 +29,7 @@ from raytrain.storage.paths import AnyPath, locate, location
 from raytrain.storage.run_folder import EXPORT_RECORD, RunFolder, read_record
 from raytrain.tasks.contract import NO_THRESHOLD, Task, TaskModel
 from raytrain.tasks.embedding.layout import MODULES
+from raytrain.tasks.graph_task import GraphTask
 from raytrain.tasks.registry import create_task
 from raytrain.training.batches import sampler_for
 from raytrain.training.scoring_model import load_for_scoring
@@ -46,10 +47,15 @@ class Trained:
     run: RunFolder | None
     is_off_schema: bool
     """Whether it has seen only one prompt, and is now given another."""
+    record: ExportRecord | None = None
     top_k: int | None = None
     """How many of a row's best labels are given, in place of all its scores."""
     in_columns: bool = False
     """Whether each label and each confidence gets a field of its own, for a table."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return bool(self.record and self.record.is_onnx)
 
     @property
     def generates(self) -> bool:
@@ -81,7 +87,15 @@ class Trained:
         return task
 
     def load(self, device: torch.device) -> TaskModel:
-        return load_for_scoring(self.task, self.labels, cached(self.export) if self.export else None, World(device))
+        local = cached(self.export) if self.export else None
+        if not self.is_onnx:
+            return load_for_scoring(self.task, self.labels, local, World(device))
+        from raytrain.inference.onnx.running import GRAPH, Graph  # An extra.
+
+        assert local and isinstance(self.task, GraphTask)
+        model = self.task.model_around_graph(self.labels).requires_grad_(False).eval()
+        model.onnx = Graph(local / GRAPH, model.encoder.config.pad_token_id)
+        return model
 
 
 def open_trained(name: str, values: Values, schema: object = None) -> Trained:
@@ -90,6 +104,11 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     options = Job.build({}, {"data.train": "-"} | where).resolved()
     export, run = _find(name, options.storage_options)
     record = _read_record(export, name, options.model.revision)
+    if record and record.is_onnx:
+        if values.get("scaling.device") == "gpu":
+            raise UserError(f"scaling.device: {name} is an ONNX export, which runs on CPUs; for a GPU, name its run")
+        export = export or Path(snapshot_download(name, revision=options.model.revision))
+        values = {**values, "scaling.device": "cpu"}
     settings = migrate.exported_job(record.job) if record else {}
     if not record:
         local = str(cached(export)) if export else name
@@ -115,7 +134,7 @@ def open_trained(name: str, values: Values, schema: object = None) -> Trained:
     # An extraction model may yet be given a schema with each request.
     if "model.threshold" in values and not (task.takes_schema or task.may_use_threshold(asked)):
         raise UserError(NO_THRESHOLD)
-    return Trained(task, asked, export, run, is_off_schema=bool(record and record.fixed_schema and not is_its_own))
+    return Trained(task, asked, export, run, bool(record and record.fixed_schema and not is_its_own), record)
 
 
 def _find(name: str, options: Mapping[str, str]) -> tuple[AnyPath | None, RunFolder | None]:

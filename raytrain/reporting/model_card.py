@@ -44,7 +44,7 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
     if card:
         yield "## Use\n\nIt needs no raytrain. " + card.remark
         folder = 'folder = "."  # The folder that holds this file.'
-        yield "\n" + _as_code("python", f'{folder}\ntext = "Your text."\n{card.code}print(prediction)\n') + "\n"
+        yield "\n" + as_code("python", f'{folder}\ntext = "Your text."\n{card.code}print(prediction)\n') + "\n"
     if fitted:
         yield f"The threshold of {job.model.threshold:g} was fitted on the validation rows, and the scores use it.\n"
     if scored := {title: scores for title, scores in scored_splits(result).items() if result["metric"] in scores}:
@@ -65,7 +65,7 @@ def _lines(run: Run, result: RunResult) -> Iterator[str]:
         yield f"Until step {line['step']:,}, the rates followed the schedule of a run of {line['planned']:,} steps.\n"
     unshared = {"storage", "storage_options", "storage_timeout", "task_options", "scaling", "track", "tune"}
     unshared |= unread_sections(job)
-    yield _as_code("yaml", yaml_file.dump(without_paths(job.model_dump(exclude=unshared), run.task)))
+    yield as_code("yaml", yaml_file.dump(without_paths(job.model_dump(exclude=unshared), run.task)))
 
 
 def _as_text(text: str) -> str:
@@ -73,7 +73,7 @@ def _as_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", html.escape(printable(text).replace("\n", " "), quote=False))
 
 
-def _as_code(language: str, code: str) -> str:
+def as_code(language: str, code: str) -> str:
     fence = "`" * max([3, *(len(backticks) + 1 for backticks in re.findall("`+", code))])
     return f"{fence}{language}\n{code}{fence}"
 

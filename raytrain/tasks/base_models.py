@@ -1,9 +1,10 @@
 """The classes that the built-in tasks' models derive from. Each keeps the weight names of the model that it wraps."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain.models.cuda_graphs import EncoderGraphs
 from raytrain.models.encoder import adapt, encode, needs_padding
@@ -14,6 +15,8 @@ from raytrain.tasks.contract import TaskModel
 
 class EncoderModel(TaskModel):
     encoder: Any
+    onnx: Callable[[Packed], Tensor] | None = None
+    """In an ONNX export this runs in place of the encoder, and of a head that transformers gives it."""
 
     def __init__(self, encoder: Any, name: str = "encoder") -> None:
         """The encoder's weights are listed under `name`."""
@@ -29,6 +32,8 @@ class EncoderModel(TaskModel):
 
     def encode(self, packed: Packed) -> Any:
         """Returns the final states, as [len(packed.outputs), hidden size]."""
+        if self.onnx:
+            return self.onnx(packed)
         return self._graphs(packed) if self._graphs and torch.is_grad_enabled() else encode(self.encoder, packed)
 
 

@@ -19,6 +19,7 @@ from raytrain.models.pretrained import encoder_config, uncut
 from raytrain.results import Start
 from raytrain.tasks.base_models import EncoderModel
 from raytrain.tasks.contract import LabelsT, RowT
+from raytrain.tasks.graph_task import GraphTask
 from raytrain.tasks.lengths import check_max_length
 from raytrain.tasks.pretrained_task import PretrainedTask
 
@@ -32,7 +33,7 @@ def head_for(names: Sequence[str], **settings: str) -> HeadSettings:
     return {"id2label": dict(enumerate(names)), "label2id": ids, **settings}
 
 
-class EncoderTask(PretrainedTask[RowT, LabelsT]):
+class EncoderTask(PretrainedTask[RowT, LabelsT], GraphTask[RowT, LabelsT]):
     @abstractmethod
     def head_config(self, labels: LabelsT) -> PreTrainedConfig: ...
 
@@ -110,6 +111,12 @@ class EncoderTask(PretrainedTask[RowT, LabelsT]):
         model = self.wrap(original, labels, is_export=bool(export))
         model.loaded_from = start
         return model
+
+    def graph_network(self, labels: LabelsT) -> Any:
+        return self.load_pretrained(self.model_name, self.export_config(labels))[0]
+
+    def model_around_graph(self, labels: LabelsT) -> EncoderModel:
+        return self.wrap(self.meta_network(self.export_config(labels)), labels, is_export=True)
 
     def carry_labels(self, model: nn.Module, start: Start, new: Sequence[str], *, in_order: bool = False) -> Start:
         """Gives each of the `new` labels the row of the stored head that has its name."""

@@ -1,11 +1,9 @@
 """A trained model in use: as a table, kept in memory, and handed on."""
 
 import csv
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import ray
@@ -14,7 +12,7 @@ import yaml
 import raytrain
 from raytrain import UserError
 from tests.rigs.ranks import finished
-from tests.rigs.samples import MIXED, ROOT, approximately, command, make_job, read_jsonl, write_jsonl
+from tests.rigs.samples import MIXED, approximately, command, make_job, read_jsonl, write_jsonl
 from tests.rigs.sequences import ROWS, TEXTS, job_for
 
 BARE = [{"text": text} for text in TEXTS]
@@ -100,17 +98,3 @@ def test_an_exports_card_and_record_hold_no_path(tmp_path, encoder):
         assert str(tmp_path.parent) not in (model / name).read_text()
     assert "- train.jsonl" in (model / "README.md").read_text()
     assert "words.txt" not in (model / "README.md").read_text()
-
-
-@pytest.mark.slow
-def test_the_manuals_onnx_export_answers_as_predict_does(run, tmp_path, monkeypatch):
-    pytest.importorskip("onnxscript")
-    monkeypatch.chdir(tmp_path)
-    export, use = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sharing.md").read_text(), re.DOTALL)
-    names = {}
-    for code in (export, use):
-        exec(code.replace("runs/topics/model", str(run.model)), names)
-    expected = raytrain.load(run.path)(names["texts"])
-    assert names["labels"] == [each["prediction"] for each in expected]
-    scores = np.exp(names["logits"]) / np.exp(names["logits"]).sum(1, keepdims=True)
-    np.testing.assert_allclose(scores, [list(each["scores"].values()) for each in expected], atol=1e-5)

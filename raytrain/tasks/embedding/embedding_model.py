@@ -69,7 +69,14 @@ class EmbeddingModel(EncoderModel):
         """A graph would draw other dropout than the pass without gradients that it follows."""
 
     def forward(self, inputs: Inputs) -> Tensor:
-        vectors = torch.cat([self._pooled(part) for part in inputs.parts]).index_select(0, inputs.order)
+        return self._finished(torch.cat([self._pooled(part) for part in inputs.parts]).index_select(0, inputs.order))
+
+    def vectors_of(self, states: Tensor, filled: Tensor) -> Tensor:
+        """Pools all of each text's states, which are padded on the right."""
+        skipped = filled.new_zeros(filled.shape[:1], dtype=torch.int64)
+        return self._finished(torch.cat([_pool(mode, states, filled[..., None], skipped) for mode in self._modes], 1))
+
+    def _finished(self, vectors: Tensor) -> Tensor:
         for path in self._after_pooling:
             vectors = self.dense[path](vectors) if path in self.dense else functional.normalize(vectors.float())
         return vectors[:, : self._cut_at].float()
@@ -77,6 +84,19 @@ class EmbeddingModel(EncoderModel):
     def _pooled(self, texts: Texts) -> Tensor:
         states, filled = texts.pooled.pad(self.encode(texts.packed).float()), texts.pooled.filled
         return torch.cat([_pool(mode, states, filled[..., None], texts.skipped) for mode in self._modes], 1)
+
+
+class SentenceNetwork(nn.Module):
+    """A plain encoder that also gives each text's vector, for an ONNX graph."""
+
+    def __init__(self, encoder: nn.Module, pooling: EmbeddingModel) -> None:
+        super().__init__()
+        self.base_model, self.dense, self._vectors_of = encoder, pooling.dense, pooling.vectors_of
+
+    def forward(self, **tokens: Tensor) -> dict[str, Tensor]:
+        states = self.base_model(**tokens).last_hidden_state
+        vectors = self._vectors_of(states, tokens["attention_mask"].bool())
+        return {"last_hidden_state": states, "sentence_embedding": vectors}
 
 
 def _pool(mode: str, states: Tensor, filled: Tensor, skipped: Tensor) -> Tensor:

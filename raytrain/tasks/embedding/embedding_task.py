@@ -15,7 +15,7 @@ from raytrain.errors import UserError
 from raytrain.job import rates
 from raytrain.tasks.contract import Batch, Card, Step, Task
 from raytrain.tasks.correlation import correlations
-from raytrain.tasks.embedding.embedding_model import EmbeddingCollator, EmbeddingModel
+from raytrain.tasks.embedding.embedding_model import EmbeddingCollator, EmbeddingModel, SentenceNetwork
 from raytrain.tasks.embedding.layout import Layout, dense_weights
 from raytrain.tasks.embedding.losses import Similarity, cosent, in_batch_loss, order_loss
 from raytrain.tasks.embedding.search import Index, search_scores
@@ -107,11 +107,19 @@ class EmbeddingTask(RetrievalTask):
         return EmbeddingModel(original, self.layout)
 
     def build_model(self, labels: Labels, export: Path | None = None) -> EmbeddingModel:
-        model = super().build_model(labels, export)
+        return self._with_dense(super().build_model(labels, export), export or self.model_name)
+
+    def model_around_graph(self, labels: Labels) -> EmbeddingModel:
+        return self._with_dense(super().model_around_graph(labels), self.model_name)
+
+    def _with_dense(self, model: nn.Module, source: str | Path) -> EmbeddingModel:
         assert isinstance(model, EmbeddingModel)
         for path, layer in model.dense.items():
-            layer.load_state_dict(dense_weights(export or self.model_name, path, self.job.model.revision))
+            layer.load_state_dict(dense_weights(source, path, self.job.model.revision))
         return model
+
+    def graph_network(self, labels: Labels) -> SentenceNetwork:
+        return SentenceNetwork(super().graph_network(labels), self.model_around_graph(labels))
 
     def step(self, batches: Sequence[Batch], step: Step) -> Tensor:
         loss = order_loss if _has_scores(batches[0].references[1]) else in_batch_loss
@@ -207,6 +215,17 @@ prediction = model.similarity(model.encode_query(text), model.encode_document(pa
 """
         sizes = " or ".join(map(str, self.similarity.sizes[1:]))
         return Card("sentence-transformers", "sentence-similarity", code, sizes and f"`truncate_dim` may be {sizes}.")
+
+    def graph_inputs(self) -> str:
+        query, document = self._prompts
+        texts = [f"{query}Your query.", f"{document}One passage."]
+        return f"texts = {texts!r}" + "\ntexts = [text.lower() for text in texts]" * self.layout.lowers_case
+
+    def graph_answer(self, labels: Labels) -> tuple[str, str]:
+        remark = "Each text gets a vector." + " Begin queries and passages as the example does." * any(self._prompts)
+        if any(self._prompts) and not self.layout.pools_prompt:
+            remark += " The graph pools those first words too, which raytrain and sentence-transformers leave out."
+        return "prediction = outputs[1].tolist()", remark
 
 
 def _has_scores(labels: Labels) -> bool:

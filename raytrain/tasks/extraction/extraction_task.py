@@ -20,14 +20,15 @@ from raytrain.models.pretrained import vocabulary_digest
 from raytrain.results import Start
 from raytrain.storage.files import read_json, write_json
 from raytrain.storage.run_folder import EXPORT_RECORD
-from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, Task, TaskModel
+from raytrain.tasks.contract import LONGER_TEXTS, Batch, Card, TaskModel
 from raytrain.tasks.extraction import scoring, windows
 from raytrain.tasks.extraction.boundary import decode as boundary
 from raytrain.tasks.extraction.boundary import records
 from raytrain.tasks.extraction.boundary.collate import BoundaryCollator
 from raytrain.tasks.extraction.boundary.model import BoundaryModel
 from raytrain.tasks.extraction.collate import ExtractionCollator, augments, in_passes
-from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction
+from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction, keep_heads
+from raytrain.tasks.extraction.model import ExtractionModel
 from raytrain.tasks.extraction.needs import WIDEST
 from raytrain.tasks.extraction.portable import portable_schema, questions_of, read_input
 from raytrain.tasks.extraction.schema import Schema, StoredQuestion, in_order_of, summarise
@@ -35,6 +36,7 @@ from raytrain.tasks.extraction.span import model as span
 from raytrain.tasks.extraction.span.collate import SpanCollator
 from raytrain.tasks.extraction.windows import STORED, Example, from_record
 from raytrain.tasks.fields import Record, is_unspaced, listed
+from raytrain.tasks.graph_task import GraphTask
 from raytrain.tasks.lengths import check_max_length, first_length
 from raytrain.tasks.long_rows import outputs_of
 from raytrain.tasks.outcome import Counts, Outcome
@@ -62,7 +64,7 @@ class ExtractionLabels(TypedDict):
     word_splitter: str
 
 
-class ExtractionTask(Task[Row, ExtractionLabels]):
+class ExtractionTask(GraphTask[Row, ExtractionLabels]):
     remedies: ClassVar[dict[str, str]] = {
         TRUNCATED: "leave extraction.windows to the run",
         windows.CUT: "leave extraction.windows to the run",
@@ -241,7 +243,7 @@ class ExtractionTask(Task[Row, ExtractionLabels]):
     def meta_model(self, labels: ExtractionLabels) -> TaskModel:
         return self._wrap(self._source, self._source.meta_model(), labels)
 
-    def _wrap(self, source: Source, original: Extractor, labels: ExtractionLabels) -> TaskModel:
+    def _wrap(self, source: Source, original: Extractor, labels: ExtractionLabels) -> ExtractionModel:
         settings = self.job.extraction
         model = (
             BoundaryModel(original, settings, _questions(labels))
@@ -326,6 +328,23 @@ prediction = model.extract(text, schema, threshold={threshold}, include_confiden
 """
         remark = "gliner2 does not store the word splitter, so it must be passed. For long texts, use `extract_long`."
         return Card("gliner2", "token-classification", code, remark)
+
+    def graph_network(self, labels: ExtractionLabels) -> Any:
+        return self._source.load(labels["word_splitter"])[0].encoder
+
+    def model_around_graph(self, labels: ExtractionLabels) -> ExtractionModel:
+        return self._wrap(self._source, self._source.load_heads(labels["word_splitter"]), labels)
+
+    def drop_graph_weights(self, folder: Path) -> None:
+        keep_heads(folder)
+        super().drop_graph_weights(folder)
+
+    def graph_answer(self, labels: ExtractionLabels) -> tuple[str, str]:
+        return "prediction = outputs[0].shape", (
+            "That runs only the encoder, which gives a vector for each token. Answers also need gliner2's prompt "
+            "before the text, the heads in `heads.safetensors`, and gliner2's decoder. Those run in Python with torch: "
+            "`raytrain.load(folder)` does all three."
+        )
 
     def labels_of_model(self) -> ExtractionLabels:
         chosen = self.job.extraction.word_splitter

@@ -28,6 +28,7 @@ from gliner2.models.outputs import CandidateTensorBatch
 from gliner2.processing.records import compile_record_specs, normalize_record_metadata
 from gliner2.processor import SchemaTransformer, WhitespaceTokenSplitter
 from gliner2.training.matching import linear_sum_assignment
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig
 
@@ -53,6 +54,7 @@ _MARKERS: dict[Kind, str] = {
     "classification": SchemaTransformer.L_TOKEN,
 }
 _CACHED_PROMPTS, _CACHED_WORDS = 256, 2**16
+_HEADS = "heads.safetensors"
 # It warns of each word that has no token, such as a lone variation selector. That loses no label.
 logging.getLogger("gliner2.processor").addFilter(lambda record: record.funcName != "_format_input_with_mapping")
 _DECODER = ExtractorRuntimeMixin()
@@ -201,6 +203,15 @@ class Source:
         model.load_state_dict(weights, assign=True)
         return model
 
+    def load_heads(self, word_splitter: str) -> Extractor:
+        """Loads what `keep_heads` wrote. The encoder stays on the meta device."""
+        options = {"use_flashdeberta": False, "word_splitter": _splitter(word_splitter)}
+        with init_empty_weights(include_buffers=False):
+            model = self._class(self.config, self._sized_encoder_config(), self._load_tokenizer(), **options)
+        heads = load_file(Path(self.name, _HEADS))
+        model.load_state_dict(model.encoder.state_dict(prefix="encoder.") | heads, assign=True)
+        return model
+
     def _sized_encoder_config(self) -> PreTrainedConfig:
         config = copy.deepcopy(self.encoder_config)
         config.vocab_size = len(self.prompter("whitespace").vocabulary())
@@ -221,6 +232,12 @@ class Source:
         model.config.name_or_path = model.encoder.config.name_or_path = ""
         model.processor.tokenizer = uncut(model.processor.tokenizer)
         model.save_pretrained(str(folder))
+
+
+def keep_heads(export: Path) -> None:
+    """Copies all weights but the encoder's into a file of their own."""
+    weights = load_checkpoint_state_dict(str(export), {})
+    save_file({name: each for name, each in weights.items() if not name.startswith("encoder.")}, export / _HEADS)
 
 
 class Words(NamedTuple):

@@ -165,6 +165,13 @@ prediction = CrossEncoder(folder).rank(text, ["One passage.", "Another."])
 """
         return Card("sentence-transformers", "text-ranking", code)
 
+    def graph_inputs(self) -> str:
+        return 'texts = [("Your query.", "One passage."), ("Your query.", "Another.")]'
+
+    def graph_answer(self, labels: Labels) -> tuple[str, str]:
+        scores = "outputs[0][:, 0]" if self._gives_logits else "(1 / (1 + np.exp(-outputs[0][:, 0])))"
+        return f"prediction = {scores}.tolist()", "A higher score means a more relevant passage."
+
 
 def _scores_of(candidates: Iterable[tuple[int, float, float]], labels: Labels) -> dict[str, float]:
     """A passage that is listed twice counts once, at its higher label. In a tie, the better passage comes last."""

@@ -208,6 +208,20 @@ class ClassificationTask(ProbedTask):
         unsure = f'if prediction[0]["score"] < {self.job.model.threshold}:\n    prediction[0]["label"] = "{UNSURE}"\n'
         return card._replace(code=card.code + unsure)
 
+    def graph_answer(self, labels: ClassLabels) -> tuple[str, str]:
+        threshold, code = (
+            self.job.model.threshold,
+            'names = {int(place): name for place, name in config["id2label"].items()}\n',
+        )
+        if labels["multi_label"]:
+            code += "scores = 1 / (1 + np.exp(-outputs[0]))\n"
+            code += f"prediction = [[names[place] for place in np.flatnonzero(row > {threshold})] for row in scores]"
+        else:
+            unsure = f' if row.max() >= {threshold} else "{UNSURE}"' * bool(self.job.model.unsure)
+            code += "scores = np.exp(outputs[0] - np.logaddexp.reduce(outputs[0], 1, keepdims=True))\n"
+            code += f"prediction = [names[row.argmax()]{unsure} for row in scores]"
+        return code, super().graph_answer(labels)[1]
+
     def has_threshold(self, labels: ClassLabels) -> bool:
         return bool(labels["multi_label"])
 

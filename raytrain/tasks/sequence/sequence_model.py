@@ -46,6 +46,8 @@ class SequenceModel(HeadModel):
     def forward(self, inputs: Inputs, *, predict: bool = False, pooled: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         if pooled:
             return self.pooled(inputs.packed)
+        if self.onnx:
+            return self._outputs(self.onnx(inputs.packed), inputs, predict=predict)
         arguments = self._arguments(inputs.packed)
         if self._takes_choices:  # Each as a question of its own, since rows may differ in their number of choices.
             arguments = {name: tensor[:, None] for name, tensor in arguments.items()}

@@ -119,6 +119,9 @@ class SequenceTask(EncoderTask[Row, LabelsT]):
 prediction = [each for each in scores if each["score"] > {self.job.model.threshold}]"""
         return Card("transformers", "text-classification", f"\nfrom transformers import pipeline\n\n{code}\n")
 
+    def graph_answer(self, labels: LabelsT) -> tuple[str, str]:
+        return "prediction = outputs[0][:, 0].tolist()", "For a pair of texts, give the tokenizer a tuple."
+
     def head_config(self, labels: LabelsT) -> PreTrainedConfig:
         return self.classifier_config(self.head_settings(labels))
 

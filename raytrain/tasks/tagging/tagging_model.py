@@ -37,6 +37,8 @@ class TaggingModel(HeadModel):
         return (loss, logits) if predict else loss
 
     def _logits(self, packed: Packed) -> Any:
+        if self.onnx:
+            return self.onnx(packed)
         if needs_padding(config := self.encoder.config):
             padded = self.original(**padded_inputs(config, packed), return_dict=True).logits
             return packed.grid.unpad(padded).index_select(0, packed.outputs)

@@ -126,6 +126,14 @@ prediction = pipeline("token-classification", folder, aggregation_strategy="{str
 """
         return Card("transformers", "token-classification", code)
 
+    def graph_answer(self, labels: TaggingLabels) -> tuple[str, str]:
+        code = """prediction = []
+for text, encoding, tags in zip(texts, encodings, outputs[0].argmax(-1)):
+    words = (encoding.word_to_tokens(word) for word in dict.fromkeys(encoding.word_ids) if word is not None)
+    spans = ((encoding.offsets[first][0], encoding.offsets[stop - 1][1], tags[first]) for first, stop in words)
+    prediction.append([(text[start:end].strip(), config["id2label"][str(tag)]) for start, end, tag in spans])"""
+        return code, "It gives each word the tag of its first token. It cuts a long text, which raytrain reads whole."
+
 
 def _types(tags: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(str(span.name) for tag in tags for span in tagged_spans([tag])))

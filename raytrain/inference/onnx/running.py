@@ -1,0 +1,48 @@
+"""Runs an ONNX graph on packed tokens. The graph pads, so rows of about one length go through it together."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidProtobuf, NoSuchFile
+from torch import Tensor
+
+from raytrain.data.plan import Sampler
+from raytrain.errors import DamagedFile
+from raytrain.models.packing import Packed
+
+GRAPH = "model.onnx"
+_PASSES = Sampler(workers=1, max_tokens=512, padding_worth_a_pass=24)
+"""So few tokens keep a layer's states in the CPU's cache."""
+
+
+class Graph:
+    def __init__(self, file: Path, padding_id: int | None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls.
+        try:
+            self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        except (Fail, InvalidProtobuf, NoSuchFile) as error:
+            raise DamagedFile(str(file), str(error).splitlines()[0]) from None
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._output = self._session.get_outputs()[0].name
+        self._padding_id = padding_id or 0
+
+    def __call__(self, packed: Packed) -> Tensor:
+        """Gives the first output: for each row, or for each token in `packed.outputs`."""
+        items, filled = packed.grid.items.numpy(), packed.grid.filled.numpy()
+        padded = {
+            "input_ids": np.where(filled, packed.token_ids.numpy()[items], self._padding_id),
+            "attention_mask": filled.astype(np.int64),
+            "token_type_ids": packed.token_types.numpy()[items] * filled,
+        }
+        lengths, found = np.array(packed.lengths), {}
+        for rows in _PASSES.split(np.arange(len(lengths)), lengths)[0]:
+            given = {name: padded[name][rows, : lengths[rows].max()] for name in self._inputs}
+            found.update(zip(rows.tolist(), self._session.run([self._output], given)[0], strict=True))
+        if found[0].ndim == 1:
+            return torch.from_numpy(np.stack([found[row] for row in range(len(lengths))]))
+        tokens = np.concatenate([found[row][:length] for row, length in enumerate(lengths)])
+        return torch.from_numpy(tokens[packed.outputs.numpy()])
