@@ -31,7 +31,7 @@ class Figures(NamedTuple):
     """Above what the process held after its imports."""
 
 
-class _Done(BaseException):
+class Done(BaseException):
     """Before the side saves anything."""
 
 
@@ -62,10 +62,10 @@ def _measure(side: Side, job: Job) -> Figures:
     def after_update(*_: object) -> None:
         times.append(time.perf_counter())
         if len(times) == job.train.max_steps:
-            raise _Done
+            raise Done
 
     register_optimizer_step_post_hook(after_update)
-    with suppress(_Done):
+    with suppress(Done):
         side(job, work)
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return Figures(sum(work[1 : len(times)]) / (times[-1] - times[0]), peak - idle)

@@ -19,6 +19,7 @@ from raytrain.errors import TrainingError, UserError
 from raytrain.job import Job
 from raytrain.models.torch_compat import collectives_entered, default_store, set_timeout_of_all_groups
 from raytrain.process import in_background, keep_freed_memory, keep_no_large_blocks
+from raytrain.training.spinning import spin_only_when_alone
 
 _T = TypeVar("_T")
 _LOOKS_PER_TIMEOUT = 10
@@ -98,7 +99,9 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and no two batches have one.
-        elif saves_memory:
+            return
+        spin_only_when_alone(threads)
+        if saves_memory:
             keep_no_large_blocks()
         else:
             keep_freed_memory()
