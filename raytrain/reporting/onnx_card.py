@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from raytrain.errors import counted
 from raytrain.job import yaml_file
 from raytrain.reporting.terminal import tabulate
 from raytrain.results import ExportResult
@@ -49,9 +50,8 @@ def _table(result: ExportResult) -> list[list[str]]:
 
 
 def _method(result: ExportResult) -> str:
-    return (
-        f"Scored on {result['rows']:,} validation rows. The time is their median, on {result['threads']} CPU threads."
-    )
+    rows, threads = counted(result["rows"], "validation row"), counted(result["threads"], "CPU thread")
+    return f"Scored on {rows}. The time is a median, on {threads}."
 
 
 def describe_export(result: ExportResult) -> Iterator[str]:

@@ -72,8 +72,10 @@ def _texts(record: Record, name: str) -> list[str]:
 
 
 def _labels(record: Record, fields: Fields, count: int, *, must_fit: bool) -> list[float] | None:
-    """A triplet's own `label` is no score of a passage, and stays a field that is not read."""
+    """A triplet's own `label` is no score of a passage, nor is that of a row whose positive the job names."""
     name = fields.label if fields.label != "label" else names.first_called(record, names.LABELS)
+    if name and fields.positive and fields.label == "label" and not isinstance(value_at(record, name), list):
+        name = None
     if not name and must_fit and has(record, "prediction"):  # A teacher's score, unless it is an embedding.
         name, must_fit = "prediction", False
     if not name or (not (must_fit or name == fields.label != "label") and _size(dict.get(record, name)) != count):
@@ -97,7 +99,8 @@ def _number(given: object, name: str) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise RowError(
-            f"'{name}' should be a number, such as 1 for a relevant passage and 0 for another: {brief(given)}"
+            f"'{name}' should be a number, such as 1 for a relevant passage and 0 for another: {brief(given)}. "
+            "If every row's passage is relevant, name its field in data.fields.positive"
         )
     return number
 
