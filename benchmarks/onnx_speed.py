@@ -72,7 +72,8 @@ def main(options: argparse.Namespace, storage: Path) -> None:
             f"{name}: {spread((len(texts) / each[name] for each in many), '.0f')} rows/s, "
             f"speed {spread(each['pipeline'] / each[name] for each in many)}; "
             f"one row {spread((1e3 * each[name] for each in one), '.1f')} ms, "
-            f"speed {spread(each['pipeline'] / each[name] for each in one)}; accuracy {right:.4f}, {changed:.1%} changed"
+            f"speed {spread(each['pipeline'] / each[name] for each in one)}; "
+            f"accuracy {right:.4f}, {changed:.1%} changed"
         )
 
 

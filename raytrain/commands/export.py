@@ -46,7 +46,7 @@ def export(
         terminal = stack.enter_context(open_terminal(owns_process=owns_process))
         trained = open_trained(model, {**values, **_ON_A_CPU})
         task, target = _graph_task(model, trained), locate(folder, trained.task.job.storage_options)
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.exists() and (not target.is_dir() or files_below(target)):
             raise UserError(f"{folder}: it exists already; name a new or empty folder")
         world = stack.enter_context(local_world(task.job, owns_process=owns_process))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
@@ -87,7 +87,8 @@ def export(
         code = as_code("python", example(task.graph_inputs(), inputs, task.job.model.max_length, answer))
         write_text(draft / CARD, "\n".join(card_lines(task.job.task, code, remark, result)) + "\n")
         with writing_to(target):
-            copy(draft, target)
+            for file in sorted(files_below(draft), key=lambda file: file.name == EXPORT_RECORD):  # It vouches for all.
+                copy(file, target / str(file.relative_to(draft)))
     return result
 
 

@@ -168,7 +168,7 @@ class Data(Section):
     sheet: Annotated[Text | None, _OF_FILES] = None
     """The sheet of an `.xlsx` workbook to read. It is needed only if several sheets have the job's fields."""
     decimal: Annotated[Literal[".", ","] | None, _OF_FILES] = None
-    """The decimal mark of regression targets. It is needed only if they read two ways, as `1,530` does."""
+    """The decimal mark of targets and scores. It is needed only if they read two ways, as `1,530` does."""
     conll_columns: Annotated[Annotated[list[PositiveInt], Field(min_length=2)] | None, _OF_FILES] = None
     """The columns of a CoNLL file with the token and the tag, counted from 1. More columns add nested entities."""
     token_columns: Annotated[Annotated[list[Text], Field(min_length=3, max_length=3)] | None, _OF_FILES] = None

@@ -15,6 +15,7 @@ from raytrain.training.annotations import annotate
 from tests.rigs.queries import CORPUS, PAIRS, SCORED, TEXTS, TRIPLETS, sentence_transformers
 from tests.rigs.ranks import ALONE, Ranks, curve, finished, first_step, fit, make_run
 from tests.rigs.samples import guessed, make_job, write_jsonl
+from tests.rigs.stored_rows import parsed
 
 STILL = {"task": "embedding", "model.dropout": 0.0, "train.log_every": 1, "train.max_steps": 3}
 
@@ -223,3 +224,22 @@ def test_init_finds_the_task_and_its_corpus(tmp_path):
     titled = [{"title": row["query"], "body": row["positive"]} for row in PAIRS]
     fields = guessed(tmp_path, titled, {"task": "embedding"}).data.fields
     assert (fields.query, fields.positive) == ("title", "body")
+
+
+def test_scores_in_a_table_may_have_a_decimal_comma(tmp_path, encoder):
+    def scores(*cells):
+        (file := tmp_path / f"{len(cells)}.csv").write_text(
+            "Query;Document;Score\n" + "".join(f"tea {each};a kettle;{each}\n" for each in cells)
+        )
+        job = make_job(tmp_path, encoder(), STILL, train=PAIRS).replace({"data.train": file, "name": file.stem})
+        return [row.labels for row in parsed(make_run(job))]
+
+    assert scores("0,25", "1,500", "3") == [[0.25], [1.5], [3.0]]
+    with pytest.raises(UserError, match=r"csv:2: '1,500' can be read in two ways"):
+        scores("1,500", "3")
+
+
+def test_a_label_beside_a_positive_that_the_job_names_is_no_score(tmp_path, encoder):
+    rows = [{"query": pair["query"], "body": pair["positive"], "label": index % 3} for index, pair in enumerate(PAIRS)]
+    run = make_run(make_job(tmp_path, encoder(), STILL | {"data.fields.positive": "body"}, train=rows))
+    assert [(row.labels, row.scored) for row in parsed(run)] == [([1.0], False)] * len(rows)

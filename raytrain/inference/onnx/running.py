@@ -38,7 +38,7 @@ class Graph:
             "attention_mask": filled.astype(np.int64),
             "token_type_ids": packed.token_types.numpy()[items] * filled,
         }
-        lengths, found = np.array(packed.lengths), {}
+        lengths, found = np.array(packed.lengths), dict[int, np.ndarray]()
         for rows in _PASSES.split(np.arange(len(lengths)), lengths)[0]:
             given = {name: padded[name][rows, : lengths[rows].max()] for name in self._inputs}
             found.update(zip(rows.tolist(), self._session.run([self._output], given)[0], strict=True))

@@ -19,6 +19,11 @@ def first_called(names: Iterable[str], usual: Sequence[str]) -> str | None:
     return next((spelled[each] for each in usual if each in spelled), None)
 
 
+def label_among(names: Iterable[str], stated: str) -> str | None:
+    """`stated` is the job's `data.fields.label`, whose default stands for any usual name."""
+    return stated if stated != "label" else first_called(names, LABELS)
+
+
 def negatives_among(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.lower() in NEGATIVES or _NUMBERED_NEGATIVE.fullmatch(name.lower())]
 

@@ -73,7 +73,7 @@ def _texts(record: Record, name: str) -> list[str]:
 
 def _labels(record: Record, fields: Fields, count: int, *, must_fit: bool) -> list[float] | None:
     """A triplet's own `label` is no score of a passage, nor is that of a row whose positive the job names."""
-    name = fields.label if fields.label != "label" else names.first_called(record, names.LABELS)
+    name = names.label_among(record, fields.label)
     if name and fields.positive and fields.label == "label" and not isinstance(value_at(record, name), list):
         name = None
     if not name and must_fit and has(record, "prediction"):  # A teacher's score, unless it is an embedding.

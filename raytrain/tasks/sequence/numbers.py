@@ -2,9 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import NamedTuple
+
+from raytrain.data.formats.table import Numeric, Table
+from raytrain.data.formats.text import Fault
 
 _CURRENCY = r"[A-Z]{0,2}[$£¥₹]|[¢-¥\u20a0-\u20bf元円]|[A-Z]{3}|kr\.?|zł|Kč|Ft|Fr\.|Rs\.?"
 _WRITTEN = re.compile(
@@ -85,6 +88,12 @@ class Column(NamedTuple):
                 ambiguous = ambiguous or ((line, text.strip()) if number.is_ambiguous else None)
                 units.setdefault(number.unit, (line, text.strip()))
         return cls(marks.pop() if len(marks) == 1 else None, ambiguous, units)
+
+    @classmethod
+    def of_table(cls, table: Table, field_in: Callable[[dict[str, str]], str]) -> "Column":
+        """Takes a pass of its own, since the one cell that shows the decimal mark may be the last."""
+        cells = ((line, row.get(field_in(row), "")) for line, row in table.rows() if not isinstance(row, Fault))
+        return cls.of((line, cell) for line, cell in cells if not isinstance(cell, Numeric))
 
     def problem(self, file: object, decimal: str | None) -> str | None:
         """Returns why the column cannot be read, if it cannot. `decimal` is the job's key."""

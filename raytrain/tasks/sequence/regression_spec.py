@@ -20,9 +20,7 @@ _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|average|mean):?\s*", re
 class NumberReader(TextsReader):
     def table_rows(self, table: Table, notes: Notes) -> Rows:
         field, decimal = self.fields.label, self.data.decimal
-        # The decimal mark takes a pass of its own, since the one cell that shows it may be the last.
-        cells = ((line, row.get(field, "")) for line, row in table.rows() if not isinstance(row, Fault))
-        column = Column.of((line, cell) for line, cell in cells if not isinstance(cell, Numeric))
+        column = Column.of_table(table, lambda row: field)
         notes.refusals += filter(None, [column.problem(table.grid.path, decimal)])
         for line, row in _without_totals(table, field, decimal or column.mark):
             record = row if isinstance(row, Fault) else self.from_cells(row, table)
