@@ -99,7 +99,8 @@ def run_charts(records: Records) -> Iterator[Chart]:
     ]
     values = [value for trace in losses for value in trace["y"]]
     note = "Red lines are restarts." * bool(restarts)
-    yield chart("Loss", losses, note, log=0 < 20 * min(values) < max(values))
+    ticks = {"dtick": 1} if 0 < 1000 * min(values) < max(values) else {}  # Three to a decade would overlap.
+    yield chart("Loss", losses, note, log=0 < 20 * min(values) < max(values), **ticks)
     rates = [of_training("encoder_lr", "encoder", BLUE), of_training("head_lr", "head", ORANGE)]
     yield chart("Learning rates", rates, rangemode="tozero", tickformat=".2~e")
     yield chart("Gradient norm", [of_training("grad_norm", "before clipping", BLUE)], rangemode="tozero")
@@ -124,6 +125,7 @@ def confidence_charts(scores: Mapping[str, Scores]) -> Iterator[Chart]:
             texts = [f"model.threshold={each:g}" for each in thresholds]
             traces.append(line(title, list(zip(shares, accuracies, strict=True)), colour, hovertext=texts))
     if traces:
-        layout = {"xaxis": axis("share answered", tickformat=".0%"), "yaxis": axis("accuracy"), "showlegend": True}
+        accuracy = axis("accuracy", autorangeoptions={"clipmax": 1.01})
+        layout = {"xaxis": axis("share answered", tickformat=".0%"), "yaxis": accuracy, "showlegend": True}
         note = "Each dot is a value of model.threshold, below which the model would answer unsure."
         yield Chart("Accuracy against the share answered", traces, layout, note)
