@@ -308,8 +308,8 @@ class Train(Section):
     lora: Lora = Lora()
 
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Trait.EXPORTED | Trait.INFERENCE] = "auto"
-    """`auto`: bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU. The trained model is tested and used in
-    the same precision."""
+    """The model is trained, tested and used in it. `auto`: bf16 on a GPU that has it, fp16 on an older one, and fp32 on
+    a CPU, except for the training steps on one that has bf16."""
     half_weights: bool = False
     """Run on half-precision weights and update fp32 master weights, in place of autocast."""
     loss_scale: Annotated[float, Field(ge=1)] = 1024.0

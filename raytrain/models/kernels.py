@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from raytrain.models.packing import Packed, round_up
-from raytrain.models.torch_compat import flash_attention, onednn_product
+from raytrain.models.torch_compat import cpu_capabilities, flash_attention, onednn_product
 
 _HALF = torch.bfloat16, torch.float16
 _LEVELS = 2**16
@@ -65,8 +65,13 @@ def configure_dropout(model: nn.Module, rate: float | None) -> None:
 @cache
 def onednn_is_faster() -> bool:
     """The CPU's make decides this and not a timing, so that every run on a machine rounds alike."""
-    cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    cpu = cpu_capabilities()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+
+
+def cpu_has_bf16() -> bool:
+    """In hardware, which all CPUs with AMX have too. Others emulate it, several times slower than fp32."""
+    return torch.backends.mkldnn.is_available() and bool(cpu_capabilities().get("avx512_bf16"))
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -1,7 +1,7 @@
 """Every use of torch's private names, and of those that differ between its releases."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
@@ -29,6 +29,10 @@ def flash_attention(
     window = {"window_size_left": reach, "window_size_right": 0 if causal and reach is not None else reach}
     kernel: Callable[..., Sequence[Tensor]] = torch.ops.aten._flash_attention_forward
     return kernel(query, key, value, *rows, dropout_rate, causal, False, scale=scale, **window)[0]
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -36,7 +36,7 @@ from raytrain.training.schedule import cool_down
 from raytrain.training.scoring_model import load_frozen
 from raytrain.training.step import WorkerStep
 from raytrain.training.strategies.ddp_fsdp import DataParallel, FullySharded
-from raytrain.training.strategies.strategy import Strategy
+from raytrain.training.strategies.strategy import IN_HALF, Strategy
 from raytrain.training.tensors import StoredTensors
 from raytrain.training.warm_start import warm_start
 from raytrain.training.world import World
@@ -205,10 +205,14 @@ class Trainer:
             tune_layers(model, run.job.train)
             # A graph holds the activations of one pass, and a user's step may need those of several.
             job = run.job.replace({"train.cuda_graphs": False}) if run.task.overrides("step") else run.job
+            optimizer = StoredTensors(resumed, "optimizer") if resumed else None
+            if optimizer and IN_HALF not in optimizer.whole and self._world.device.type == "cpu":
+                # What began in fp32 goes on in it, also on a CPU that has bf16.
+                job = job.replace({"train.precision": "fp32"}) if job.train.precision == "auto" else job
             strategy = create_strategy(model, job, self._world, StoredTensors(resumed, "model") if resumed else None)
             self._world.limit_waits()  # DeepSpeed makes groups of its own.
-            if resumed:
-                strategy.load_optimizer(StoredTensors(resumed, "optimizer"))
+            if optimizer:
+                strategy.load_optimizer(optimizer)
         self.stopwatch.start = time.perf_counter() - began
         return strategy
 

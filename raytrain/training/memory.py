@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from raytrain.job import Job
+from raytrain.models.kernels import cpu_has_bf16
 from raytrain.results import MemoryPlan
 from raytrain.tasks.base_models import EncoderModel
 from raytrain.tasks.contract import TaskModel
 from raytrain.training.batches import sampler_for
 from raytrain.training.lora import from_starting_model, is_adapter
-from raytrain.training.precision import Precision
+from raytrain.training.precision import Precision, gains_from_bf16
 from raytrain.training.run import Run
 from raytrain.training.strategies.ddp_fsdp import wants_cuda_graphs
 from raytrain.training.world import World
@@ -60,6 +61,9 @@ def _needed(model: TaskModel, job: Job, strategy: str, workers: int, tokens: int
     in_half = train.precision in ("bf16", "fp16") or (train.precision == "auto" and on_gpu)
     half_weights = in_half and train.half_weights
     rounds = in_half and not (half_weights or strategy == "zero3")
+    in_half = in_half or (
+        gains_from_bf16(job, model) and cpu_has_bf16()
+    )  # The workers' CPUs are taken to be like ours.
     rounded = _count(Precision(torch.bfloat16).frozen_in_half(model)) if rounds else 0
     width = _HALF if half_weights else _FP32
     total, trained = _count(model.parameters()), _count(each for each in model.parameters() if each.requires_grad)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,22 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Conv1D
 
 from raytrain.job import Job
+from raytrain.models.kernels import cpu_has_bf16
 from raytrain.tasks.contract import TaskModel
+from raytrain.training.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_WITH_BF16 = (8, 0)
+_LEAST_WIDTH = 256
+"""Of a model that gains from bf16 on a CPU. In a narrower one the casts cost about what the products save."""
 
 
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
     half_weights: bool = False
+    steps_only: bool = False
+    """Whether the model is held and scored in fp32 all the same, as its own library runs it on a CPU."""
 
     @classmethod
     def of(cls, job: Job, capabilities: Sequence[tuple[int, int]] = (), model: TaskModel | None = None) -> Self:
@@ -33,6 +39,13 @@ class Precision:
             dtype = torch.float32  # Among half weights, no module can be left in fp32.
         return cls(dtype, half_weights and dtype != torch.float32)
 
+    @classmethod
+    def for_training(cls, job: Job, world: World, model: TaskModel) -> Self:
+        """All ranks call this together."""
+        if world.device.type == "cpu" and gains_from_bf16(job, model) and all(world.gather(cpu_has_bf16())):
+            return cls(torch.bfloat16, steps_only=True)
+        return cls.of(job, world.gpu_capabilities(), model)
+
     @property
     def autocasts(self) -> bool:
         return self.dtype != torch.float32 and not self.half_weights
@@ -43,7 +56,7 @@ class Precision:
 
     def frozen_in_half(self, model: TaskModel) -> set[Tensor]:
         """The frozen weights that need no fp32 copy: the vocabulary's table, and matrices that autocast would round."""
-        if not model.built_in:  # A user's code may use them outside autocast.
+        if self.steps_only or not model.built_in:  # A user's code may use them outside autocast.
             return set()
         if not self.autocasts:
             return {each for each in model.parameters() if self.half_weights and not each.requires_grad}
@@ -79,7 +92,8 @@ class Precision:
             if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen an adapter's input, only to be rounded.
                 vars(module)["cast_input_dtype_enabled"] = False
         # The cache would keep a copy of each gathered weight until the pass ends.
-        model.forward = torch.autocast(device.type, self.dtype, cache_enabled=not model.sharded)(model.forward)
+        cast = torch.autocast(device.type, self.dtype, cache_enabled=not model.sharded)(model.forward)
+        model.forward = partial(_while_training, model, cast, model.forward) if self.steps_only else cast
 
     def _fp32_modules(self, model: TaskModel) -> list[nn.Module]:
         return [*model.exact_modules(), *(model.overflowing_modules() if self.dtype == torch.float16 else ())]
@@ -89,6 +103,12 @@ def automatic_dtype(capabilities: Sequence[tuple[int, int]]) -> torch.dtype:
     if not capabilities:
         return torch.float32
     return torch.bfloat16 if min(capabilities) >= _FIRST_WITH_BF16 else torch.float16
+
+
+def gains_from_bf16(job: Job, model: TaskModel) -> bool:
+    """Whether `auto` takes it for the steps, on a CPU that has it. A user's own code may count on fp32 there."""
+    widths = (min(each.shape[-2:]) for block in model.blocks() for each in block.parameters() if each.ndim > 1)
+    return job.train.precision == "auto" and not job.has_own_task and max(widths, default=0) >= _LEAST_WIDTH
 
 
 def cast_again_in_backward(model: TaskModel, in_half: set[Tensor]) -> None:
@@ -110,3 +130,9 @@ def _multiplies(module: nn.Module) -> bool:
 def _in_fp32(forward: Callable[[Tensor], Tensor], device: torch.device, states: Tensor) -> Tensor:
     with torch.autocast(device.type, enabled=False):
         return forward(states.float())
+
+
+def _while_training(
+    model: TaskModel, cast: Callable[..., Any], exact: Callable[..., Any], *arguments: object, **options: object
+) -> Any:
+    return (cast if model.training else exact)(*arguments, **options)

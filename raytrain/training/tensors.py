@@ -46,8 +46,8 @@ class Piece(NamedTuple):
 class State(NamedTuple):
     """What one rank saves: copies in main memory, in fp32.
 
-    The `model` has weights by name. The `optimizer` has each moment as `parameter/moment`, the count of `updates`, and
-    under fp16 the pair of `Strategy.loss_scale`.
+    The `model` has weights by name. The `optimizer` has each moment as `parameter/moment`, the count of `updates`,
+    `IN_HALF`, and under fp16 the pair of `Strategy.loss_scale`.
     """
 
     whole: Mapping[Kind, Tensors]

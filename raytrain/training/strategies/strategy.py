@@ -22,6 +22,8 @@ from raytrain.training.world import World
 STEPS_TO_DOUBLE_THE_SCALE = 2000
 LEAST_LOSS_SCALE = 2**-10
 """Below this, an overflow counts as divergence."""
+IN_HALF = "in_half_precision"
+"""The optimizer's state has this entry if its steps were not taken in fp32."""
 
 
 class LossScale:
@@ -46,7 +48,7 @@ class Strategy(ABC):
     def __init__(self, model: TaskModel, job: Job, world: World, resumed: StoredTensors | None = None) -> None:
         """`model` is on the CPU, with the weights of step 0. Those in `resumed` take their place."""
         self.model = model
-        self.precision = Precision.of(job, world.gpu_capabilities(), model)
+        self.precision = Precision.for_training(job, world, model)
         self._world = world
         model.sharded = world.size > 1 and job.scaling.shards_weights
         parameters = dict(model.named_parameters())
@@ -102,6 +104,8 @@ class Strategy(ABC):
         buffers = dict(self.model.named_buffers())
         weights = {name: _copy(buffers[name]) for name in self.model.state_dict() if name in buffers}
         counts = {"updates": _copy(self._update_counts()[0])}
+        if self.precision.dtype != torch.float32:
+            counts[IN_HALF] = torch.tensor(True)
         if self.precision.scales_loss:
             counts.update(zip(("loss_scale", "calm_steps"), map(torch.tensor, self.loss_scale), strict=True))
         return self._with_parameters(State({"model": weights, "optimizer": counts}, {}, self._base))
