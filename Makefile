@@ -86,7 +86,9 @@ docs: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(if $(DATA),,$(error name the folder of data sets, as in: make bench DATA=../data))
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.training_speed $(DATA)
+	$(BIN)/python -m benchmarks.pair_speed $(DATA)
 	$(BIN)/python -m benchmarks.whole_command $(DATA)
 	$(BIN)/python -m benchmarks.overhead $(DATA)
 	$(BIN)/python -m benchmarks.predict_speed $(DATA)

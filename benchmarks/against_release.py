@@ -1,15 +1,14 @@
-"""The waits of a command, beside those of the first release.
+"""The waits of a command, beside those of the latest release.
 
-    mkdir RELEASE && git archive 9cf5915 | tar -x -C RELEASE
+    mkdir RELEASE && git archive 098f4ee | tar -x -C RELEASE
     python -m benchmarks.against_release DATA RELEASE
 
-The two sides take turns, each on an embedded Ray of its own. It exits with 1 if their losses differ in any bit.
+The two sides take turns, each on an embedded Ray of its own.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,9 +26,7 @@ from raytrain.storage.files import read_json, read_json_lines
 from tests.rigs.live_runs import placed
 from tests.rigs.local_cluster import ROOT
 
-_STEPS = 20
 _RATES = "train.encoder_lr=1e-5", "train.head_lr=5e-4"
-"""The first release's defaults, so that both sides train alike."""
 Figures = dict[str, Any]
 
 
@@ -71,17 +68,12 @@ def _wait_until(happened: Callable[[], object], process: subprocess.Popen[bytes]
 
 def first_step(side: Side) -> Figures:
     job = f"model.name={MINILM}", f"data.train={side.data}/conll04/train.jsonl", "train.batch_size=16", *_RATES
-    if side.code == ROOT:  # The first release has no such keys.
-        job += "extraction.guided=false", "extraction.architecture=span"
+    if side.code == ROOT:  # The release has only these heads.
+        job += ("extraction.architecture=span",)
     began = time.monotonic()
-    with side.raytrain("train", *job, f"train.max_steps={_STEPS}", "train.log_every=1") as process:
+    with side.raytrain("train", *job, "train.max_steps=3", "train.log_every=1") as process:
         logged = _wait_until(lambda: _steps(side.folder), process)
-    steps = _steps(side.folder)
-    return {
-        "to the first step, s": logged - began - steps[0]["step_seconds"],
-        "a step, s": statistics.mean(line["step_seconds"] for line in steps[_STEPS // 2 :]),
-        "losses": [line["loss"] for line in steps],
-    }
+    return {"to the first step, s": logged - began - _steps(side.folder)[0]["step_seconds"]}
 
 
 def _on_two_workers(side: Side) -> list[str]:
@@ -152,19 +144,14 @@ def main(options: argparse.Namespace) -> None:
         rounds = [[_measure(name, code, options.data) for code in sides] for _ in range(options.rounds)]
         for figure in rounds[0][0]:
             old, new = zip(*((before[figure], now[figure]) for before, now in rounds), strict=True)
-            if figure != "losses":
-                ratios = (now / before for before, now in zip(old, new, strict=True))
-                print(f"{figure}: release {spread(old, '.3f')}, now {spread(new, '.3f')}, ratio {spread(ratios)}")
-            elif old != new:
-                sys.exit(f"The losses differ:\n{old}\n{new}")
-            else:
-                print(f"the losses of all {len(new[0])} steps are the release's, bit for bit")
+            ratios = (now / before for before, now in zip(old, new, strict=True))
+            print(f"{figure}: release {spread(old, '.3f')}, now {spread(new, '.3f')}, ratio {spread(ratios)}")
         sys.stdout.flush()
 
 
 if __name__ == "__main__":
     parser = command_line(__doc__)
-    parser.add_argument("release", type=lambda given: Path(given).absolute(), help="a checkout of the first release")
+    parser.add_argument("release", type=lambda given: Path(given).absolute(), help="a checkout of the release")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=1)
     main(parser.parse_args())

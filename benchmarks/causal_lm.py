@@ -22,6 +22,7 @@ from trl import SFTConfig, SFTTrainer
 from benchmarks._common import command_line
 from benchmarks._trainers import PROCESSES, Side, measured, train_raytrain
 from raytrain import Job
+from raytrain.models.kernels import cpu_has_bf16
 from raytrain.storage.files import read_json_lines, write_json_lines
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
@@ -68,7 +69,7 @@ def train_trl(job: Job, tokens: list[int], **settings: Any) -> None:
     Counting(job.model.name, config, train_dataset=rows, peft_config=lora).train()
 
 
-_FAST = {"bf16": False, "activation_checkpointing": False}
+_FAST = {"bf16": cpu_has_bf16(), "activation_checkpointing": False}
 SIDES: dict[str, Side] = {
     "raytrain": train_raytrain,
     "raytrain, checkpointing": partial(train_raytrain, gradient_checkpointing=True),
@@ -78,7 +79,7 @@ SIDES: dict[str, Side] = {
     "TRL, fast, grouped": partial(train_trl, **_FAST, train_sampling_strategy="group_by_length"),
     "TRL, fast, padding-free": partial(train_trl, **_FAST, padding_free=True, max_length=None),
 }
-"""`fast` is fp32 without gradient checkpointing. `padding_free` is TRL's packing of a step's own rows."""
+"""`fast` has no checkpointing, and bf16 only where the CPU has it. `padding_free` packs a step's own rows."""
 
 
 def main(options: argparse.Namespace, storage: Path) -> None:

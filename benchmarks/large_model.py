@@ -98,7 +98,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         data={"train": rows, "test": rows},
         # A step follows a checkpoint, so that the one is taken while the other is written.
         train={"max_steps": 3, "save_every": 2, "batch_size": _BATCH_SIZE, "lora": {"rank": options.lora}},
-    )
+    ).replace({"train.precision": "fp32"})
     print("| Strategy | Workers | Training, GB | Export and test, GB | Peak over `ddp`'s | Estimate, GB | Test loss |")
     print("|---" * 7 + "|")
     alone = None

@@ -119,14 +119,15 @@ def _fit_encoder(
     model.save_pretrained(folder)
 
 
-def train_seq2seq(job: Job, folder: Path) -> None:
+def train_seq2seq(job: Job, folder: Path, **arguments: Any) -> None:
     import transformers
 
     job = job.resolved()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model.name)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job.model.name)
     encoded = [tokenizer(job.seq2seq.prefix + row["source"], text_target=row["target"]) for row in _rows(job)]
-    settings = transformers.Seq2SeqTrainingArguments(**_arguments(job, folder), learning_rate=job.train.encoder_lr)
+    arguments |= {"learning_rate": job.train.encoder_lr}
+    settings = transformers.Seq2SeqTrainingArguments(**_arguments(job, folder), **arguments)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
     transformers.Seq2SeqTrainer(model, settings, collator, encoded).train()
     model.save_pretrained(folder)

@@ -3,7 +3,8 @@
     python -m benchmarks.training_speed DATA
 
 Each side runs its loop in a process of its own, collation included, and the sides take turns of one epoch.
-raytrain's loop runs without Ray here; `benchmarks.overhead` measures what Ray adds.
+raytrain's loop runs without Ray here; `benchmarks.overhead` measures what Ray adds. On a CPU that has bf16, each side
+that can use it runs in both precisions. gliner2's trainer cannot.
 """
 
 import argparse
@@ -31,7 +32,7 @@ from benchmarks._common import MINILM, command_line, prepared, spread
 from benchmarks._generated import DEBERTA_V3
 from benchmarks.peers import train_gliner2, train_seq2seq, train_sequence, train_tagger
 from raytrain import Job
-from raytrain.models.kernels import linear
+from raytrain.models.kernels import cpu_has_bf16, linear
 from raytrain.storage.files import read_json_lines, write_json_lines
 from raytrain.training.batches import local_loader
 from raytrain.training.loop import Trainer
@@ -74,24 +75,24 @@ WORK |= {
     for name, work in WORK.items()
     if work.task == "extraction" and work.data != "wikigold_docs"
 }
-_SEQUENCE_PEERS: dict[str, Side] = {
-    "Trainer": train_sequence,
-    "Trainer, grouped": partial(train_sequence, train_sampling_strategy="group_by_length"),
-}
+
+
+def _settings_of(trainer: Callable[..., None]) -> dict[str, Side]:
+    grouped = partial(trainer, train_sampling_strategy="group_by_length")
+    in_bf16 = {"Trainer, grouped, bf16": partial(grouped, bf16=True, use_cpu=True)} if cpu_has_bf16() else {}
+    return {"Trainer": trainer, "Trainer, grouped": grouped, **in_bf16}
+
+
 PEERS: dict[str, dict[str, Side]] = {
     "extraction": {"gliner2": partial(train_gliner2, renames=False)},
-    "token_classification": {
-        "Trainer": train_tagger,
-        "Trainer, grouped": partial(train_tagger, train_sampling_strategy="group_by_length"),
-    },
-    "classification": _SEQUENCE_PEERS,
-    "regression": _SEQUENCE_PEERS,
-    "seq2seq": {"Seq2SeqTrainer": train_seq2seq},
+    "token_classification": _settings_of(train_tagger),
+    "classification": _settings_of(train_sequence),
+    "regression": _settings_of(train_sequence),
+    "seq2seq": _settings_of(train_seq2seq),
 }
 
 
-def train_raytrain(job: Job, _: Path, *, onednn: bool = True, precision: str = "auto") -> None:
-    torch.backends.mkldnn.enabled = onednn
+def train_raytrain(job: Job, _: Path, *, precision: str = "auto") -> None:
     run = prepared(job.replace({"train.precision": precision}))
     world = lone_world(False, torch.get_num_threads())
     Trainer(run, world, lambda event: None).fit(local_loader(run, world))
@@ -208,9 +209,8 @@ def matrix_rate(size: int = 2048) -> float:
 def main(options: argparse.Namespace) -> None:
     limit = matrix_rate()
     print(f"The machine multiplies matrices at {limit / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads")
-    ours: dict[str, Side] = {"raytrain": train_raytrain}
-    ours |= {"raytrain, MKL": partial(train_raytrain, onednn=False)} if options.also_mkl else {}
-    ours |= {"raytrain, bf16": partial(train_raytrain, precision="bf16")} if options.also_bf16 else {}
+    ours: dict[str, Side] = {"raytrain, fp32": partial(train_raytrain, precision="fp32")}
+    ours |= {"raytrain, bf16": train_raytrain} if cpu_has_bf16() else {}
     for name in options.work:
         work = WORK[name]
         with tempfile.TemporaryDirectory() as storage:
@@ -227,13 +227,12 @@ def main(options: argparse.Namespace) -> None:
                 ratios = (theirs / own for theirs, own in zip(seconds[peer], seconds[side], strict=True))
                 memory = turns[side][-1][1] / turns[peer][-1][1]
                 print(f"  {side} against {peer}: speed {spread(ratios)}, memory {memory:.2f}")
-        print(f"  useful work: {flops / statistics.median(seconds['raytrain']) / limit:.0%} of that rate", flush=True)
+        share = flops / statistics.median(seconds["raytrain, fp32"]) / limit
+        print(f"  useful work in fp32: {share:.0%} of that rate", flush=True)
 
 
 if __name__ == "__main__":
     parser = command_line(__doc__)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--also-mkl", action="store_true", help="add raytrain without oneDNN as a side")
-    parser.add_argument("--also-bf16", action="store_true", help="add raytrain in bf16 as a side")
     main(parser.parse_args())
