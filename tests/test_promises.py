@@ -129,6 +129,7 @@ def test_the_export_is_an_ordinary_model_that_answers_as_it_was_scored(request, 
         assert [{name: each[name] for name in outcomes[0].fields()} for each in predicted] == predictions
 
     card = run.folder.model / "README.md"
+    assert {each.stat().st_mode for each in run.folder.model.rglob("*.safetensors")} == {card.stat().st_mode}
     assert run.digests["train"] in card.read_text()
     assert f"{result['test'][result['metric']]:.4f}" in card.read_text()
     if case.task in REGISTERED:

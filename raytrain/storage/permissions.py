@@ -1,4 +1,4 @@
-"""Giving a new version of a file the permissions of the one that it replaces."""
+"""Giving a new file the permissions of another, such as the one that it replaces."""
 
 import os
 import stat

@@ -15,6 +15,7 @@ from raytrain.storage.checkpoints import Checkpoint, Checkpoints
 from raytrain.storage.exports import updating
 from raytrain.storage.files import atomic, downloaded, json_line, read_json, read_json_lines
 from raytrain.storage.paths import AnyPath, locate, location
+from raytrain.storage.permissions import copy_permissions
 from raytrain.storage.run_folder import EXPORT_RECORD, FORMAT, RunFolder, write_record
 from raytrain.tasks.contract import Task
 from raytrain.tasks.outcome import Outcome
@@ -86,6 +87,8 @@ def write_model(
     record = {"job": job, "labels": labels, "fixed_schema": task.has_fixed_schema}
     has_local_start = any(each.place == ["model", "name"] for each in withheld)
     write_record(folder / EXPORT_RECORD, record | ({"had_local_start": True} if has_local_start else {}))
+    for file in (*folder.rglob("*.safetensors"), *(adapter.glob("*.safetensors") if adapter else ())):
+        copy_permissions(folder / EXPORT_RECORD, file)  # safetensors lets only the owner read, whatever the umask.
     return withheld
 
 

@@ -38,6 +38,7 @@ from raytrain.models.encoder import encoder_positions, needs_padding
 from raytrain.models.mapped import from_pretrained, maps_weights
 from raytrain.models.pretrained import HUB_ID, ModelError, encoder_config, read_config, uncut
 from raytrain.results import Start
+from raytrain.storage.permissions import copy_permissions
 from raytrain.tasks.extraction.boundary import settings as boundary
 from raytrain.tasks.extraction.schema import MAX_INSTANCES
 from raytrain.tasks.fields import Record
@@ -238,6 +239,7 @@ def keep_heads(export: Path) -> None:
     """Copies all weights but the encoder's into a file of their own."""
     weights = load_checkpoint_state_dict(str(export), {})
     save_file({name: each for name, each in weights.items() if not name.startswith("encoder.")}, export / _HEADS)
+    copy_permissions(export / "config.json", export / _HEADS)
 
 
 class Words(NamedTuple):
