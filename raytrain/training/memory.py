@@ -61,9 +61,8 @@ def _needed(model: TaskModel, job: Job, strategy: str, workers: int, tokens: int
     in_half = train.precision in ("bf16", "fp16") or (train.precision == "auto" and on_gpu)
     half_weights = in_half and train.half_weights
     rounds = in_half and not (half_weights or strategy == "zero3")
-    in_half = in_half or (
-        gains_from_bf16(job, model) and cpu_has_bf16()
-    )  # The workers' CPUs are taken to be like ours.
+    steps_only = not on_gpu and gains_from_bf16(job, model) and cpu_has_bf16()  # If the workers' CPUs are like ours.
+    in_half, recasts = in_half or steps_only, Precision(torch.bfloat16, steps_only=steps_only).recasts(model)
     rounded = _count(Precision(torch.bfloat16).frozen_in_half(model)) if rounds else 0
     width = _HALF if half_weights else _FP32
     total, trained = _count(model.parameters()), _count(each for each in model.parameters() if each.requires_grad)
@@ -89,7 +88,7 @@ def _needed(model: TaskModel, job: Job, strategy: str, workers: int, tokens: int
         optimizer += 2 * _FP32 * trained
     # While a layer runs, it and the next are whole, as is all outside the layers; each also lies in a buffer.
     gathered = 2 * (width - saved / total) * (outside + 2 * layer) * (1 + trained / total) if shards else 0
-    keeps_casts = in_half and not (half_weights or train.gradient_checkpointing or (shards and workers > 1))
+    keeps_casts = in_half and not (half_weights or recasts or train.gradient_checkpointing or (shards and workers > 1))
     casts = _HALF * (total - rounded) * keeps_casts
     checkpoint = 0 if on_gpu else _FP32 * stored_values(model, job) // (workers if shards else 1)
     per_value = _AUTOCAST[on_gpu] if in_half and not half_weights else width

@@ -19,6 +19,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_WITH_BF16 = (8, 0)
 _LEAST_WIDTH = 256
 """Of a model that gains from bf16 on a CPU. In a narrower one the casts cost about what the products save."""
+_MOST_WEIGHTS_TO_COPY = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class Precision:
     @property
     def scales_loss(self) -> bool:
         return self.dtype == torch.float16
+
+    def recasts(self, model: TaskModel) -> bool:
+        """Whether the backward pass casts the weights again, since keeping their copies would take too much memory."""
+        is_large = sum(map(Tensor.numel, model.parameters())) > _MOST_WEIGHTS_TO_COPY
+        return self.autocasts and (model.sharded or (self.steps_only and is_large))
 
     def frozen_in_half(self, model: TaskModel) -> set[Tensor]:
         """The frozen weights that need no fp32 copy: the vocabulary's table, and matrices that autocast would round."""
@@ -91,8 +97,8 @@ class Precision:
                 module.register_forward_hook(lambda _module, _inputs, states: states.float())
             if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen an adapter's input, only to be rounded.
                 vars(module)["cast_input_dtype_enabled"] = False
-        # The cache would keep a copy of each gathered weight until the pass ends.
-        cast = torch.autocast(device.type, self.dtype, cache_enabled=not model.sharded)(model.forward)
+        # The cache would keep a copy of each weight until the pass ends.
+        cast = torch.autocast(device.type, self.dtype, cache_enabled=not self.recasts(model))(model.forward)
         model.forward = partial(_while_training, model, cast, model.forward) if self.steps_only else cast
 
     def _fp32_modules(self, model: TaskModel) -> list[nn.Module]:
@@ -112,7 +118,7 @@ def gains_from_bf16(job: Job, model: TaskModel) -> bool:
 
 
 def cast_again_in_backward(model: TaskModel, in_half: set[Tensor]) -> None:
-    """Autograd would keep autocast's copy of each gathered matrix, and so a whole model on every worker.
+    """Autograd would keep autocast's copy of each matrix, and so a whole model even on a sharded worker.
 
     A checkpoint stops recomputing once it has what the backward pass needs, so a product is not computed twice.
     """

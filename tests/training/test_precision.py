@@ -179,6 +179,16 @@ def copies_after_a_pass(run, world):
     return len(copies), alive
 
 
+@pytest.mark.parametrize("values", [LM, LORA], ids=["whole", "lora"])
+def test_by_default_a_cpu_keeps_no_half_copy_of_a_large_model(tmp_path, half_llama, monkeypatch, values):
+    monkeypatch.setattr("raytrain.training.precision.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("raytrain.training.precision._LEAST_WIDTH", 0)
+    run = make_run(make_job(tmp_path, half_llama, values | {"train.precision": "auto"}, train=TEXTS))
+    assert copies_after_a_pass(run, ALONE) == (6, 6)
+    monkeypatch.setattr("raytrain.training.precision._MOST_WEIGHTS_TO_COPY", 0)
+    assert copies_after_a_pass(run, ALONE) == (6, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 @pytest.mark.parametrize("values", [LM, LORA], ids=["whole", "lora"])

@@ -65,7 +65,7 @@ class Strategy(ABC):
         self._frozen = self._load_weights(resumed, frozen)
         if world.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if job.train.tf32 else "highest")
-        if self.precision.autocasts and model.sharded and not job.train.gradient_checkpointing:
+        if self.precision.recasts(model) and not job.train.gradient_checkpointing:
             cast_again_in_backward(model, self._in_half)
         self.precision.autocast(model, world.device, self._in_half)
 
