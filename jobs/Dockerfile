@@ -10,5 +10,5 @@ RUN apt-get update \
 WORKDIR /raytrain
 COPY pyproject.toml constraints.txt LICENSE README.md ./
 COPY raytrain raytrain
-RUN pip install --no-cache-dir --constraint constraints.txt '.[deepspeed,mlflow,serve,wandb]' boto3
+RUN pip install --no-cache-dir --constraint constraints.txt '.[deepspeed,mlflow,onnx,serve,wandb]' boto3
 COPY jobs jobs

@@ -8,7 +8,7 @@ from raytrain.data.formats.cells import decode_cell
 from raytrain.data.formats.table import NoValue, Table
 from raytrain.data.formats.text import Fault, Notes, Rows
 from raytrain.data.records import LIST_FIELDS, Record, as_list, better_and_worse, flags_of, spelling, value_at, words_of
-from raytrain.data.tools import from_label_studio, is_label_studio, plain_answer, verdict_of
+from raytrain.data.tools import from_label_studio, is_label_studio, plain_answer, require_accepted, verdict_of
 from raytrain.errors import NeedsKey, RowError, RowLeftOut
 from raytrain.job import Data, Job
 
@@ -96,10 +96,9 @@ class Reader:
         """Rewrites a row in another layout, such as a labelling tool's, into one that the task parses."""
         if is_label_studio(record):
             return from_label_studio(record, self.answer_field, self.from_results)
-        if not (verdict := verdict_of(record)) or "answer" in self.columns:
+        if not verdict_of(record) or "answer" in self.columns:
             return record
-        if verdict != "accept":
-            raise RowLeftOut(f"its 'answer' is '{verdict}', and only accepted rows are used")
+        require_accepted(record)
         return self.from_prodigy(record)
 
     def from_prodigy(self, record: Record) -> Record:

@@ -14,6 +14,11 @@ def verdict_of(record: Record) -> str | None:
     return verdict if isinstance(answer, str) and (verdict := answer.strip().lower()) in _VERDICTS else None
 
 
+def require_accepted(record: Record) -> None:
+    if (verdict := verdict_of(record)) not in (None, "accept"):
+        raise RowLeftOut(f"its 'answer' is '{verdict}', and only accepted rows are used")
+
+
 def is_label_studio(record: Record) -> bool:
     return isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
 

@@ -142,7 +142,7 @@ PAIR, CHAT = Pair("6 times 7?", "It is 42."), [ASKED, GOOD]
 )
 def test_a_language_model_learns_the_chosen_answer(tmp_path, record, expected, guessed):
     (tmp_path / "a.jsonl").write_text(as_jsonl([record] * 2))
-    (tmp_path / "job.yaml").write_text(guess_job(str(tmp_path / "a.jsonl"), {}))
+    (tmp_path / "job.yaml").write_text(guess_job(str(tmp_path / "a.jsonl"), {"task": "causal_lm"}))
     plain = Job(task="causal_lm", model={"name": "some/model"}, data={"train": "-"})
     job = Job.load(tmp_path / "job.yaml") if guessed else plain
     found = RowParser(job).parse(with_chosen(record, job))

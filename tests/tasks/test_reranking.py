@@ -14,6 +14,7 @@ from raytrain.training.model_setup import build_model
 from tests.rigs.queries import CANDIDATES, CORPUS, PAIRS, TEXTS, TRIPLETS, sentence_transformers
 from tests.rigs.ranks import ALONE, finished, first_step, make_run
 from tests.rigs.samples import guessed, make_job
+from tests.rigs.stored_rows import records
 
 STILL = {"task": "reranking", "model.dropout": 0.0, "train.max_steps": 3}
 
@@ -159,3 +160,13 @@ def test_what_predict_writes_is_a_teachers_scores(tmp_path, encoder, trained):
 
 def test_init_finds_the_task(tmp_path):
     assert guessed(tmp_path, CANDIDATES).task == "reranking"
+
+
+@pytest.mark.parametrize("passage", ["document", "answer"])
+def test_an_answer_is_prodigys_verdict_only_beside_another_passage(tmp_path, encoder, passage):
+    rows = [{"query": "Shall we?", "answer": each, "label": int(each == "accept")} for each in ("accept", "reject")]
+    if passage == "document":
+        rows = [row | {"document": text} for row, text in zip([*rows, rows[0] | {"label": 0}], TEXTS, strict=False)]
+    stored = str(records(make_run(make_job(tmp_path, encoder(), STILL, train=rows)).corpus))
+    found = {text for text in ("accept", "reject", *TEXTS[:3]) if text in stored}
+    assert found == ({TEXTS[0], TEXTS[2]} if passage == "document" else {"accept", "reject"})

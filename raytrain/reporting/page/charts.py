@@ -99,7 +99,8 @@ def run_charts(records: Records) -> Iterator[Chart]:
     ]
     values = [value for trace in losses for value in trace["y"]]
     note = "Red lines are restarts." * bool(restarts)
-    ticks = {"dtick": 1} if 0 < 1000 * min(values) < max(values) else {}  # Three to a decade would overlap.
+    # Three ticks to a decade would overlap on so long an axis.
+    ticks: dict[str, Any] = {"dtick": 1} if 0 < 1000 * min(values) < max(values) else {}
     yield chart("Loss", losses, note, log=0 < 20 * min(values) < max(values), **ticks)
     rates = [of_training("encoder_lr", "encoder", BLUE), of_training("head_lr", "head", ORANGE)]
     yield chart("Learning rates", rates, rangemode="tozero", tickformat=".2~e")

@@ -1,6 +1,7 @@
 """The record of the task `preference`."""
 
 from raytrain.data.records import CHAT_FIELDS, Record
+from raytrain.data.tools import require_accepted, verdict_of
 from raytrain.job import Job
 from raytrain.tasks.causal_lm.spec import CAUSAL_LM, ChatReader
 
@@ -15,10 +16,11 @@ class PreferenceReader(ChatReader):
         return [*super().other_fields(), "chosen", "rejected", "question"]
 
     def adapt(self, record: Record) -> Record:
+        require_accepted(record)
         return record
 
     def fields_consumed(self, record: Record) -> set[str]:
-        return {*self._grouping}
+        return {*self._grouping, *["answer"] * bool(verdict_of(record))}
 
 
 def _check_job(job: Job) -> None:

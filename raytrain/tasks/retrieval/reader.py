@@ -5,6 +5,7 @@ from raytrain.data.formats.table import Numeric, Table
 from raytrain.data.formats.text import Fault, Notes, Rows
 from raytrain.data.reader import Reader
 from raytrain.data.records import Record, as_list
+from raytrain.data.tools import require_accepted, verdict_of
 from raytrain.tasks.retrieval import names
 from raytrain.tasks.sequence.numbers import Column, parse_number
 
@@ -46,5 +47,12 @@ class QueryReader(Reader):
         return record | {name: each for name, each in cells.items() if isinstance(each, list)}
 
     def adapt(self, record: Record) -> Record:
-        """An `answer` here is a passage, even if it reads "accept"."""
-        return record
+        """`answer` is a usual name for the passage, so it is Prodigy's verdict only beside another passage."""
+        if not verdict_of(record):
+            return record
+        others = {name: value for name, value in record.items() if name != "answer"}
+        named = self.fields.positive or self.fields.document
+        if (named or names.first_called(others, (*names.POSITIVES, *names.DOCUMENTS)) or "answer") == "answer":
+            return record
+        require_accepted(record)
+        return others
