@@ -74,7 +74,7 @@ def drawn(work: Work, data: Path, steps: int) -> list[dict[str, Any]]:
 
 
 def main(options: argparse.Namespace, storage: Path) -> None:
-    PROCESSES.set_forkserver_preload(["benchmarks.pair_speed", "trl.trainer.dpo_trainer"])
+    PROCESSES.set_forkserver_preload(["benchmarks._search_peers", "benchmarks._trainers", "trl.trainer.dpo_trainer"])
     for title in options.work or WORK:
         work, steps = WORK[title], 1 + options.steps
         write_json_lines(file := storage / f"{title}.jsonl", drawn(work, options.data, steps))
@@ -88,7 +88,8 @@ def main(options: argparse.Namespace, storage: Path) -> None:
             print(f"{title}: {name}: {speed:.2f} rows/s, {memory >> 20} MiB")
         print(f"  speed {own[0] / theirs[0]:.2f}, memory {own[1] / theirs[1]:.2f}", flush=True)
         for tokens in work.max_tokens:
-            _, memory = measured(ours, job.replace({"train.max_steps": 2, "train.max_tokens": tokens}))
+            short = job.replace({"name": f"{title}-{tokens}", "train.max_steps": 2, "train.max_tokens": tokens})
+            _, memory = measured(ours, short)
             print(f"  two steps with train.max_tokens={tokens}: {memory >> 20} MiB", flush=True)
 
 
