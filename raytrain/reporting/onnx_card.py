@@ -30,6 +30,8 @@ outputs = onnxruntime.InferenceSession(f"{{folder}}/model.onnx").run(None, input
 {answer}
 print(prediction)
 """
+_TOKENIZERS = "tokenizers>=0.22,<1"
+"""Version 1 has another interface, and gives no token's word or place in the text."""
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
@@ -62,7 +64,7 @@ def describe_export(result: ExportResult) -> Iterator[str]:
 def card_lines(task: str, code_block: str, remark: str, result: ExportResult) -> Iterator[str]:
     yield f"---\n{yaml_file.dump({'library_name': 'onnx', 'tags': ['raytrain', 'onnx']})}---\n"
     yield f"# A model for `{task}`, as ONNX in {result['weights']}\n"
-    yield f"## Use\n\nAfter `pip install onnxruntime tokenizers`:\n\n{code_block}\n\n{remark}\n"
+    yield f"## Use\n\nAfter `pip install onnxruntime '{_TOKENIZERS}'`:\n\n{code_block}\n\n{remark}\n"
     yield "## Beside the original\n"
     header, *rows = _table(result)
     yield from (f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))

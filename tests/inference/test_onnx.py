@@ -5,9 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import requires
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import raytrain
 from raytrain import UserError
@@ -85,6 +87,12 @@ def test_int8_is_smaller_and_near_and_a_row_does_not_depend_on_its_neighbours(cl
     assert (small / "model.onnx").stat().st_size < 0.8 * (classifier.model / "model.safetensors").stat().st_size
     texts, labels = card_answers(small)
     assert labels == [row["prediction"] for row in model(texts)]
+
+
+def test_the_card_installs_a_tokenizers_that_its_example_is_tested_with(small):
+    [needed] = (each for each in requires("raytrain") if each.startswith("tokenizers"))
+    [named] = re.findall(r"pip install onnxruntime '(.+)'", (small / "README.md").read_text())
+    assert Requirement(named) == Requirement(needed)
 
 
 def test_the_folder_holds_no_path(classifier, small):

@@ -15,6 +15,8 @@ from raytrain.models.packing import Packed
 GRAPH = "model.onnx"
 _PASSES = Sampler(workers=1, max_tokens=512, padding_worth_a_pass=24)
 """So few tokens keep a layer's states in the CPU's cache."""
+_SLOWER_FUSIONS = ["SkipLayerNormFusion"]
+"""On a CPU its kernel takes several times as long as the sum and the norm that it replaces."""
 
 
 class Graph:
@@ -23,7 +25,9 @@ class Graph:
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls.
         try:
-            self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(
+                file, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+            )
         except (Fail, InvalidProtobuf, NoSuchFile) as error:
             raise DamagedFile(str(file), str(error).splitlines()[0]) from None
         self._inputs = [each.name for each in self._session.get_inputs()]
