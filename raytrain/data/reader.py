@@ -43,6 +43,8 @@ class Reader:
         self._grouping = [self.data.group_by] if self.data.group_by else []
         named = {name for _, own in self.fields for name in as_list(own or [])}
         named |= {*self._grouping, *self._class_columns}
+        self._names_answer = "answer" in named
+        """If the job gives this field a role, it is no verdict of Prodigy's."""
         self.paths = {name for name in named if "." in name}
         """These are the nested fields that the job names."""
         self._texts = {*self.text_fields(), *(self.data.token_columns or ())}

@@ -10,6 +10,7 @@ from pyarrow import parquet
 from raytrain import Job, UserError
 from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.text import DataFile, Notes
+from raytrain.data.reader import reader_of
 from raytrain.errors import RowError
 from raytrain.init.job_text import guess_job
 from raytrain.reporting.findings import describe_split, warnings_about
@@ -158,3 +159,15 @@ def test_an_answer_is_not_learnt_without_its_question_nor_taken_for_a_message():
         RowParser(job).parse(with_chosen({"problem": "6 times 7?", "chosen": "42", "rejected": "48"}, job))
     job, record = job.replace({"data.fields.target": "json"}), {"prompt": "a", "json": '{"from": "Oslo"}'}
     assert with_chosen(record, job) is record
+
+
+@pytest.mark.parametrize(
+    ("task", "role", "others"),
+    [
+        ("preference", "chosen", {"prompt": "Your verdict?", "rejected": "accept"}),
+        ("embedding", "negative", {"query": "Say yes.", "positive": "accept"}),
+    ],
+)
+def test_an_answer_that_the_job_gives_a_role_is_no_verdict(task, role, others):
+    job = Job(task=task, model={"name": "some/model"}, data={"train": "-", "fields": {role: "answer"}})
+    assert reader_of(job).adapt(record := others | {"answer": "reject"}) == record

@@ -1,7 +1,8 @@
 """The record of the task `preference`."""
 
+from raytrain.data.reader import Reader
 from raytrain.data.records import CHAT_FIELDS, Record
-from raytrain.data.tools import require_accepted, verdict_of
+from raytrain.data.tools import require_accepted
 from raytrain.job import Job
 from raytrain.tasks.causal_lm.spec import CAUSAL_LM, ChatReader
 
@@ -16,11 +17,12 @@ class PreferenceReader(ChatReader):
         return [*super().other_fields(), "chosen", "rejected", "question"]
 
     def adapt(self, record: Record) -> Record:
-        require_accepted(record)
+        if not self._names_answer:
+            require_accepted(record)
         return record
 
     def fields_consumed(self, record: Record) -> set[str]:
-        return {*self._grouping, *["answer"] * bool(verdict_of(record))}
+        return Reader.fields_consumed(self, record)  # No field stands in for the target here.
 
 
 def _check_job(job: Job) -> None:

@@ -48,11 +48,10 @@ class QueryReader(Reader):
 
     def adapt(self, record: Record) -> Record:
         """`answer` is a usual name for the passage, so it is Prodigy's verdict only beside another passage."""
-        if not verdict_of(record):
+        if not verdict_of(record) or self._names_answer:
             return record
-        others = {name: value for name, value in record.items() if name != "answer"}
-        named = self.fields.positive or self.fields.document
-        if (named or names.first_called(others, (*names.POSITIVES, *names.DOCUMENTS)) or "answer") == "answer":
+        fields, others = self.fields, {name: value for name, value in record.items() if name != "answer"}
+        if not (fields.positive or fields.document or names.first_called(others, (*names.POSITIVES, *names.DOCUMENTS))):
             return record
         require_accepted(record)
         return others
