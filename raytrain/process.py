@@ -80,6 +80,11 @@ class Interruption:
         else:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
+    def raise_if_asked(self) -> None:
+        """A library that was being imported or started may have discarded the first `KeyboardInterrupt`."""
+        if self.asked:
+            raise KeyboardInterrupt
+
     def receive(self, *_: object) -> None:
         # It is noted either way, since compiled code may discard an exception from a call back into Python.
         is_second, self.asked = self.asked, True

@@ -95,6 +95,7 @@ class Connection:
 
     def wait_for(self, place: Callable[[Cluster], _T], control: Control, *, after_restart: bool = False) -> _T:
         def checked(cluster: Cluster) -> _T:
+            control.interruption.raise_if_asked()
             placed = place(cluster)
             has_gpus = any(offer.get("GPU") for offer in cluster.total.values())
             if self._on_cluster and self._job.scaling.device == "auto" and not (has_gpus or after_restart):

@@ -84,8 +84,7 @@ class TrialRunner:
             raise MachineFault(
                 f"{self._fault}\nNo trial was given up for this, and the same command resumes the sweep."
             ) from None
-        if self._interruption.asked:
-            raise KeyboardInterrupt
+        self._interruption.raise_if_asked()
         if self._user_error and all(trial.error for trial in self._sweep.state.trials):
             raise UserError(self._user_error)
 

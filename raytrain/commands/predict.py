@@ -60,8 +60,7 @@ def _write(output: str, target: AnyPath, interruption: Interruption, chunks: Chu
 
     def counted() -> Iterator[OutputRows]:
         for chunk in chunks:
-            if interruption.asked:
-                raise KeyboardInterrupt
+            interruption.raise_if_asked()
             errors = [row["error"] for row in chunk if "error" in row]
             summary["rows"] += len(chunk)
             summary["errors"] += len(errors)

@@ -113,10 +113,10 @@ def _read_from(position: int, file: IO[bytes]) -> bytes:
 
 def stop(folder: RunFolder) -> RunStatus:
     """Returns once the run has saved and ended."""
-    if is_held(folder.path):
-        with writing_to(folder.path):
-            write_text(folder.stop, "")
     while is_held(folder.path):
+        if not folder.stop.exists():  # A run that is just starting clears the wish, as one that is left over.
+            with writing_to(folder.path):
+                write_text(folder.stop, "")
         time.sleep(_POLL_SECONDS)
     return status(folder)
 

@@ -85,8 +85,7 @@ def _run_workers(
         except Exception as error:
             if not (lost := as_group_lost(error, run.job)):
                 raise
-        if control.interruption.asked:
-            raise KeyboardInterrupt
+        control.interruption.raise_if_asked()
 
         control.timeline.ended("restarts")
         if lost:

@@ -2,13 +2,18 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+import raytrain
+from raytrain.commands import runs, steps
 from raytrain.storage.checkpoints import Checkpoints
 from raytrain.storage.control import Status
 from raytrain.storage.files import write_text
@@ -133,3 +138,31 @@ def test_a_local_run_is_watched_and_stopped(tmp_path, encoder):
         time.sleep(0.5)
         assert printed("stop", folder.path)["step"] == stopped["step"]
     assert driver.returncode == 130
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("start", [raytrain.train, raytrain.tune])
+def test_an_interrupt_that_a_library_discards_still_stops_the_run_before_it_trains(
+    start, tmp_path, encoder, monkeypatch
+):
+    def load_task(*arguments, load=steps.load_task):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return load(*arguments)
+
+    monkeypatch.setattr(steps, "load_task", load_task)
+    job = make_job(tmp_path, encoder(), SHORT, train=MIXED, validation=MIXED)
+    with pytest.raises(KeyboardInterrupt):
+        start(job)
+    assert not [line for line in runs.logs(RunFolder.of(job), follow=False, everything=False) if line.startswith("Tr")]
+
+
+def test_a_wish_to_stop_that_a_starting_run_clears_is_repeated(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    with ThreadPoolExecutor() as pool, folder.locked(1):
+        write_record(folder.status, Status(command="train", task="extraction").model_dump())
+        stopping = pool.submit(runs.stop, folder)
+        wait_until(folder.stop.exists, "the wish")
+        folder.stop.unlink()
+        wait_until(folder.stop.exists, "the wish to be repeated")
+    assert stopping.result().state != "running"
