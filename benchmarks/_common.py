@@ -5,8 +5,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from random import Random
 from typing import TYPE_CHECKING, Any
 
 from raytrain import Job
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from raytrain.training.run import Run
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+Rows = list[dict[str, str]]
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
@@ -28,6 +31,14 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
 def spread(values: Iterable[float], form: str = ".2f") -> str:
     values = sorted(values)
     return f"{statistics.median(values):{form}} ({values[0]:{form}} to {values[-1]:{form}})"
+
+
+def drawn(rows: Rows, count: int, seed: int) -> Rows:
+    """So many rows of each label."""
+    by_label, random = defaultdict[str, Rows](list), Random(seed)
+    for row in rows:
+        by_label[row["label"]].append(row)
+    return [row for label in sorted(by_label) for row in random.sample(by_label[label], count)]
 
 
 def tiny_encoder(parent: Path) -> Path:

@@ -57,10 +57,11 @@ def save_model(folder: Path, family: str, task: str, *, full_size: bool) -> None
     settings = {"vocab_size": 256} | (_FULL_CONFIGS if full_size else _SMALL_CONFIGS)[model_type]
     config = transformers.AutoConfig.for_model(model_type, **_IDS, **settings)
     kinds = {"causal_lm": transformers.AutoModelForCausalLM, "seq2seq": transformers.AutoModelForSeq2SeqLM}
+    kinds["preference"] = kinds["causal_lm"]
     torch.manual_seed(0)
     dtype = torch.bfloat16 if full_size and task == "causal_lm" else torch.float32  # As they are published.
     kinds.get(task, transformers.AutoModel).from_config(config, dtype=dtype).save_pretrained(folder)
-    template = {"causal_lm": "<s> $A", "seq2seq": "$A </s>"}.get(task, "<s> $A </s>")
+    template = {"causal_lm": "<s> $A", "preference": "<s> $A", "seq2seq": "$A </s>"}.get(task, "<s> $A </s>")
     _tokenizer(config.vocab_size, template).save_pretrained(folder)
     if task == "extraction":
         from gliner2 import BoundaryExtractor, ExtractorConfig, GLiNER2
@@ -96,6 +97,7 @@ def generate_rows(task: str, count: int, longest: int) -> list[Row]:
 def _row(task: str, words: list[str], place: int) -> Row:
     text, answer = " ".join(words), " ".join(words[: len(words) // 2])
     tagged = {"input": text, "output": {"entities": {"w0": [words[0]], "w1": [" ".join(words[2:4])]}}}
+    searched = {"query": answer, "positive": text, "negative": " ".join(words[len(words) // 2 :])}
     return {
         "extraction": tagged,
         "token_classification": tagged,
@@ -104,4 +106,7 @@ def _row(task: str, words: list[str], place: int) -> Row:
         "multiple_choice": {"context": text, "question": words[0], "choices": words[1:4], "label": place % 3},
         "seq2seq": {"source": text, "target": answer},
         "causal_lm": {"prompt": text, "completion": f" {answer}"},
+        "preference": {"prompt": text, "chosen": f" {answer}", "rejected": f" {words[-1]} {words[0]}"},
+        "embedding": searched,
+        "reranking": searched,
     }[task]

@@ -13,29 +13,20 @@ import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
-from random import Random
 
 import torch
 from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 
-from benchmarks._common import MINILM, command_line
+from benchmarks._common import MINILM, Rows, command_line, drawn
 from benchmarks.defaults import result_of
 from raytrain import Job
 from raytrain.job.yaml_file import parse_override
 from raytrain.storage.files import read_json_lines
 
-Rows = list[dict[str, str]]
 _PENALTIES = (1, 10, 100, 1000)
 _PAIRS_PER_ROW = 20
 """As in SetFit's paper. Its default, all pairs, is 9,000 steps at 5 rows a label."""
-
-
-def drawn(rows: Rows, count: int, seed: int) -> Rows:
-    by_label, random = defaultdict[str, Rows](list), Random(seed)
-    for row in rows:
-        by_label[row["label"]].append(row)
-    return [row for label in sorted(by_label) for row in random.sample(by_label[label], count)]
 
 
 def column(rows: Rows, name: str) -> list[str]:

@@ -38,6 +38,7 @@ _NEW |= {"seq2seq.tokenizer.kind": "whitespace", "seq2seq.beams": 2}
 # At such rates, a pass that uses an LSTM's earlier weights is far off within a few steps.
 _LSTM = _NEW | {"train.encoder_lr": 1e-2, "train.head_lr": 1e-2}
 _ANSWERS = {"causal_lm.generate": True, "causal_lm.max_new_tokens": 4}
+_IN_PASSES = {"train.max_tokens": 48}  # So that gradients are cached.
 _AS_GLINER2 = {"extraction.like_gliner2": True, "extraction.unlisted": "unknown", "extraction.augment.enabled": False}
 
 CASES = [
@@ -59,6 +60,11 @@ CASES = [
     Case("qwen3", "causal_lm", "qwen3", "fp16", _ANSWERS),
     Case("gemma3", "causal_lm", "gemma3_text", "bf16", _ANSWERS | {"train.gradient_checkpointing": True}),
     Case("bloom", "causal_lm", "bloom", "fp32", _ANSWERS),
+    Case("embedding", "embedding", "bert", "bf16", _IN_PASSES),
+    Case("embedding-mined", "embedding", "modernbert", "fp32", {"mining.negatives": 2}),
+    Case("reranking", "reranking", "bert", "fp16", _IN_PASSES),
+    Case("preference", "preference", "llama", "bf16"),
+    Case("preference-lora", "preference", "qwen3", "fp16", _LORA),
     Case("llama-lora-size", "causal_lm", "llama", "bf16", _ANSWERS | _LORA, measured=True, memory_tolerance=0.15),
     Case("extraction-size", "extraction", "bert", "bf16", _AS_GLINER2, measured=True),
     Case("boundary-size", "extraction", "boundary", "bf16", _AS_GLINER2, measured=True),

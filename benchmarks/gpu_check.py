@@ -1,4 +1,4 @@
-"""Trains, resumes, tests and predicts most tasks on one GPU, and prints the tables for docs/limits.md.
+"""Trains, resumes, tests and predicts each task on one GPU, and prints the tables for docs/limits.md.
 
     python -m benchmarks.gpu_check [--device cpu] [--seconds 480] [CASE ...]
 

@@ -64,33 +64,31 @@ def train_sequence(job: Job, folder: Path, **arguments: Any) -> None:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     job = job.resolved()
-    rows, tokenizer = _rows(job), AutoTokenizer.from_pretrained(job.model.name)
-    ids = {label: number for number, label in enumerate(sorted({row["label"] for row in rows}))}
-    head = {"num_labels": 1} if job.task == "regression" else {"label2id": ids, "id2label": dict(enumerate(ids))}
+    tokenizer = AutoTokenizer.from_pretrained(job.model.name)
+    classes, encoded = classified_tokens(job, tokenizer)
+    head = {"num_labels": 1} if job.task == "regression" else {"id2label": dict(enumerate(classes))}
     model = AutoModelForSequenceClassification.from_pretrained(job.model.name, **head)
-    encoded = [
-        {
-            **tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=job.model.max_length),
-            "label": float(row["label"]) if job.task == "regression" else ids[row["label"]],
-        }
-        for row in rows
-    ]
     _fit_encoder(job, folder, model, encoded, arguments, processing_class=tokenizer)
 
 
 def train_tagger(job: Job, folder: Path, **arguments: Any) -> None:
-    """As transformers' `run_ner.py`, which labels each word's first token. raytrain only finds the mentions."""
     from transformers import AutoModelForTokenClassification, AutoTokenizer, DataCollatorForTokenClassification
 
+    job = job.resolved()
+    tokenizer = AutoTokenizer.from_pretrained(job.model.name)
+    tags, encoded = tagged_tokens(job, tokenizer)
+    model = AutoModelForTokenClassification.from_pretrained(job.model.name, id2label=dict(enumerate(tags)))
+    _fit_encoder(job, folder, model, encoded, arguments, data_collator=DataCollatorForTokenClassification(tokenizer))
+    tokenizer.save_pretrained(folder)
+
+
+def tagged_tokens(job: Job, tokenizer: Any, split: str = "train") -> tuple[list[str], list[Any]]:
+    """As transformers' `run_ner.py`, which labels each word's first token. raytrain only finds the mentions."""
     from raytrain.tasks.tagging.entities import read_labelled
 
-    job = job.resolved()
-    rows, tokenizer = [read_labelled(row, job) for row in _rows(job)], AutoTokenizer.from_pretrained(job.model.name)
-    types = sorted({entity.label for row in rows for entity in row.entities})
-    tags = ["O", *(f"{prefix}-{name}" for name in types for prefix in "BI")]
-    model = AutoModelForTokenClassification.from_pretrained(job.model.name, id2label=dict(enumerate(tags)))
-    encoded = []
-    for row in rows:
+    types = sorted({entity.label for row in _rows(job) for entity in read_labelled(row, job).entities})
+    tags, encoded = ["O", *(f"{prefix}-{name}" for name in types for prefix in "BI")], []
+    for row in (read_labelled(each, job) for each in _rows(job, split)):
         tokens = tokenizer(row.text, truncation=True, max_length=job.model.max_length, return_offsets_mapping=True)
         words, labels = tokens.word_ids(), []
         for (start, _), word, before in zip(tokens.pop("offset_mapping"), words, [None, *words], strict=False):
@@ -99,8 +97,18 @@ def train_tagger(job: Job, folder: Path, **arguments: Any) -> None:
             )
             labels.append(-100 if word in (None, before) else tags.index(next(inside, "O")))
         encoded.append({**tokens, "labels": labels})
-    _fit_encoder(job, folder, model, encoded, arguments, data_collator=DataCollatorForTokenClassification(tokenizer))
-    tokenizer.save_pretrained(folder)
+    return tags, encoded
+
+
+def classified_tokens(job: Job, tokenizer: Any, split: str = "train") -> tuple[list[str], list[Any]]:
+    classes = sorted({row["label"] for row in _rows(job)})
+    return classes, [
+        {
+            **tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=job.model.max_length),
+            "label": float(row["label"]) if job.task == "regression" else classes.index(row["label"]),
+        }
+        for row in _rows(job, split)
+    ]
 
 
 def _fit_encoder(
