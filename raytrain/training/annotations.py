@@ -4,6 +4,7 @@ Each shard is stored when it is done, so a run that is killed meanwhile repeats 
 """
 
 import gc
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from raytrain.data.store import Ids, read_rows, write_lengths, write_rows
+from raytrain.events import Listener, Notice
 from raytrain.process import return_freed_memory
 from raytrain.tasks.contract import Task
 from raytrain.tasks.fields import Record
@@ -23,16 +25,19 @@ from raytrain.training.run import Run
 from raytrain.training.scoring_model import load_for_scoring
 from raytrain.training.world import World
 
+_SECONDS_BETWEEN_NOTICES = 30
 
-def annotate(run: Run, splits: Iterable[str], world: World) -> None:
+
+def annotate(run: Run, splits: Iterable[str], world: World, report: Listener = lambda event: None) -> None:
     """Does what is not done yet. All ranks call this together."""
     model = None
     for split in splits:
         if (annotator := run.annotator(split)) and (shards := world.gather(_missing(run, split))[0]):
+            report(Notice(f"Running the starting model over data.{split}, once"))
             labels = run.corpus.splits[split].labels
             if model is None:
                 model = load_for_scoring(run.starting_task or annotator, labels, None, world)
-            _annotate_shards(run, split, shards, annotator, model, world)
+            _annotate_shards(run, split, shards, annotator, model, world, report)
     if model is not None:
         del model
         gc.collect()  # A model lies in reference cycles.
@@ -47,7 +52,9 @@ def _missing(run: Run, split: str) -> list[int]:
 
 
 @torch.no_grad()
-def _annotate_shards(run: Run, split: str, places: list[int], annotator: Task, model: nn.Module, world: World) -> None:
+def _annotate_shards(
+    run: Run, split: str, places: list[int], annotator: Task, model: nn.Module, world: World, report: Listener
+) -> None:
     stored, folder, training = run.corpus.splits[split], run.annotated(split).folder, split == "train"
     index = build_index(annotator, run.corpus, split, np.arange(stored.rows), model, world)
     collator, chunk = SplitCollator(run, split, world, annotator), ROWS_PER_RANK * world.size
@@ -60,6 +67,7 @@ def _annotate_shards(run: Run, split: str, places: list[int], annotator: Task, m
                 notes = annotator.annotate(model, replace(batch.to(world.device), index=index), training=training)
             yield from zip(own.tolist(), notes, strict=False)  # A stand-in has no id.
 
+    said = time.monotonic()
     for place in places:
         shard, (first, stop) = stored.shards[place], bounds[place : place + 2]
         rows, done = read_rows(run.corpus.folder / shard.name), dict[int, tuple[bytes, int]]()
@@ -69,6 +77,9 @@ def _annotate_shards(run: Run, split: str, places: list[int], annotator: Task, m
             own = {row: (orjson.dumps(each), measure(run.task.parse(each)).tokens) for row, each in records.items()}
             for part in world.gather(own):
                 done |= part
+            if time.monotonic() - said >= _SECONDS_BETWEEN_NOTICES:
+                said = time.monotonic()
+                report(Notice(f"  {first + len(done):,} of {stored.rows:,} rows"))
         if world.leads:
             encoded, lengths = zip(*(done[row] for row in range(first, stop)), strict=True)
             write_rows(folder / shard.name, encoded, rows["line"][: shard.rows].to_pylist())

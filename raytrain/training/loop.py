@@ -176,7 +176,8 @@ class Trainer:
 
     def _prefetch(self, loader: Loader, steps: range) -> Prefetcher:
         """Every split is annotated now, while no other model takes memory."""
-        annotate(self._run, [split for split in self._run.corpus.splits if split != CORPUS], self._world)
+        splits = [split for split in self._run.corpus.splits if split != CORPUS]
+        annotate(self._run, splits, self._world, self._recorder.report)
         return Prefetcher(loader(steps), self._world.device)
 
     def _cooled_scores(self, prefetcher: Prefetcher, steps: int) -> Scores:

@@ -8,6 +8,7 @@ import torch
 
 import raytrain
 from raytrain import UserError
+from raytrain.events import Notice
 from raytrain.training import annotations
 from raytrain.training.batches import SplitCollator
 from raytrain.training.model_setup import build_model
@@ -123,6 +124,19 @@ def test_the_reference_runs_once_before_training_and_not_on_a_resume(tmp_path, l
     assert (progress.baseline["validation"]["accuracy"], progress.best["validation"]["accuracy"]) == (0.5, 1)
     [batch] = SplitCollator(run, "train", ALONE).collate_step(1)
     assert build_model(run.task, run.labels)(batch.inputs).item() / batch.rows == pytest.approx(0.6931, abs=1e-4)
+
+
+def test_the_pass_of_the_reference_tells_how_far_it_is(tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(annotations, "_SECONDS_BETWEEN_NOTICES", 0)
+    monkeypatch.setattr(annotations, "ROWS_PER_RANK", 3)
+    events = []
+    fit(
+        begun(make_job(tmp_path, llama, {"task": "preference", "train.max_steps": 1}, train=PREFERENCES[:4])),
+        ALONE,
+        events.append,
+    )
+    said = [event.text.strip() for event in events if isinstance(event, Notice)]
+    assert said == ["Running the starting model over data.train, once", "3 of 4 rows", "4 of 4 rows"]
 
 
 def test_an_export_is_scored_against_its_start_or_says_that_it_cannot_be(tmp_path, llama):
