@@ -2,7 +2,8 @@
 
     python -m benchmarks.whole_command DATA
 
-Both put fresh heads on the same encoder, with equal epochs, batch and rates, and otherwise their own defaults.
+Both put fresh heads on the same encoder, with equal epochs, batch and rates, and otherwise their own defaults. The peer
+gets the architecture that raytrain has chosen for the data.
 """
 
 import argparse
@@ -23,12 +24,12 @@ def main(options: argparse.Namespace) -> None:
                 storage=storage,
                 model={"name": MINILM},
                 data={split: options.data / name / f"{split}.jsonl" for split in ("train", "test")},
-                extraction={"architecture": "span"},  # As the peer has.
                 train={"epochs": EPOCHS[name], "batch_size": 16, "encoder_lr": 1e-4, "head_lr": 5e-4},
             )
-            ours, theirs = run_raytrain(job), run_peer(job.replace({"name": "peer"}))
+            ours, architecture = run_raytrain(job), RunFolder.of(job).read_job().extraction.architecture
+            theirs = run_peer(job.replace({"name": "peer", "extraction.architecture": architecture}))
             timeline = read_json(RunFolder.of(job).result)["timeline"]
-        print(f"{name}: gliner2 {theirs:.0f} s, raytrain {ours:.0f} s, {theirs / ours:.2f}x")
+        print(f"{name}, {architecture}: gliner2 {theirs:.0f} s, raytrain {ours:.0f} s, {theirs / ours:.2f}x")
         print(" ", ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in timeline.items()), flush=True)
 
 

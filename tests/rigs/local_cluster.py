@@ -51,13 +51,13 @@ class LocalCluster:
         self.environment = {
             **os.environ,
             **QUIET,
+            "PYTHONPATH": python_path(),
             **variables,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HOME": str(home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": python_path(),
         }
         """For a command that is to use this cluster."""
         self.nodes: dict[str, psutil.Popen] = {}
