@@ -2,8 +2,8 @@
 
     python -m benchmarks.base_rates DATA [--models NAME ...] [--rows 5] [--steps 120] [--seed 0]
 
-From the default cell it moves one rate by a factor of 3, for as long as that raises the validation accuracy. So it ends
-at a cell that beats its four neighbours. The command can be stopped, and goes on from its storage.
+From the defaults it moves the encoder's rate by factors of 3, for as long as that raises the validation accuracy, and
+then the head's. The command can be stopped, and goes on from its storage.
 """
 
 import argparse
@@ -37,14 +37,11 @@ def climb(job: Job, threads: int) -> None:
     train = with_choices("train", prepared(job)).job.train
     default = best = place_of(train.encoder_lr), place_of(train.head_lr)
     scores = {default: accuracy(job, default, threads)}
-    while untried := [cell for cell in _neighbours(best) if cell not in scores]:
-        scores[untried[0]] = accuracy(job, untried[0], threads)
-        best = max(scores, key=scores.__getitem__)
+    for encoder, head in ((1, 0), (-1, 0), (0, 1), (0, -1)):
+        while (cell := (best[0] + encoder, best[1] + head)) not in scores:
+            scores[cell] = accuracy(job, cell, threads)
+            best = max(scores, key=scores.__getitem__)
     print(f"{job.model.name}: the default is {100 * (scores[best] - scores[default]):.1f} points below the best")
-
-
-def _neighbours(cell: Cell) -> list[Cell]:
-    return [(cell[0] + encoder, cell[1] + head) for encoder, head in ((1, 0), (-1, 0), (0, 1), (0, -1))]
 
 
 def main(options: argparse.Namespace) -> None:

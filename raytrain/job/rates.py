@@ -1,6 +1,7 @@
 """The default learning rates, and the ladder ... 1e-4, 3e-4, 1e-3, 3e-3 ... on which they lie and a sweep moves.
 
-The constants fit the tables in `benchmarks/tables/` for small models, and their makers' advice for larger ones.
+The constants fit the tables in `benchmarks/tables/` for small models, and `benchmarks.base_rates` for short runs of
+larger ones. Long runs of those follow their makers' advice.
 """
 
 import math
@@ -14,7 +15,8 @@ GUIDED_HEAD_SHARE = 0.4
 """Guided span heads take this share of `deep_head_rate`. They start out useful, and the full rate undoes that."""
 STEPS_FOR_A_FRESH_HEAD = 300
 _SHORT_RUN = 300
-"""With fewer steps, the warm-up is too brief for an encoder to bear its full rate."""
+"""With fewer steps, the warm-up is too brief for an encoder to bear the highest rates."""
+_BEST_FOR_SHORT_RUNS = 3e-4
 
 
 class Rates(NamedTuple):
@@ -40,6 +42,15 @@ def encoder_rate(shape: Shape, steps: int) -> float:
     """Returns 1e-3 for 2 layers of width 128, and 4e-5 for BERT-base."""
     rate: float = 1e-3 * (256 / (shape.width * shape.layers)) ** 0.9
     return rate * _BY_FAMILY.get(shape.family, 1) * (0.5 if steps < _SHORT_RUN else 1)
+
+
+def hurried_encoder_rate(shape: Shape, steps: int, *, lora: bool) -> float:
+    """In a short run, a large encoder needs and bears a small one's rate under a fitted head or a new tagger's.
+
+    Under a classifier's random head, that rate does worse than `encoder_rate`.
+    """
+    rate = encoder_rate(shape, steps)
+    return max(rate, min(5 * rate, _BEST_FOR_SHORT_RUNS)) if steps < _SHORT_RUN and not lora else rate
 
 
 def boundary_encoder_rate(shape: Shape, steps: int) -> float:

@@ -61,6 +61,32 @@ def test_default_rates_follow_the_model_and_the_task(tmp_path, family, sizes, va
     assert rates_for(tmp_path, family, sizes, values) == expected
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "values", "expected"),
+    [
+        ("bert", {"hidden_size": 128, "num_hidden_layers": 2}, {}, 3e-4),
+        ("distilbert", {}, {}, 3e-4),
+        ("distilbert", {}, {"task": "token_classification"}, 3e-4),
+        ("distilbert", {}, {"classification.probe_first": False}, 3e-5),
+        ("roberta", BASE, {}, 1e-4),
+        ("roberta", BASE, {"train.lora.rank": 8}, 1e-4),
+        (
+            "roberta",
+            BASE | {"architectures": ["RobertaForTokenClassification"]},
+            {"task": "token_classification"},
+            1e-5,
+        ),
+    ],
+)
+def test_a_short_run_moves_a_large_encoder_faster_under_a_fitted_head_or_new_tags(
+    tmp_path, family, sizes, values, expected
+):
+    AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
+    task = create_task(job_with({"task": "classification", "model.name": tmp_path, **values}))
+    task = task.with_values({key: value for key, value in task.chosen_values().items() if key not in values})
+    assert task.rates_for(120, {"classes": ["a", "b"], "multi_label": False}).encoder_lr == expected
+
+
 def test_a_gliner2_checkpoint_keeps_gliner2s_rates(checkpoint):
     assert create_task(job_with({"model.name": checkpoint()})).default_rates(100) == (1e-5, 5e-4)
 

@@ -80,9 +80,9 @@ class ProbedTask(SequenceTask[ClassLabels]):
     def rates_for(self, steps: int, labels: ClassLabels) -> rates.Rates:
         if not self.probes(labels) or self.overrides("default_rates"):
             return self.default_rates(steps)
-        shape = rates.Shape.of(self.config)
+        shape, lora = rates.Shape.of(self.config), bool(self.job.train.lora.rank)
         head = rates.probed_head_rate(shape, steps, is_linear=self.has_linear_head)
-        return rates.settled(rates.encoder_rate(shape, steps), head, lora=bool(self.job.train.lora.rank))
+        return rates.settled(rates.hurried_encoder_rate(shape, steps, lora=lora), head, lora=lora)
 
     def rows_to_fit_head(self, labels: ClassLabels) -> int:
         return min(max(_ROWS_PER_CLASS * len(labels["classes"]), _LEAST_ROWS), _MOST_ROWS) * self.probes(labels)

@@ -10,6 +10,7 @@ from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from raytrain.data.store import NOT_IN_TEXT
 from raytrain.errors import UserError
+from raytrain.job import rates
 from raytrain.models.pretrained import ModelError, vocabulary_digest
 from raytrain.results import Start
 from raytrain.tasks.contract import Batch, Card
@@ -45,6 +46,11 @@ class TaggingTask(EncoderTask[Text | TaggedWindow, TaggingLabels]):
     @property
     def has_linear_head(self) -> bool:
         return self.config.model_type != "modernbert"
+
+    def default_rates(self, steps: int) -> rates.Rates:
+        usual, lora = super().default_rates(steps), bool(self.job.train.lora.rank)
+        encoder = rates.hurried_encoder_rate(rates.Shape.of(self.config), steps, lora=lora)
+        return usual if self.has_trained_head else rates.settled(encoder, usual.head_lr, lora=lora)
 
     def signature(self) -> list[object]:
         common = super().signature()
