@@ -50,7 +50,7 @@ def hurried_encoder_rate(shape: Shape, steps: int, *, lora: bool) -> float:
     Under a classifier's random head, that rate does worse than `encoder_rate`.
     """
     rate = encoder_rate(shape, steps)
-    return max(rate, min(5 * rate, _BEST_FOR_SHORT_RUNS)) if steps < _SHORT_RUN and not lora else rate
+    return max(rate, min(10 * rate, _BEST_FOR_SHORT_RUNS)) if steps < _SHORT_RUN and not lora else rate
 
 
 def boundary_encoder_rate(shape: Shape, steps: int) -> float:

@@ -68,6 +68,7 @@ def test_default_rates_follow_the_model_and_the_task(tmp_path, family, sizes, va
         ("distilbert", {}, {}, 3e-4),
         ("distilbert", {}, {"task": "token_classification"}, 3e-4),
         ("distilbert", {}, {"classification.probe_first": False}, 3e-5),
+        ("modernbert", {}, {}, 3e-4),
         ("roberta", BASE, {}, 1e-4),
         ("roberta", BASE, {"train.lora.rank": 8}, 1e-4),
         (
