@@ -101,7 +101,8 @@ def tagged_tokens(job: Job, tokenizer: Any, split: str = "train") -> tuple[list[
 
 
 def classified_tokens(job: Job, tokenizer: Any, split: str = "train") -> tuple[list[str], list[Any]]:
-    classes = sorted({row["label"] for row in _rows(job)})
+    splits = [each for each in ("train", "validation", "test") if getattr(job.data, each)]
+    classes = sorted({row["label"] for each in splits for row in _rows(job, each)})
     return classes, [
         {
             **tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=job.model.max_length),
