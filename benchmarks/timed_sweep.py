@@ -1,6 +1,6 @@
 """The best model in a given time: `raytrain tune` beside `Trainer.hyperparameter_search`, and beside a full grid.
 
-    python -m benchmarks.timed_sweep DATA [--sets NAME ...] [--rows 1000] [--minutes 3] [--sides raytrain peer grid]
+    python -m benchmarks.timed_sweep DATA [--sets NAME ...] [--rows 1000] [--minutes 2] [--sides raytrain peer grid]
 
 All choose from the same three encoders on the validation split. The peer runs Optuna with its default pruner, over the
 encoders, the usual rates and 1 to 5 epochs, on batches grouped by length. It stops a trial when the time is up, and may
@@ -150,7 +150,7 @@ if __name__ == "__main__":
     parser = command_line(__doc__)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--rows", type=int, default=1000, help="of each split, at most")
-    parser.add_argument("--minutes", type=float, default=3)
+    parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--models", nargs="+", default=list(CLASSIFICATION.models_for_cpu))
