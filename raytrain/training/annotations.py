@@ -33,7 +33,7 @@ def annotate(run: Run, splits: Iterable[str], world: World, report: Listener = l
     model = None
     for split in splits:
         if (annotator := run.annotator(split)) and (shards := world.gather(_missing(run, split))[0]):
-            report(Notice(f"Running the starting model over data.{split}, once"))
+            report(Notice(f"Scoring the rows of data.{split} once, before training"))
             labels = run.corpus.splits[split].labels
             if model is None:
                 model = load_for_scoring(run.starting_task or annotator, labels, None, world)

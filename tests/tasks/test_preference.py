@@ -136,7 +136,7 @@ def test_the_pass_of_the_reference_tells_how_far_it_is(tmp_path, llama, monkeypa
         events.append,
     )
     said = [event.text.strip() for event in events if isinstance(event, Notice)]
-    assert said == ["Running the starting model over data.train, once", "3 of 4 rows", "4 of 4 rows"]
+    assert said == ["Scoring the rows of data.train once, before training", "3 of 4 rows", "4 of 4 rows"]
 
 
 def test_an_export_is_scored_against_its_start_or_says_that_it_cannot_be(tmp_path, llama):
