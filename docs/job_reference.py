@@ -21,6 +21,10 @@ def _choices(annotation: Any) -> Iterator[Any]:
             yield from _choices(member)
 
 
+def _takes_numbers(annotation: Any) -> bool:
+    return annotation in (int, float) or any(map(_takes_numbers, get_args(annotation)))
+
+
 def render() -> str:
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in dotted_fields(Job):
@@ -28,7 +32,8 @@ def render() -> str:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
             meaning, choices = " ".join(field.description.split()), list(_choices(field.annotation))
             if len(choices) > 1 and not all(f"`{choice}`" in meaning for choice in choices):
-                meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+                opening = "A number, or one" if _takes_numbers(field.annotation) else "One"
+                meaning += f" {opening} of {', '.join(f'`{choice}`' for choice in choices)}."
             lines.append(f"| `{key}` | {default} | {meaning} |")
     introduction = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     return introduction + HEADING + "\n" + "\n".join(lines) + "\n"

@@ -44,13 +44,14 @@ def prepared_run(
 ) -> Run:
     """With the task's own keys settled, which bear on its corpus. A run that has begun keeps what it began with."""
     task = _pinned(task)
-    prepared = partial(_prepared, task, folder, parallel_map, reread=reread)
     stored = folder.read_job() if folder.is_run and folder.has_work else None
     if stored and not {"task", "model.name"} & folder.changes("train", task.job, {}).keys():
-        run = prepared({key: value_at(stored, key) for key in _own_keys(task)})
+        begun, stated, keys = task.for_job(task.job), folder.read_stated_job(), _own_keys(task)
+        begun.stated = task.stated.replace({key: value_at(stated, key) for key in keys})
+        run = _prepared(begun, folder, parallel_map, {key: value_at(stored, key) for key in keys}, reread=reread)
         if run.corpus.has_digests(folder.digests()):
             return run
-    return _fitted_to_the_data(task, prepared, say)
+    return _fitted_to_the_data(task, partial(_prepared, task, folder, parallel_map, reread=reread), say)
 
 
 def variant_run(

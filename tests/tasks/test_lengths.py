@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 import raytrain
 from raytrain import Job, UserError
 from raytrain.commands.choices import prepared_run
+from raytrain.inference.predictor import open_trained
 from raytrain.job import CausalLm
 from raytrain.models import kernels
 from raytrain.models.packing import pack
@@ -18,6 +19,7 @@ from raytrain.storage.files import read_json
 from raytrain.storage.run_folder import RunFolder
 from raytrain.tasks.causal_lm.legacy import LegacyTemplate
 from raytrain.tasks.causal_lm.rows import Chat
+from raytrain.tasks.extraction.windows import TOO_WIDE
 from raytrain.tasks.registry import create_task
 from tests.rigs import models
 from tests.rigs.ranks import Ranks, begun, finished, fit, fit_and_finish, make_run
@@ -152,9 +154,30 @@ def test_new_span_heads_find_as_many_instances_as_the_data_has(tmp_path, encoder
 def test_a_run_keeps_its_lengths_and_another_in_its_folder_gets_its_own(tmp_path, encoder):
     job = default_job(tmp_path, encoder(), EXTRACTION["wide"])
     fit(begun(job.replace({"extraction.max_width": 8})))
-    assert make_run(job).job.extraction.max_width == 8
+    assert (run := make_run(job)).job.extraction.max_width == 8
+    assert run.corpus.splits["train"].findings.lost_labels == {TOO_WIDE: 1}
     write_jsonl(tmp_path / "rows.jsonl", EXTRACTION["wide"] * 2)
     assert prepared_run(create_task(job), RunFolder.of(job)).job.extraction.max_width == 15
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value"), [("span", "max_width", 15), ("boundary", "max_mentions", 62)]
+)
+def test_rows_are_prepared_once_though_they_raise_a_limit(tmp_path, encoder, architecture, key, value):
+    numbers = [str(number) for number in range(41)]
+    rows = [*EXTRACTION["wide"], row(" ".join(numbers), entities={"number": numbers})]
+    run = make_run(default_job(tmp_path, encoder(), rows, {"extraction.architecture": architecture}))
+    assert getattr(run.job.extraction, key) == value
+    assert_nothing_is_lost(run)
+    assert [each for each in run.folder.cache.iterdir() if each.is_dir()] == [run.corpus.folder]
+
+
+def test_a_trained_model_is_not_taken_to_find_mentions_wider_than_it_does(tmp_path, encoder):
+    run = make_run(default_job(tmp_path, encoder(), [row("See Oslo", entities={"clause": ["Oslo"]})]))
+    fit_and_finish(run)
+    task = open_trained(str(run.folder.model), {}).task
+    measured = task.collator(run.labels, training=False).measure(task.parse(EXTRACTION["wide"][0]))
+    assert [reason for reason, _ in measured.lost_labels] == [TOO_WIDE]
 
 
 LONG = [row((FILLER * 9 + "Mira met Nils in Oslo ") * size, entities={"person": ["Mira"]}) for size in (12, 1, 5)]

@@ -18,7 +18,7 @@ from raytrain.job import Job
 from raytrain.models.packing import Packed, indices, pack
 from raytrain.tasks.contract import LONGER_TEXTS, Batch, Collator
 from raytrain.tasks.extraction.augment import Augmenter
-from raytrain.tasks.extraction.gliner2_compat import Prompter, Source
+from raytrain.tasks.extraction.gliner2_compat import Limits, Prompter, Source
 from raytrain.tasks.extraction.guidance import Markers
 from raytrain.tasks.extraction.needs import needs_of
 from raytrain.tasks.extraction.portable import with_all_labels_described
@@ -58,6 +58,8 @@ class ExtractionCollator(Collator[Row]):
     prompter: Prompter
     schema: Schema
     training: bool
+    final_limits: Limits
+    """A label past these counts as lost."""
 
     @abstractmethod
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> object: ...
@@ -76,7 +78,7 @@ class ExtractionCollator(Collator[Row]):
         return Measure(
             sum(sizes),
             any(window.example.truncated for window in document.windows),
-            list(document.lost_labels(self.source.limits)),
+            list(document.lost_labels(self.final_limits)),
             list(_label_names(document.whole.questions)),
             windows=list(zip(pieces, sizes, strict=False)),
             needs=needs,

@@ -27,7 +27,7 @@ from raytrain.tasks.extraction.boundary import records
 from raytrain.tasks.extraction.boundary.collate import BoundaryCollator
 from raytrain.tasks.extraction.boundary.model import BoundaryModel
 from raytrain.tasks.extraction.collate import ExtractionCollator, augments, in_passes
-from raytrain.tasks.extraction.gliner2_compat import Extractor, Source, format_prediction, keep_heads
+from raytrain.tasks.extraction.gliner2_compat import Extractor, Limits, Source, format_prediction, keep_heads
 from raytrain.tasks.extraction.model import ExtractionModel
 from raytrain.tasks.extraction.needs import WIDEST
 from raytrain.tasks.extraction.portable import portable_schema, questions_of, read_input
@@ -149,10 +149,21 @@ class ExtractionTask(GraphTask[Row, ExtractionLabels]):
         check_max_length(self.job.model.max_length, self._source.positions, "encoder")
         self._check_architecture()
         source, settings = self._source, self.job.extraction
-        unset = {key for key in ("architecture", "max_mentions") if not getattr(settings, key)}
+        left_out = {*_KEYS_OF_THE_LOSS, "max_mentions", *(() if settings.architecture else ["architecture"])}
         digest = vocabulary_digest(source.prompter("whitespace").vocabulary())
-        keys = settings.model_dump(exclude=_KEYS_OF_THE_LOSS | unset)
-        return [super().signature(), keys, source.limits.words, source.word_splitter, digest]
+        keys = settings.model_dump(exclude=left_out) | ({"max_width": AUTO} if self._fits_width else {})
+        return [super().signature(), keys, self._final_limits.words, source.word_splitter, digest]
+
+    @property
+    def _fits_width(self) -> bool:
+        """A run that began without `extraction.architecture` keeps its model's width."""
+        return self.stated.extraction.max_width == AUTO and self.job.extraction.architecture == "span"
+
+    @property
+    def _final_limits(self) -> Limits:
+        """The width will be raised to fit the rows. They are measured as if it had been, which saves a second pass."""
+        own = self._source.own_limits
+        return own._replace(words=max(own.words, WIDEST)) if self._fits_width else self._source.limits
 
     def _check_architecture(self) -> None:
         stated, own = self.stated.extraction, self._source.architecture
@@ -219,7 +230,8 @@ class ExtractionTask(GraphTask[Row, ExtractionLabels]):
         schema = Schema(
             labels["questions"], unlisted_is_absent=settings.unlisted == "absent", absent_types=absent_types
         )
-        given = self.job, self._source, self._source.prompter(labels["word_splitter"]), schema, training
+        prompter = self._source.prompter(labels["word_splitter"])
+        given = self.job, self._source, prompter, schema, training, self._final_limits
         return (
             BoundaryCollator(*given)
             if self._source.is_boundary

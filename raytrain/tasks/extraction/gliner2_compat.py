@@ -117,25 +117,32 @@ class Source:
         self.is_boundary = self.architecture == "boundary"
         self.token_pooling: str = self.config.token_pooling
         self._class = BoundaryExtractor if self.is_boundary else GLiNER2
-        self.limits = self._fit_limits(settings)
+        self.own_limits = self._read_limits()
+        """The model has these unless the job sets others."""
+        self._set_limits(settings)
+        self.limits = self._read_limits()
         self.encoder_config = encoder_config(name, stored)
         self.positions = encoder_positions(self.encoder_config)
         self.pads = needs_padding(self.encoder_config)
 
-    def _fit_limits(self, settings: Extraction) -> Limits:
+    def _read_limits(self) -> Limits:
+        if self.is_boundary:
+            return Limits(mentions=boundary.most_mentions(self.config.boundary_head))
+        return Limits(self.config.max_width, MAX_INSTANCES)
+
+    def _set_limits(self, settings: Extraction) -> None:
         """No weight depends on them, so a checkpoint's may change too."""
         config = self.config
         if self.is_boundary:
             if settings.max_mentions:
                 config.boundary_head = boundary.with_room_for(settings.max_mentions, config.boundary_head)
-            return Limits(mentions=boundary.most_mentions(config.boundary_head))
+            return
         if settings.counting_layer not in (None, config.counting_layer):
             raise UserError(
                 f"extraction.counting_layer: '{self.name}' has {config.counting_layer}, which cannot change"
             )
         if settings.max_width:
             config.max_width = config.span_head["max_width"] = settings.max_width
-        return Limits(config.max_width, MAX_INSTANCES)
 
     @cached_property
     def head(self) -> HeadSettings:

@@ -16,7 +16,7 @@ WIDEST = 128
 def needs_of(document: Document, max_length: int, source: Source) -> Counter[str]:
     whole, needs = document.whole, Counter[str]()
     width = max((each for each in _widths(whole) if each <= WIDEST), default=0)
-    if width > source.limits.words:
+    if width > source.own_limits.words:
         needs["extraction.max_width"] = width
     # A mention is taken from the window in whose half of an overlap it starts, so it must end there too.
     needs["extraction.window_overlap"] = 2 * width

@@ -118,7 +118,7 @@ class BoundaryCollator(ExtractionCollator):
         # gliner2 scores a field's choices inside the pool, which has six places for each mention.
         choices = (len(each) / 6 for question in window.questions for each in question.choices.values())
         wanted = min(math.ceil(1.5 * max([len(row.spans), *pairs, *choices])), _MOST_MENTIONS)
-        return Counter({"extraction.max_mentions": wanted} if wanted > self.source.limits.mentions else {})
+        return Counter({"extraction.max_mentions": wanted} if wanted > self.source.own_limits.mentions else {})
 
     def _inputs(self, examples: Sequence[Example], randoms: Sequence[Random], *, has_answers: bool) -> BoundaryInputs:
         own: Sequence[Random | None] = randoms or [None] * len(examples)
