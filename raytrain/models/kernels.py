@@ -6,7 +6,7 @@ which leaves an AMD's AVX-512 unused, and so half its speed; oneDNN uses it.
 
 import math
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,17 @@ from raytrain.models.packing import Packed, round_up
 from raytrain.models.torch_compat import cpu_capabilities, flash_attention, onednn_product
 
 _HALF = torch.bfloat16, torch.float16
-_LEVELS = 2**16
+_LEVELS, _MASK_STARTS = 2**16, 2**20
 _LEAST_ROWS, _LEAST_WEIGHTS = 64, 2**16
 _SIZES_PER_DOUBLING, _HALF_SIZES_PER_DOUBLING, _LEAST_STEP = 16, 4, 32
 _LONGEST_AT_ONCE, _QUERIES_IN_A_BLOCK = 1024, 256
 _SCORES_PER_ITERATION = 32_768
 """A CPU computes about so many attention scores in the time that Python takes for one iteration of a loop."""
+_mask_streams: dict[tuple[int, torch.dtype], Tensor] = {}
 
 
 def runs_eagerly_on_cpu(values: Tensor) -> bool:
-    """The CPU's own kernels need this: `torch.compile` can trace neither NumPy's generator nor their loops."""
+    """The CPU's own kernels need this: `torch.compile` can trace neither their masks nor their loops."""
     return values.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
@@ -38,11 +39,24 @@ def dropout(values: Tensor, rate: float) -> Tensor:
         return values
     if not runs_eagerly_on_cpu(values):
         return functional.dropout(values, rate)
-    # Seeded from torch, so that `manual_seed` and gradient checkpointing replay the mask.
-    generator = np.random.SFC64(int(torch.randint(2**62, ())))
-    draws = generator.random_raw(-(-values.numel() // 4)).view(np.int16)[: values.numel()]
-    kept = torch.from_numpy((draws >= dropped - _LEVELS // 2).view(np.uint8)).view(values.shape)
-    return values * kept.to(values.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+    # Drawn by torch, so that `manual_seed` and gradient checkpointing replay the mask.
+    start = int(torch.randint(_MASK_STARTS, ()))
+    stream = _mask_stream(dropped, values.dtype, _MASK_STARTS + values.numel())
+    return values * stream[start : start + values.numel()].view(values.shape)
+
+
+def _mask_stream(dropped: int, dtype: torch.dtype, length: int) -> Tensor:
+    """Returns at least so many factors of one fixed random sequence.
+
+    A mask is a stretch of it from a random start, so it costs neither draws nor memory until the backward pass.
+    """
+    stream = _mask_streams.get((dropped, dtype))
+    if stream is None or len(stream) < length:
+        draws = np.random.SFC64(0).random_raw(round_up(length, 4) // 4).view(np.uint16)
+        with torch.inference_mode(False):
+            stream = torch.from_numpy(draws >= dropped).to(dtype).mul_(_LEVELS / (_LEVELS - dropped))
+        _mask_streams[dropped, dtype] = stream
+    return stream
 
 
 class Dropout(nn.Dropout):
@@ -187,23 +201,29 @@ def attend_row_by_row(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout_rate: float, reach: int | None
 ) -> Tensor:
     """Needs no padding, and keeps the scores in the CPU's cache. Short rows go together, masked from each other."""
-    scaled, grid = query * query.shape[-1] ** -0.5, packed.grid
-    groups = _grouped(packed.lengths, math.isqrt(_SCORES_PER_ITERATION // query.shape[1]))
-    sizes = list(map(sum, groups))
-    tensors = scaled, key, value, grid.cells // grid.items.shape[1]
-    mixed = []
-    for lengths, *parts, rows in zip(groups, *(each.split(sizes) for each in tensors), strict=True):
-        own_query, own_key, own_value = (states.transpose(0, 1) for states in parts)
+    scaled, groups = query * query.shape[-1] ** -0.5, _grouped(packed.lengths, query.shape[1])
+    sizes, mixed = list(map(sum, groups)), []
+    by_group = (states.transpose(0, 1).split(sizes, 1) for states in (scaled, key, value))
+    for lengths, own_query, own_key, own_value in zip(groups, *by_group, strict=True):
         if lengths[0] > _LONGEST_AT_ONCE:
-            mixed.append(_attend_in_blocks(own_query, own_key, own_value, dropout_rate, reach).transpose(0, 1))
+            mixed.append(_attend_in_blocks(own_query, own_key, own_value, dropout_rate, reach))
             continue
-        scores = torch.bmm(own_query, own_key.transpose(1, 2))
         if len(lengths) > 1:
-            scores = scores.masked_fill(rows[:, None] != rows, -torch.inf)
+            scores = torch.baddbmm(_between_rows(tuple(lengths), query.dtype), own_query, own_key.mT)
+        else:
+            scores = torch.bmm(own_query, own_key.mT)
         if reach is not None and max(lengths) > reach + 1:
             scores = scores.masked_fill(~_near(scores.shape[-1], reach, scores), -torch.inf)
-        mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), own_value).transpose(0, 1))
-    return torch.cat(mixed)
+        mixed.append(torch.bmm(dropout(scores.softmax(-1), dropout_rate), own_value))
+    return torch.cat([each.transpose(0, 1) for each in mixed])
+
+
+@lru_cache(256)  # Every layer has the same groups.
+def _between_rows(lengths: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Returns the bias that hides a group's rows from each other."""
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.where(rows[:, None] == rows, 0, -np.inf)).to(dtype)
 
 
 def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout_rate: float, reach: int | None) -> Tensor:
@@ -223,8 +243,8 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout_rate: f
     return torch.cat(blocks, dim=1)
 
 
-def _grouped(lengths: list[int], most_tokens: int) -> list[list[int]]:
-    groups = [lengths[:1]]
+def _grouped(lengths: list[int], heads: int) -> list[list[int]]:
+    groups, most_tokens = [lengths[:1]], math.isqrt(_SCORES_PER_ITERATION // heads)
     for length in lengths[1:]:
         if sum(groups[-1]) + length > most_tokens:
             groups.append([])

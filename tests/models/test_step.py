@@ -63,6 +63,25 @@ def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed(rate):
     assert first.mean().item() == pytest.approx(1, abs=0.005)
 
 
+def test_a_mask_does_not_depend_on_the_masks_before_it(monkeypatch):
+    """A resumed run has not seen the large batch that an unbroken one has."""
+    monkeypatch.setattr(kernels, "_mask_streams", {})
+    masks = []
+    for before in (1, 5 * 10**6):
+        dropout(torch.ones(before), 0.1)
+        torch.manual_seed(1)
+        masks.append(dropout(torch.ones(40, 384), 0.1))
+    assert torch.equal(*masks)
+
+
+def test_units_are_dropped_independently_from_step_to_step():
+    torch.manual_seed(0)
+    dropped = torch.stack([dropout(torch.ones(64), 0.25) == 0 for _ in range(5000)]).float()
+    assert dropped.mean(0).tolist() == pytest.approx([0.25] * 64, abs=0.03)
+    with_the_step_before = torch.cat([dropped[1:], dropped[:-1]], 1)
+    assert (with_the_step_before.T.corrcoef() - torch.eye(128)).abs().max() < 0.07
+
+
 @given(strategies.lists(strategies.integers(1, 700), min_size=1, max_size=80))
 def test_a_micro_batch_fills_the_shape_of_its_cuda_graph_exactly(lengths):
     shape, filled = fill_up(lengths)

@@ -43,7 +43,7 @@ class _TorchStrategy(Strategy):
         return {name: self.model.get_parameter(name) for name in self._trained}
 
     def _gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(_gradients(self._masters))
+        return _norm(_gradients(self._masters))
 
     def backward(self, loss: Tensor) -> None:
         loss.backward(self._scale.value * self._world.size)  # Both take the mean over ranks.
@@ -84,6 +84,13 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
             parameter.grad = torch.zeros_like(parameter)
         gradients.append(parameter.grad)
     return gradients
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    """On a CPU, torch's own norm takes twice as long as a dot product, and loses more digits."""
+    if tensors[0].device.type != "cpu":
+        return nn.utils.get_total_norm(tensors)
+    return torch.stack([torch.dot(each, each) for each in map(torch.flatten, tensors)]).sum().sqrt()
 
 
 def wants_cuda_graphs(job: Job, workers: int, in_bf16: bool) -> bool:
@@ -170,7 +177,7 @@ class FullySharded(_TorchStrategy, ShardedWeights):
         return self._trained_parameters()
 
     def _gradient_norm(self) -> Tensor:
-        own = nn.utils.get_total_norm([cast(DTensor, each).to_local() for each in _gradients(self._masters)])
+        own = _norm([cast(DTensor, each).to_local() for each in _gradients(self._masters)])
         return self._world.sum(own.square()).sqrt()
 
     def _get(self, name: str, moment: str | None) -> Tensor:
