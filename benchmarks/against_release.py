@@ -1,13 +1,13 @@
 """The waits of a command, beside those of the latest release.
 
-    mkdir RELEASE && git archive 098f4ee | tar -x -C RELEASE
-    python -m benchmarks.against_release DATA RELEASE
+    python -m benchmarks.against_release DATA
 
-The two sides take turns. A worker is killed on a cluster that was started beforehand, as a user's own would be. The
-other commands start a Ray of their own.
+The release comes from this clone's history. The two sides take turns. A worker is killed on a cluster that was started
+beforehand, as a user's own would be. The other commands start a Ray of their own.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -23,6 +23,7 @@ from raytrain.storage.files import read_json_lines
 from tests.rigs.live_runs import placed
 from tests.rigs.local_cluster import ROOT, local_cluster
 
+_RELEASE = "098f4ee"
 _RATES = "train.encoder_lr=1e-5", "train.head_lr=5e-4"
 
 
@@ -101,9 +102,13 @@ def _measure(name: str, code: Path, data: Path) -> float:
         return PARTS[name](Side(code, Path(storage), data))
 
 
-def main(options: argparse.Namespace) -> None:
+def main(options: argparse.Namespace, release: Path) -> None:
+    archive = subprocess.run(["git", "archive", _RELEASE], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-x"], cwd=release, input=archive, check=True)
+    sides = release, ROOT
+    for code in sides:  # Or the side without bytecode would compile in every process.
+        compileall.compile_dir(code / "raytrain", quiet=1)
     for name in options.parts:
-        sides = options.release, ROOT
         rounds = [[_measure(name, code, options.data) for code in sides] for _ in range(options.rounds)]
         old, new = zip(*rounds, strict=True)
         ratios = (now / before for before, now in rounds)
@@ -112,7 +117,7 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = command_line(__doc__)
-    parser.add_argument("release", type=lambda given: Path(given).absolute(), help="a checkout of the release")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=1)
-    main(parser.parse_args())
+    parser.add_argument("--rounds", type=int, default=2)
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), Path(folder))

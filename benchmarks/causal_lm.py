@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks._common import command_line
@@ -49,10 +48,9 @@ def texts(data: Path) -> Iterator[dict[str, Any]]:
 class Work(NamedTuple):
     model: str
     rows: Callable[[Path], Iterator[dict[str, Any]]]
-    lora_rank: int | None = None
 
 
-WORK = {"chats": Work(SMOL, chats), "chats-lora": Work(SMOL, chats, 16), "texts": Work(GPT2, texts)}
+WORK = {"chats": Work(SMOL, chats), "texts": Work(GPT2, texts)}
 
 
 def train_trl(job: Job, tokens: list[int], **settings: Any) -> None:
@@ -63,23 +61,16 @@ def train_trl(job: Job, tokens: list[int], **settings: Any) -> None:
 
     settings |= {"per_device_train_batch_size": job.train.batch_size, "max_steps": job.train.max_steps}
     config = SFTConfig(Path(job.storage, "trl"), use_cpu=True, report_to="none", **settings)
-    rank = job.train.lora.rank
-    lora = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     rows = Dataset.from_list(read_json_lines(Path(job.data.train[0])))
-    Counting(job.model.name, config, train_dataset=rows, peft_config=lora).train()
+    Counting(job.model.name, config, train_dataset=rows).train()
 
 
 _FAST = {"bf16": cpu_has_bf16(), "activation_checkpointing": False}
-SIDES: dict[str, Side] = {
-    "raytrain": train_raytrain,
-    "raytrain, checkpointing": partial(train_raytrain, gradient_checkpointing=True),
-    "TRL": train_trl,
-    "TRL, fp32": partial(train_trl, bf16=False),
-    "TRL, fast": partial(train_trl, **_FAST),
-    "TRL, fast, grouped": partial(train_trl, **_FAST, train_sampling_strategy="group_by_length"),
-    "TRL, fast, padding-free": partial(train_trl, **_FAST, padding_free=True, max_length=None),
+PEERS: dict[str, Side] = {
+    "TRL, grouped": partial(train_trl, **_FAST, train_sampling_strategy="group_by_length"),
+    "TRL, padding-free": partial(train_trl, **_FAST, padding_free=True, max_length=None),
 }
-"""`fast` has no checkpointing, and bf16 only where the CPU has it. `padding_free` packs a step's own rows."""
+"""TRL's defaults, bf16 on any CPU and checkpointing, are slower. `padding_free` packs a step's own rows."""
 
 
 def main(options: argparse.Namespace, storage: Path) -> None:
@@ -88,24 +79,20 @@ def main(options: argparse.Namespace, storage: Path) -> None:
         work, found = WORK[title], {}
         rows = list(work.rows(options.data))
         write_json_lines(file := storage / f"{title}.jsonl", Random(0).sample(rows, min(_ROWS, len(rows))))
-        train = {"batch_size": options.batch_size, "max_steps": 1 + options.steps, "lora": {"rank": work.lora_rank}}
+        train = {"batch_size": options.batch_size, "max_steps": 1 + options.steps}
         job = Job(storage=storage, task="causal_lm", model={"name": work.model}, data={"train": file}, train=train)
-        for name in options.sides:
-            found[name] = figures = measured(SIDES[name], job)
+        for name, side in {"raytrain": train_raytrain, **PEERS}.items():
+            found[name] = figures = measured(side, job)
             print(f"{title}: {name}: {figures[0]:.1f} tokens/s, {figures[1] >> 20} MiB", flush=True)
-        peers = [name for name in found if name.startswith("TRL")]
-        fastest = max(peers, key=found.__getitem__, default=None)
-        for own in (name for name in found if name not in peers):
-            for peer in (name for name in peers if name in ("TRL", "TRL, fp32", fastest)):
-                speed, memory = (ours / theirs for ours, theirs in zip(found[own], found[peer], strict=True))
-                print(f"  {own} against {peer}: speed {speed:.2f}, memory {memory:.2f}", flush=True)
+        fastest = max(PEERS, key=found.__getitem__)
+        speed, memory = (ours / theirs for ours, theirs in zip(found["raytrain"], found[fastest], strict=True))
+        print(f"  against {fastest}: speed {speed:.2f}, memory {memory:.2f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = command_line(__doc__)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=8, help="TRL's default")
     with tempfile.TemporaryDirectory() as name:
         main(parser.parse_args(), Path(name))

@@ -28,7 +28,7 @@ _WARM_STEPS = 20
 
 
 def two_workers(job: Job) -> dict[str, float]:
-    job = job.replace({"train.max_steps": 80, "scaling.workers": 2})
+    job = job.replace({"train.max_steps": 50, "scaling.workers": 2})
     bare = job.replace({"name": "torchrun"})
     prepared(bare)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
@@ -61,7 +61,7 @@ def train_under_torchrun(job_file: str) -> None:
 def waiting(job: Job) -> dict[str, float]:
     """A line's wait is that of the worker that waited longest."""
     stand_in = {"task": "benchmarks.waiting:StandInTask", "model.name": str(tiny_encoder(Path(job.storage)))}
-    job = job.replace({**stand_in, "train.max_steps": 1000, "train.batch_size": 32, "scaling.workers": 4})
+    job = job.replace({**stand_in, "train.max_steps": 500, "train.batch_size": 32, "scaling.workers": 4})
     run_raytrain(job)
     lines = training_lines(job)
     waited, stepped = (statistics.mean(line[key] for line in lines) for key in ("reader_wait_seconds", "step_seconds"))

@@ -96,7 +96,7 @@ def main(options: argparse.Namespace, storage: Path) -> None:
 if __name__ == "__main__":
     parser = command_line(__doc__)
     parser.add_argument("work", nargs="*", help=f"by default all of {', '.join(WORK)}")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--fp32", action="store_true", help="on both sides")
     with tempfile.TemporaryDirectory() as name:
         main(parser.parse_args(), Path(name))

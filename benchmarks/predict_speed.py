@@ -20,7 +20,7 @@ from raytrain.storage.files import read_json_lines, write_json_lines
 
 # The model is trained briefly on the first set. The texts are taken from all of them, as far as is needed.
 SETS = {"extraction": ["mit_restaurant", "snips"], "classification": ["banking77"]}
-OURS = {"in process": [], "1 actor": ["scaling.workers=1"], "2 actors": ["scaling.workers=2"]}
+OURS = {"in process": [], "2 actors": ["scaling.workers=2"]}
 _BATCH_SIZE, _FEW, _ROUNDING = 32, 32, 1e-3
 
 
@@ -57,7 +57,7 @@ def write_texts(sets: list[Path], rows: int, target: Path) -> None:
 def compare(task: str, options: argparse.Namespace, storage: Path) -> int:
     """How many predictions differ."""
     sets, model = [options.data / name for name in SETS[task]], storage / "run" / "model"
-    train = {"max_steps": 150, "batch_size": 16, "encoder_lr": 1e-4, "head_lr": 1e-3}
+    train = {"max_steps": 100, "batch_size": 16, "encoder_lr": 1e-4, "head_lr": 1e-3}
     run_raytrain(
         Job(storage=storage, task=task, model={"name": MINILM}, data={"train": sets[0] / "train.jsonl"}, train=train)
     )
@@ -99,6 +99,6 @@ if __name__ == "__main__":
     else:
         parser = command_line(__doc__)
         parser.add_argument("--tasks", nargs="+", choices=SETS, default=list(SETS))
-        parser.add_argument("--rows", type=int, default=10_000)
-        parser.add_argument("--rounds", type=int, default=3)
+        parser.add_argument("--rows", type=int, default=5000)
+        parser.add_argument("--rounds", type=int, default=2)
         main(parser.parse_args())

@@ -58,22 +58,16 @@ class Work(NamedTuple):
 
 WORK = {
     "crossner_ai": Work("crossner_ai", "extraction", MINILM, 16, 6),
-    "conll04": Work("conll04", "extraction", MINILM, 16, 10),
-    "wnut17": Work("wnut17", "extraction", MINILM, 16, 10),
-    "crossner_ai-deberta": Work("crossner_ai", "extraction", "deberta", 16, 4),
-    "conll04-deberta": Work("conll04", "extraction", "deberta", 16, 4),
+    "conll04": Work("conll04", "extraction", MINILM, 16, 6),
+    "wnut17": Work("wnut17", "extraction", MINILM, 16, 8),
     "wnut17-deberta": Work("wnut17", "extraction", "deberta", 16, 4),
-    "conll04-tags": Work("conll04", "token_classification", MINILM, 32, 6),
     "wnut17-tags": Work("wnut17", "token_classification", MINILM, 32, 6),
     "banking77": Work("banking77", "classification", MINILM, 32, 16),
     "stsb": Work("stsb", "regression", MINILM, 32, 16),
-    "multi30k_en_de": Work("multi30k_en_de", "seq2seq", "google-t5/t5-small", 16, 8),
-    "wikigold_docs": Work("wikigold_docs", "extraction", MINILM, 16, 4),
-}
-WORK |= {
-    f"{name}-boundary": work._replace(architecture="boundary")
-    for name, work in WORK.items()
-    if work.task == "extraction" and work.data != "wikigold_docs"
+    "multi30k_en_de": Work("multi30k_en_de", "seq2seq", "google-t5/t5-small", 16, 6),
+    "wikigold_docs": Work("wikigold_docs", "extraction", MINILM, 16, 2),
+    "crossner_ai-boundary": Work("crossner_ai", "extraction", MINILM, 16, 6, "boundary"),
+    "conll04-deberta-boundary": Work("conll04", "extraction", "deberta", 16, 4, "boundary"),
 }
 
 

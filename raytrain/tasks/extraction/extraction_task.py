@@ -71,8 +71,8 @@ class ExtractionTask(GraphTask[Row, ExtractionLabels]):
         NOT_IN_TEXT: "mend the rows in rejected.jsonl; a mention must stand in its text letter for letter",
         windows.OFF_BOUNDARIES: "mend the mentions; for text without spaces, set extraction.word_splitter=char",
         windows.AFTER_EMOJI: "if their offsets count an emoji as two, as JavaScript does, set data.offsets=utf-16",
-        windows.TOO_WIDE: f"left to the run, that key covers {WIDEST} words; token_classification has no limit",
-        windows.TOO_MANY: "GLiNER2 finds no more in one window; split the rows, or lower model.max_length",
+        windows.TOO_WIDE: f"left to the run, that key covers {WIDEST} words; boundary heads and tagging have no limit",
+        windows.TOO_MANY: "a span model finds no more in one window; split the rows, or lower model.max_length",
         windows.SPREAD: f"its parts lie more than half a window apart; {LONGER_TEXTS}",
     }
 

@@ -55,7 +55,8 @@ class Augment(Section):
 
 class Extraction(Section):
     architecture: Annotated[Auto[Literal["span", "boundary"] | None], StartsAt(None)] = AUTO
-    """The kind of new heads. `auto`: a checkpoint's own, else `boundary` for relations and structures, else `span`."""
+    """The kind of new heads. `auto`: a checkpoint's own, else `boundary` for relations and structures, else `span`.
+    Setting a key that only span models read also chooses `span`."""
     counting_layer: Literal["count_lstm", "count_lstm_moe", "count_lstm_v2"] | None = None
     """gliner2's counting layer, for new heads; by default `count_lstm`. A checkpoint keeps its own."""
     max_width: Annotated[Auto[PositiveInt | None], StartsAt(None)] = AUTO
@@ -80,16 +81,16 @@ class Extraction(Section):
     """What it means if a row does not list an entity type or field. `absent`: the text has none. `unknown`: it was
     not labelled, so it is left out of the row's prompt."""
     drop_negative_spans: Annotated[Share, Trait.SAME_CORPUS] = 0.5
-    """The share of wrong spans that the training loss ignores."""
+    """The share of wrong spans that a span model's training loss ignores."""
     absent_types: Annotated[int, Field(ge=0)] = 8
     """The most relation types that a training row lacks to add to its prompt as negatives. The same for structures."""
     relation_instances: Annotated[Auto[_Instances], StartsAt(1), Trait.SAME_CORPUS] = AUTO
-    """The model learns to look for at least this many relations of each type in a text. `auto`: the most
+    """A span model learns to look for at least this many relations of each type in a text. `auto`: the most
     that the data has, and at least 3, for new heads and for a model that was trained so."""
     structure_instances: Annotated[Auto[_Instances], StartsAt(1), Trait.SAME_CORPUS] = AUTO
     """The same for structures, where the least is 1."""
     relation_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
-    """How much the right span for a relation's role counts in the loss. More trades precision for recall."""
+    """How much the right span for a relation's role counts in a span model's loss. More trades precision for recall."""
     label_weight: Annotated[PositiveFloat, Trait.SAME_CORPUS] = 4.0
     """How much classification counts in the loss, relative to spans."""
     guided: Annotated[Auto[bool], StartsAt(False), Trait.SAME_CORPUS | Trait.SAME_LOSS] = AUTO
