@@ -84,15 +84,14 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/job_reference.py
 
-bench: $(INSTALLED)
+bench: $(INSTALLED) peers
 	$(if $(DATA),,$(error name the folder of data sets, as in: make bench DATA=../data))
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.whole_command $(DATA)
 	$(BIN)/python -m benchmarks.against_release $(DATA)
 	$(BIN)/python -m benchmarks.training_speed $(DATA)
 	$(BIN)/python -m benchmarks.busy_machine $(DATA)
 	$(BIN)/python -m benchmarks.onnx_speed $(DATA)
-	$(BIN)/python -m benchmarks.pair_speed $(DATA)
+	PYTHONPATH=.peers $(BIN)/python -m benchmarks.pair_speed $(DATA)
 	$(BIN)/python -m benchmarks.causal_lm $(DATA)
 	$(BIN)/python -m benchmarks.predict_speed $(DATA)
 	$(BIN)/python -m benchmarks.serve_speed $(DATA)

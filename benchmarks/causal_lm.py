@@ -1,4 +1,4 @@
-"""A language model's training speed and peak memory beside TRL's `SFTTrainer`, which the extra `bench` installs.
+"""A language model's training speed and peak memory beside TRL's `SFTTrainer`.
 
     python -m benchmarks.causal_lm DATA
 

@@ -35,6 +35,8 @@ from raytrain.training.shareable import exported_job
 from raytrain.training.world import World, local_world
 
 _MOST_LOST = 0.005
+_ROWS_TO_BE_SURE = 1000
+"""On fewer, a handful of answers that were close to a tie make up that loss."""
 _ROWS_TIMED = 50
 _ON_A_CPU = {"scaling.device": "cpu", "train.precision": "fp32"}
 
@@ -68,7 +70,7 @@ def export(
         exported = open_trained(str(draft), {**values, **_ON_A_CPU}).load(world.device)
         after = _figures(evaluator.score(exported)[metric], draft, exported, run, world)
         if not after["score"] >= before["score"] - _MOST_LOST:
-            advice = "leave out --int8" if int8 else "torch has not traced this kind of model rightly"
+            advice = _advice_on_int8(evaluator.rows) if int8 else "torch has not traced this kind of model rightly"
             raise UserError(
                 f"in {weights}, {metric} falls from {before['score']:.4f} to {after['score']:.4f} on "
                 f"{evaluator.rows:,} rows, which is more than {_MOST_LOST}, so nothing was written; {advice}"
@@ -90,6 +92,12 @@ def export(
             for file in sorted(files_below(draft), key=lambda file: file.name == EXPORT_RECORD):  # It vouches for all.
                 copy(file, target / str(file.relative_to(draft)))
     return result
+
+
+def _advice_on_int8(rows: int) -> str:
+    if rows >= _ROWS_TO_BE_SURE:
+        return "leave out --int8"
+    return "on so few rows that may be chance, so name more with --validation, or leave out --int8"
 
 
 def _graph_task(model: str, trained: Trained) -> GraphTask[Any, Any]:

@@ -106,7 +106,7 @@ def test_the_folder_holds_no_path(classifier, small):
 
 def test_a_model_that_loses_too_much_is_not_written(classifier, tmp_path, monkeypatch):
     monkeypatch.setattr(int8, "_LEAST_SCALE", 1e3)  # Every weight is rounded to zero.
-    with pytest.raises(UserError, match=r"in int8, accuracy falls from 1.0000 to 0.*nothing was written"):
+    with pytest.raises(UserError, match=r"in int8, accuracy falls from 1.0000 to 0.*nothing was written.*--validation"):
         raytrain.export(classifier.path, tmp_path / "out", int8=True)
     assert not (tmp_path / "out").exists()
 
