@@ -316,6 +316,8 @@ class Train(Section):
     """Where fp16's dynamic loss scale starts."""
     tf32: bool = False
     """Let a GPU do fp32 matrix products in TF32."""
+    reuse_masks: Annotated[Auto[bool], StartsAt(True)] = AUTO
+    """On a CPU, cut each dropout mask from one fixed random sequence, which is faster than drawing it. `auto`: on."""
     gradient_checkpointing: Annotated[bool, Trait.NEUTRAL] = False
     """Compute each encoder layer again in the backward pass, to save memory."""
     compile: Annotated[bool, Trait.NEUTRAL] = False

@@ -13,6 +13,7 @@ _BEFORE_THE_KEY = {
     "seq2seq.bleu_tokenizer": "13a",
     "causal_lm.strict": False,
     "classification.probe_first": False,
+    "train.reuse_masks": False,
     "tune.average": False,
 }
 """Formats 1 and 2 took these values where they store none. A new run would take others."""

@@ -5,7 +5,9 @@ which leaves an AMD's AVX-512 unused, and so half its speed; oneDNN uses it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
 from typing import Any
 
@@ -26,6 +28,7 @@ _LONGEST_AT_ONCE, _QUERIES_IN_A_BLOCK = 1024, 256
 _SCORES_PER_ITERATION = 32_768
 """A CPU computes about so many attention scores in the time that Python takes for one iteration of a loop."""
 _mask_streams: dict[tuple[int, torch.dtype], Tensor] = {}
+_reuses_masks = ContextVar("reuses_masks", default=True)
 
 
 def runs_eagerly_on_cpu(values: Tensor) -> bool:
@@ -39,10 +42,29 @@ def dropout(values: Tensor, rate: float) -> Tensor:
         return values
     if not runs_eagerly_on_cpu(values):
         return functional.dropout(values, rate)
-    # Drawn by torch, so that `manual_seed` and gradient checkpointing replay the mask.
-    start = int(torch.randint(_MASK_STARTS, ()))
-    stream = _mask_stream(dropped, values.dtype, _MASK_STARTS + values.numel())
-    return values * stream[start : start + values.numel()].view(values.shape)
+    # Either way torch draws, so that `manual_seed` and gradient checkpointing replay the mask.
+    size = values.numel()
+    if _reuses_masks.get():
+        start = int(torch.randint(_MASK_STARTS, ()))
+        mask = _mask_stream(dropped, values.dtype, _MASK_STARTS + size)[start : start + size]
+    else:
+        mask = _drawn_mask(int(torch.randint(2**62, ())), dropped, values.dtype, size)
+    return values * mask.view(values.shape)
+
+
+@contextmanager
+def reusing_masks(enabled: bool) -> Iterator[None]:
+    token = _reuses_masks.set(enabled)
+    try:
+        yield
+    finally:
+        _reuses_masks.reset(token)
+
+
+def _drawn_mask(seed: int, dropped: int, dtype: torch.dtype, size: int) -> Tensor:
+    draws = np.random.SFC64(seed).random_raw(-(-size // 4)).view(np.int16)[:size]
+    kept = torch.from_numpy((draws >= dropped - _LEVELS // 2).view(np.uint8))
+    return kept.to(dtype).mul_(_LEVELS / (_LEVELS - dropped))
 
 
 def _mask_stream(dropped: int, dtype: torch.dtype, length: int) -> Tensor:
@@ -52,10 +74,8 @@ def _mask_stream(dropped: int, dtype: torch.dtype, length: int) -> Tensor:
     """
     stream = _mask_streams.get((dropped, dtype))
     if stream is None or len(stream) < length:
-        draws = np.random.SFC64(0).random_raw(round_up(length, 4) // 4).view(np.uint16)
         with torch.inference_mode(False):
-            stream = torch.from_numpy(draws >= dropped).to(dtype).mul_(_LEVELS / (_LEVELS - dropped))
-        _mask_streams[dropped, dtype] = stream
+            stream = _mask_streams[dropped, dtype] = _drawn_mask(0, dropped, dtype, round_up(length, 1))
     return stream
 
 

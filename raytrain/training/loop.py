@@ -16,6 +16,7 @@ from raytrain.data.store import Ids, SplitReader
 from raytrain.errors import TrainingError, UserError
 from raytrain.events import Listener, StepsTrained, TrainingBegan, Validated
 from raytrain.job import Job
+from raytrain.models.kernels import reusing_masks
 from raytrain.process import return_freed_memory
 from raytrain.results import Progress, Scores, TrainingLine, Validation, objective
 from raytrain.storage.files import atomic
@@ -230,7 +231,10 @@ class Trainer:
         run, world = self._run, self._world
         self.strategy.model.begin_step(step, run.steps)
         services = WorkerStep(self.strategy, world, batches, units, (run.job.train.seed, step), self._frozen)
-        with explaining_failure(run, world, f"at step {step}", rows=lambda: self._rows_of(step, services.micro_batch)):
+        with (
+            explaining_failure(run, world, f"at step {step}", rows=lambda: self._rows_of(step, services.micro_batch)),
+            reusing_masks(run.job.train.reuse_masks),
+        ):
             loss = services.run(run.task)
         with explaining_failure(run, world, f"in the update of step {step}"):
             return loss, self.strategy.step(rates)
