@@ -56,7 +56,7 @@ def test_a_sweep_goes_on_to_the_trials_and_the_winner_of_the_release():
     result = resume(raytrain.tune, "sweep", "sweep")
     assert (len(result["trials"]), result["best"]["number"]) == (4, 3)
     again, released = (raytrain.Job.load(f"{storage}/sweep/best.yaml") for storage in ("unfinished", "finished"))
-    assert again.resolved().train == released.resolved().train
+    assert again.resolved().train == released.resolved({"train.reuse_masks": False}).train
 
 
 @of_format_2
@@ -74,7 +74,7 @@ def test_a_search_of_rates_goes_on_to_the_trials_and_the_winner_of_the_release(v
     assert sorted(trial["status"] for trial in result["trials"]) == ["finished", "finished", "stopped", "stopped"]
     assert RunFolder(Path("unfinished/sweep")).read_job().tune.search == "rates"
     again, released = (raytrain.Job.load(f"{storage}/sweep/best.yaml") for storage in ("unfinished", "finished"))
-    assert again.resolved().train == released.resolved().train
+    assert again.resolved().train == released.resolved({"train.reuse_masks": False}).train
 
 
 def test_named_validation_sets_are_scored_under_the_keys_of_the_release():
