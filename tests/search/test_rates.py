@@ -253,7 +253,14 @@ def test_the_summary_says_what_was_gained_at_what_cost(tmp_path):
     assert yaml.safe_load((tmp_path / "best.yaml").read_text()) == {
         "name": "run-best",
         "data": {"train": ["a"], "validation": ["b"]},
-        "train": {"epochs": 3, "encoder_lr": 3e-4, "head_lr": 1e-2, "eval_every": "epoch", "save_every": "epoch"},
+        "train": {
+            "epochs": 3,
+            "encoder_lr": 3e-4,
+            "head_lr": 1e-2,
+            "eval_every": "epoch",
+            "save_every": "epoch",
+            "reuse_masks": True,
+        },
         "tune": {"search": "rates"},
     }
 

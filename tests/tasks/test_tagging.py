@@ -32,7 +32,7 @@ def run_for(folder, model, values=None, **splits):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, encoder):
-    values = TAGGING | {"train.epochs": 6, "train.batch_size": 16, "train.encoder_lr": 5e-3, "train.head_lr": 1e-2}
+    values = TAGGING | {"train.epochs": 10, "train.batch_size": 16, "train.encoder_lr": 5e-3, "train.head_lr": 1e-2}
     return finished(make_job(tmp_path_factory.mktemp("tagger"), encoder(), values, train=ROWS, test=ROWS[:40]))
 
 
