@@ -70,7 +70,7 @@ def _drawn_mask(seed: int, dropped: int, dtype: torch.dtype, size: int) -> Tenso
 def _mask_stream(dropped: int, dtype: torch.dtype, length: int) -> Tensor:
     """Returns at least so many factors of one fixed random sequence.
 
-    A mask is a stretch of it from a random start, so it costs neither draws nor memory until the backward pass.
+    A mask is a stretch of it from a random start, so it needs one draw, and the backward pass keeps only a view.
     """
     stream = _mask_streams.get((dropped, dtype))
     if stream is None or len(stream) < length:
